@@ -1,0 +1,31 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Without uv on the PATH, a private copy is installed into .uv/.
+UV := $(or $(shell uv --version >/dev/null 2>&1 && echo uv),.uv/bin/uv)
+
+.PHONY: install demo test test-gpu lint
+
+install: $(VENV)/.installed
+
+.uv/bin/uv:
+	python3 -m pip install --quiet --target .uv uv || (python3 -m venv .uv && .uv/bin/pip install --quiet uv)
+
+$(VENV)/.installed: pyproject.toml constraints.txt overrides.txt | $(filter .uv/%,$(UV))
+	$(UV) venv --quiet --allow-existing --python 3.12 $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode \
+		--constraint constraints.txt --override overrides.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/megatron-rl train configs/quickstart.yaml
+
+test: install
+	$(BIN)/pytest
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

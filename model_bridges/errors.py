@@ -1,0 +1,9 @@
+"""The errors that end a command with a message instead of a traceback."""
+
+
+class UserError(Exception):
+    """A mistake in a config, data file, checkpoint or layout. The message names the place and the remedy."""
+
+
+class RunError(Exception):
+    """A run found itself in a state in which going on would train the wrong thing."""

@@ -1,0 +1,84 @@
+import pytest
+
+from megatron_rl.config_file import load_config
+from model_bridges.errors import UserError
+
+MINIMAL = "model: {path: m}\noutput_dir: out\ndata: {train: t.jsonl}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=MINIMAL, *overrides, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_text(text, encoding=encoding)
+        return load_config(tmp_path / "c.yaml", overrides)
+
+    return load
+
+
+def test_every_key_of_the_interface_is_accepted(load):
+    config = load("""
+        model: {path: Qwen/Qwen3.5-9B, dtype: bfloat16, lora_rank: 0}
+        data: {train: train.jsonl, eval: test.jsonl}
+        env: {name: single_turn}
+        rewards: [math]
+        rollout: {engine: auto, prompts_per_step: 32, group_size: 8, max_new_tokens: 1024, temperature: 1.0,
+                  max_staleness: 0, replay_path: null}
+        algorithm: {preset: grpo, kl_coef: 0.0, aggregation: token-mean}
+        optimizer: {lr: 1e-6, eps: 1e-8, weight_decay: 0.0, clip_grad: 1.0, warmup_steps: 0, schedule: constant}
+        parallel: {tp: 1, pp: 1, cp: 1, ep: 1, sequence: auto}
+        train: {steps: 100, updates_per_step: 1, max_tokens_per_microbatch: 16384, share_prefixes: true}
+        checkpoint: {every: 50, keep: 3}
+        output_dir: runs/gsm8k
+        seed: 0
+    """)
+    defaults = load()
+    for section in ("rollout", "algorithm", "optimizer", "parallel", "checkpoint", "rewards", "env", "seed"):
+        assert getattr(config, section) == getattr(defaults, section)
+
+
+def test_overrides_win_and_text_stays_text(load):
+    config = load(
+        MINIMAL, "optimizer.lr=3e-5", "data.system_prompt=End with Answer: 4", "output_dir=007", "rewards=exact"
+    )
+    assert config.optimizer.lr == 3e-5
+    assert config.data.system_prompt == "End with Answer: 4"
+    assert config.output_dir.name == "007"
+    assert [reward.name for reward in config.rewards] == ["exact"]
+
+
+def test_a_key_that_is_set_wins_over_the_preset(load):
+    algorithm = load(MINIMAL, "algorithm.preset=dapo", "algorithm.dual_clip=5").algorithm
+    assert (algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip) == (0.2, 0.28, 5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows_editors_load(load, encoding):
+    assert load(MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load()
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (MINIMAL, "rollout.groupsize=4", "rollout.groupsize: unknown key; the nearest is rollout.group_size"),
+        (MINIMAL, "train.lr=1", "the nearest is optimizer.lr"),
+        (MINIMAL, "parallel.tp=0", "parallel.tp: should be greater than 0"),
+        (MINIMAL, "optimizer.lr=.nan", "optimizer.lr: should be a finite number"),
+        (MINIMAL, "parallel.sequence=maybe", "parallel.sequence: .*, or 'auto'"),
+        (MINIMAL, "rollout.engine=replay", "set rollout.replay_path"),
+        (MINIMAL, "steps", "section.key=value"),
+        (MINIMAL, "output_dir.x=1", "not a section"),
+        ("output_dir: o\n", "seed=0", "model.path: this key is required"),
+        (MINIMAL + "output_dir: again\n", "seed=0", "line 4 sets `output_dir` again"),
+        ("model: [\n", "seed=0", "not valid YAML"),
+        ("a: " + "[" * 5000, "seed=0", "nested more than"),
+        (LAUGHS, "seed=0", "expands to more than"),
+        ("a: !!python/object/apply:os.getcwd []", "seed=0", "not valid YAML"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_mistakes_are_named(load, text, override, message):
+    with pytest.raises(UserError, match=message):
+        load(text, override)
