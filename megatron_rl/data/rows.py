@@ -1,0 +1,134 @@
+"""What a row means: which column is its prompt, and which its answer."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from megatron_rl.records import Message
+
+type Row = Mapping[str, Any]
+
+PROMPT_NAMES = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
+# In order of preference: sets with both an `answer` and a `solution` keep the worked steps in the latter.
+ANSWER_NAMES = ("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "solution", "target", "output")
+_ROLES = ("system", "user", "assistant", "tool")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+class RowError(Exception):
+    """What is wrong with a row, as the rest of a sentence that starts with the row's place."""
+
+
+def fold(name: str) -> str:
+    """A column's name without the differences that people do not mean."""
+    return name.strip().lower().replace(" ", "_")
+
+
+def lookup(row: Any, name: str) -> Any:
+    """The value of a column, or None. Dots reach into nested columns."""
+    if isinstance(row, str) and row.startswith("{"):
+        row = _from_text(row)
+    if not isinstance(row, dict):
+        return None
+    if name in row:
+        return row[name]
+    keys = [key for key in row if fold(key) == fold(name)]
+    if len(keys) > 1:
+        raise RowError(f"has the columns {' and '.join(keys)}. Name one exactly in data.prompt_key or data.answer_key.")
+    if keys:
+        return row[keys[0]]
+    outer, dot, inner = name.partition(".")
+    return lookup(lookup(row, outer), inner) if dot else None
+
+
+def find_prompt_column(row: Row) -> str:
+    names = [key for key in row if fold(key) in PROMPT_NAMES]
+    if not names:
+        raise RowError(
+            f"has no prompt: its columns are {', '.join(row) or 'none'}, and none is called {', '.join(PROMPT_NAMES)}. "
+            "Set data.prompt_key to the column that holds it."
+        )
+    # A conversation beside plain text was built from that text, as verl's preprocessing scripts do.
+    filled = [key for key in names if isinstance(row[key], list)] or [key for key in names if as_text(row[key])]
+    if any(row[key] != row[filled[0]] for key in filled):
+        raise RowError(f"has more than one column that may be the prompt: {', '.join(filled)}. Set data.prompt_key.")
+    return (filled or names)[0]
+
+
+def read_messages(row: Row, column: str) -> list[Message]:
+    """A prompt as a conversation that awaits a reply. Replies at its end are dropped, as they give the answer away."""
+    value = lookup(row, column)
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        value = _from_text(value)
+    if not isinstance(value, list):
+        if isinstance(value, dict | bytes):
+            raise RowError("has a prompt that is neither text nor a list of messages. Set data.prompt_key.")
+        text = value if isinstance(value, str) else as_text(value)
+        value = [{"role": "user", "content": text or ""}]
+    has_prompt = False
+    for message in value:
+        if not isinstance(message, dict) or message.get("role") not in _ROLES:
+            raise RowError(f"has the message {message!r:.80}. Each needs `content` and a `role`: {', '.join(_ROLES)}.")
+        has_prompt |= bool(message_text(message).strip()) and message["role"] == "user"
+    if not has_prompt:
+        raise RowError(f"has no prompt: `{column}` is missing, empty or has no user message. Mend or remove the row.")
+    while value[-1]["role"] == "assistant":
+        value = value[:-1]
+    return value
+
+
+def message_text(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, str):
+        return content
+    if content is None and message["role"] == "assistant":  # A turn that only calls tools.
+        return ""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        return "".join(str(part.get("text") or "") for part in content)
+    raise RowError(f"has a {message['role']} message whose content is {content!r:.80}. It must be text.")
+
+
+def read_answer(row: Row, key: str | None) -> str | None:
+    for name in (key,) if key else ANSWER_NAMES:
+        if answer := as_text(lookup(row, name)):
+            # GSM8K's worked solution ends in `#### 18`.
+            _, marker, final = answer.rpartition("\n")[2].rpartition("####")
+            return final.strip() if marker else answer
+    return None
+
+
+def as_text(value: Any) -> str:
+    """A cell as text; empty where it is missing. 18.0 is `18`, as one gap makes pandas store integers as floats."""
+    if isinstance(value, list) and len(value) <= 1:
+        return as_text(value[0]) if value else ""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float | Decimal):
+        return format(Decimal(str(value)).normalize(), "f")
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).strip()
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every message the keys of all others, and chat templates test whether a key is there."""
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
+def _from_text(cell: str) -> Any:
+    """A nested value in a flat file: JSON, or the Python literal that pandas writes."""
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(cell)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise RowError(f"has a cell that starts like JSON and is not: {cell!r:.80}. Mend it.") from None

@@ -1,0 +1,84 @@
+"""What `data.train` or `data.eval` names: a file, a folder or a hub set."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from megatron_rl.data.tables import SUFFIXES, Table, arrow_table, read_table
+from model_bridges.errors import UserError
+
+type Split = Literal["train", "eval"]
+
+_SPLIT_NAMES = {"train": ("train",), "eval": ("test", "validation", "valid", "val", "dev", "eval")}
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FILE_NAME = re.compile(r"\.(\w*json\w*|parquet|[ct]sv|txt|xlsx?|arrow|gz|zip)$", re.IGNORECASE)
+
+
+def open_source(source: str, split: Split, prompt_key: str | None) -> list[Table]:
+    if not source:
+        raise UserError(f"data.{split} is empty. Set it to a file, a folder or a hub id.")
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [read_table(path, prompt_key)]
+    if path.is_dir() and not _is_saved_dataset(path):
+        return [read_table(file, prompt_key) for file in _files_in(path, split)]
+    name, *parts = source.split(":")
+    folder = Path(name).expanduser()
+    is_local = folder.is_dir()
+    inside_local_folder = "/" in name and folder.parent.is_dir()
+    if not is_local and (not _HUB_ID.fullmatch(name) or _FILE_NAME.search(name) or inside_local_folder):
+        raise UserError(f"data.{split}: no such file or folder: {path.absolute()}. Correct the path.")
+    if len(parts) > 2:
+        raise UserError(f"data.{split} is `{source}`. Write a hub set as name, name:split or name:subset:split.")
+    return [_read_dataset(str(folder) if is_local else name, parts, split)]
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
+
+
+def _default_split(names: Collection[str], split: Split) -> str | None:
+    return next((name for name in _SPLIT_NAMES[split] if name in names), None)
+
+
+def _files_in(folder: Path, split: Split) -> list[Path]:
+    """Where file names tell the splits apart, only the split's own: reading all would train on the test set."""
+    words = {
+        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in SUFFIXES
+        and file.is_file()
+        and not any(part.startswith((".", "dataset_info")) for part in file.relative_to(folder).parts)
+    }
+    if not words:
+        raise UserError(f"data.{split}: the folder {folder} holds no file that ends in {', '.join(SUFFIXES)}.")
+    named = set().union(*words.values()) & set().union(*_SPLIT_NAMES.values())
+    if not named:
+        return list(words)
+    if (chosen := _default_split(named, split)) is None:
+        raise UserError(f"data.{split}: {folder} has files for {', '.join(sorted(named))} only. Name the file to use.")
+    return [file for file in words if chosen in words[file]]
+
+
+def _read_dataset(name: str, parts: list[str], split: Split) -> Table:
+    import datasets  # It takes a second to import.
+
+    subset, chosen = [None, None, *parts][-2:]
+    try:
+        if _is_saved_dataset(Path(name)):
+            loaded = datasets.load_from_disk(name)
+        else:
+            loaded = datasets.load_dataset(name, subset or None, split=chosen or None)
+    except Exception as error:  # The library raises a dozen unrelated types, for the network, the name and the files.
+        raise UserError(
+            f"data.{split}: `{name}` could not be loaded as a Hugging Face data set: {error.__cause__ or error}\n"
+            "Give a file, a folder, or a hub id as name, name:split or name:subset:split."
+        ) from None
+    if isinstance(loaded, dict):
+        chosen = chosen or _default_split(loaded, split)
+        if chosen not in loaded:
+            example = ":".join(filter(None, [name, subset, next(iter(loaded))]))
+            raise UserError(f"data.{split}: {name} has the splits {', '.join(loaded)}. Name one, as in `{example}`.")
+        loaded = loaded[chosen]
+    return arrow_table(":".join(filter(None, [name, subset, chosen])), loaded.with_format("arrow")[:])

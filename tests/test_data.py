@@ -1,0 +1,214 @@
+import itertools
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from megatron_rl.config import DataConfig
+from megatron_rl.data import data_warnings, draw, load_tasks
+from megatron_rl.data.tables import MAX_ROW_CHARS
+from model_bridges.errors import UserError
+
+ROWS = [{"question": "Two, and\ntwo?", "answer": "4"}, {"question": 'Half of "1"; é?', "answer": "0.5"}]
+CLEAN = [(row["question"], row["answer"]) for row in ROWS]
+CSV = 'question,answer\n"Two, and\ntwo?",4\n"Half of ""1""; é?",0.5\n'
+USER = [{"role": "user", "content": "Q"}]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read(tasks):
+    return [(task.prompt, task.answer) for task in tasks]
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(name, content=None, split="train", **config):
+        if content is not None:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, list):
+            pq.write_table(pa.Table.from_pylist(content), name)
+        elif content is not None:
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_tasks(name, DataConfig(**config), split)
+
+    return load
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"question": "Q", "answer": "1 + 1,233\n#### 1,234"}, "1,234"),
+        ({"prompt": USER, "question": "raw", "reward_model": {"ground_truth": "7"}, "extra_info": {"index": 0}}, "7"),
+        ({"ID": "I-1", "Problem": "Q", "Solution": "Long.", "Answer": 33}, "33"),
+        ({"problem": "Q", "answer": 33.0}, "33"),
+        ({"input": "Q", "output": 0}, "0"),
+        ({"messages": [*USER, {"role": "assistant", "content": "7"}], "solution": "7"}, "7"),
+        ({"prompt": "Q"}, None),
+        ({"prompt": "Q", "answer": float("nan")}, None),
+    ],
+)
+def test_published_shapes(load, suffix, row, answer):
+    (task,) = load(f"a.{suffix}", [row] if suffix == "parquet" else jsonl([row]))
+    assert (task.messages, task.answer) == (USER, answer)
+    assert json.dumps(task.columns) == json.dumps(row)
+
+
+SAME_TASKS = {
+    "clean.csv": CSV,
+    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "title.CSV": "Sums for May,\n\n" + CSV.replace("question,answer", " Question ,ANSWER") + ",\n\n",
+    "semicolons.csv": 'sep=;\nquestion;answer\n"Two, and\ntwo?";4\n"Half of ""1""; é?";0,5\n',
+    "tabs.tsv": 'question\tanswer\n"Two, and\ntwo?"\t4\nHalf of "1"; é?\t0.5',
+    "windows.jsonl": "\ufeff\r\n" + jsonl(ROWS).replace("\n", "\r\n \r\n"),
+    "mixed.jsonl": jsonl(
+        [{**ROWS[0], "answer": 4}, {"Question": [{"role": "user", "content": CLEAN[1][0]}], "Answer": 0.5}]
+    ),
+    "list.json": json.dumps(ROWS, indent=2),
+    "list.jsonl": json.dumps(ROWS),
+    "lines.json": jsonl(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "rows.parquet": ROWS,
+}
+
+
+@pytest.mark.parametrize("name", SAME_TASKS)
+def test_files_as_people_save_them(load, name):
+    assert read(load(name, SAME_TASKS[name])) == CLEAN
+
+
+def test_thousands_in_a_semicolon_file_stay(load):
+    assert read(load("a.csv", "question;answer\nQ;1,234\n")) == [("Q", "1,234")]
+
+
+def test_nested_columns_in_a_csv(load):
+    (task,) = load("a.csv", f'prompt,reward_model\n"{USER}","{ {"ground_truth": "7"} }"\n')
+    assert (task.messages, task.answer) == (USER, "7")
+
+
+REFUSED = {
+    "missing.jsonl": (jsonl(ROWS) + '\n{"answer": 1}', "missing.jsonl line 4 has no prompt"),
+    "blank.csv": (CSV + " ,3\n", "blank.csv line 5 has no prompt"),
+    "null.parquet": ([{"prompt": USER}, {"prompt": None}], "null.parquet row 2 has no prompt"),
+    "system.jsonl": (jsonl([{"prompt": [{"role": "system", "content": "S"}]}]), "line 1 has no prompt"),
+    "role.jsonl": (jsonl([{"prompt": [{"from": "human"}]}]), "line 1 has the message"),
+    "unnamed.jsonl": ('{"text": "Q"}', "columns are text.*data.prompt_key"),
+    "two.jsonl": ('{"question": "Q", "problem": "P"}', "question, problem. Set data.prompt_key"),
+    "torn.jsonl": (jsonl(ROWS) + '{"question": "Q', "torn.jsonl line 3 is not JSON"),
+    "deep.jsonl": ('{"prompt": ' + "[" * 10_000, "line 1 is not JSON: recursion limit"),
+    "scalar.jsonl": ('"Q"', "line 1 is not an object"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
+    "ragged.csv": (CSV + "One, two,3\n", "line 5 .* 3 cells where the header has 2"),
+    "quote.csv": (CSV + '"Open,3\nNext,4\n', "line 5 cannot be read"),
+    "twice.csv": ("question,answer,answer\nQ,1,2\n", "`answer` twice"),
+    "headless.csv": ("Q,1\n", "no header"),
+    "latin.csv": (CSV.encode("cp1252"), "not UTF-8"),
+    "empty.jsonl": ("\n", "has no rows"),
+    "broken.parquet": (b"PAR1", "cannot be read"),
+    "sheet.xlsx": (b"PK", "Save it as one of"),
+    "huge.jsonl": (jsonl([{"prompt": "x" * MAX_ROW_CHARS}]), "line 1 is over the limit of 8,000,000"),
+    "huge.parquet": ([{"prompt": "x" * (MAX_ROW_CHARS + 1)}], "row 1 has a prompt over the limit"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_bad_files_name_the_place_and_cause(load, name):
+    content, message = REFUSED[name]
+    with pytest.raises(UserError, match=message):
+        load(name, content)
+
+
+@pytest.mark.parametrize("source", ["train.jsonl", "sets/train.parquet", "./sets", "a/b/c", "here/gsm8k"])
+def test_a_missing_path_is_not_a_hub_id(load, tmp_path, source):
+    (tmp_path / "here").mkdir()
+    with pytest.raises(UserError, match="no such file"):
+        load(source)
+
+
+def test_keys_and_system_prompt(load):
+    own = [{"role": "system", "content": "Own"}, *USER]
+    rows = jsonl([{"text": "Q", "meta": {"gold": 1}}, {"text": own}])
+    tasks = load("a.jsonl", rows, prompt_key="text", answer_key="meta.gold", system_prompt="Be brief")
+    assert [task.messages for task in tasks] == [[{"role": "system", "content": "Be brief"}, *USER], own]
+    assert [task.answer for task in tasks] == ["1", None]
+    with pytest.raises(UserError, match=r"`txt` \(data.prompt_key\). Its columns: text, meta"):
+        load("a.jsonl", prompt_key="txt")
+    with pytest.raises(UserError, match=r"`gold` \(data.answer_key\)"):
+        load("a.jsonl", prompt_key="text", answer_key="gold")
+
+
+def test_parquet_nulls_do_not_reach_the_template(load):
+    tasks = load("a.parquet", [{"prompt": [{**USER[0], "name": "Al"}]}, {"prompt": USER}])
+    assert tasks[1].messages == USER
+
+
+def test_a_folder_is_its_files_in_order(load):
+    load("set/b.csv", CSV)
+    load("set/a.parquet", [{"prompt": "The longest of the three"}])
+    tasks = load("set")
+    assert [task.origin for task in tasks] == ["set/a.parquet row 1", "set/b.csv line 2", "set/b.csv line 4"]
+    assert read(tasks[-2:]) == CLEAN
+    assert tasks.longest(2) == [0, 2]
+
+
+def test_a_folder_keeps_its_splits_apart(load):
+    load("set/train-00000.jsonl", jsonl(ROWS[:1]))
+    with pytest.raises(UserError, match="files for train only"):
+        load("set", split="eval")
+    load("set/test-00000.jsonl", jsonl(ROWS[1:]))
+    assert (read(load("set")), read(load("set", split="eval"))) == (CLEAN[:1], CLEAN[1:])
+
+
+def test_sets_through_the_datasets_library(load, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    load("set/main/train.jsonl", jsonl(ROWS[:1]))
+    load("set/main/test.jsonl", jsonl(ROWS[1:]))
+    (tmp_path / "set/README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
+    assert read(load("set:test")) == read(load("set:main:", split="eval")) == CLEAN[1:]
+    assert read(load("set:main:")) == CLEAN[:1]
+    assert load("set:main:train")[0].origin == "set:main:train row 1"
+    for source, message in [("set:other:train", "other.*main"), ("set:dev", "dev.*train"), ("no/set", "hub id")]:
+        with pytest.raises(UserError, match=re.compile(message, re.DOTALL)):
+            load(source)
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
+    assert read(load("saved")) == CLEAN
+    with pytest.raises(UserError, match="as in `saved:train`"):
+        load("saved", split="eval")
+
+
+def test_duplication_and_overlap_are_reported(load):
+    clean, other = load("clean.csv", CSV), load("other.jsonl", jsonl([{"prompt": "Q"}]))
+    assert data_warnings(clean, other) == data_warnings(clean, None) == []
+    held_out = load("b.jsonl", jsonl([{"question": "Q"}, ROWS[1]]), system_prompt="S")
+    duplicates, overlap = data_warnings(load("a.jsonl", jsonl(ROWS * 50)), held_out)
+    assert "100 rows hold 2 distinct prompts" in duplicates
+    assert "1 of the 2 prompts in b.jsonl" in overlap
+    assert "b.jsonl line 2" in overlap
+
+
+def take(n, *arguments):
+    return list(itertools.islice(draw(*arguments), n))
+
+
+def test_draw_resumes_anywhere_and_reshuffles():
+    stream = take(30, 10, 0, 1, True)
+    epochs = {tuple(stream[start : start + 10]) for start in (0, 10, 20)}
+    assert [sorted(epoch) for epoch in epochs] == [list(range(10))] * 3
+    assert all(take(30 - position, 10, position, 1, True) == stream[position:] for position in range(30))
+    assert take(30, 10, 0, 2, True) != stream
+    assert take(5, 3, 2, 1, False) == [2, 0, 1, 2, 0]
+
+
+def test_draw_is_frozen_because_checkpoints_store_only_a_position():
+    assert take(10, 5, 0, 0, True) == [3, 2, 1, 0, 4, 4, 1, 2, 0, 3]
