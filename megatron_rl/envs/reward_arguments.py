@@ -1,0 +1,67 @@
+"""What a reward function is called with. Its parameters' names tell our convention from verl's and TRL's."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from megatron_rl.records import Task, Trajectory
+
+
+class Convention:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._names = [p.name for p in named]
+        self._required = [p.name for p in named if p.default is p.empty]
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.is_trl = "completions" in self._names
+        self.scores_group = self.is_trl or "responses" in self._names
+
+    def missing(self, task: Task) -> list[str]:
+        """The required parameters that the task has no value for."""
+        offered = self.offered(task, [])
+        return [name for name in self._required if name not in offered]
+
+    def calls(self, task: Task, trajectories: list[Trajectory]) -> list[dict[str, Any]]:
+        """The keyword arguments of each call: one for the group, or one for each trajectory."""
+        batches = [trajectories] if self.scores_group else [[trajectory] for trajectory in trajectories]
+        return [
+            {name: value for name, value in self.offered(task, batch).items() if self._takes_all or name in self._names}
+            for batch in batches
+        ]
+
+    def offered(self, task: Task, trajectories: list[Trajectory]) -> dict[str, Any]:
+        responses = [trajectory.response for trajectory in trajectories]
+        columns = dict(task.columns)
+        columns |= {key.lower(): value for key, value in columns.items() if key.lower() in self._names} | columns
+        answer = {} if task.answer is None else {"answer": task.answer}
+        if self.is_trl:
+            return _trl_arguments(task, answer | columns, trajectories)
+        columns.pop("answer", None)
+        values = columns | answer | {"prompt": task.prompt}
+        if self.scores_group:
+            return values | {"responses": responses}
+        if "solution_str" in self._names:
+            return values | _verl_arguments(task) | {"solution_str": "".join(responses)}
+        return values | {"response": "".join(responses)}
+
+
+def _verl_arguments(task: Task) -> dict[str, Any]:
+    """verl's `ground_truth` may be a list or a dict, so it is passed as it was read."""
+    model = task.columns.get("reward_model")
+    truth = model.get("ground_truth", task.answer) if isinstance(model, dict) else task.answer
+    values = {"data_source": task.columns.get("data_source", ""), "extra_info": task.columns.get("extra_info") or {}}
+    return values if truth is None else values | {"ground_truth": truth}
+
+
+def _trl_arguments(task: Task, columns: dict[str, Any], trajectories: list[Trajectory]) -> dict[str, Any]:
+    """As in TRL, prompts and completions are conversations where the row's prompt is one, and otherwise text."""
+    chat = any(
+        isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value)
+        for value in columns.values()
+    )
+    return {name: [value] * len(trajectories) for name, value in columns.items() if name != "prompt"} | {
+        "prompts": [task.messages if chat else task.prompt] * len(trajectories),
+        "completions": [[{"role": "assistant", "content": t.response}] if chat else t.response for t in trajectories],
+        "completion_ids": [t.token_ids[t.loss_mask].tolist() for t in trajectories],
+    }

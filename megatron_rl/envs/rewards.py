@@ -1,0 +1,102 @@
+"""Score trajectories with the configured rewards, and check what they return. See docs/rewards.md."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatron_rl import plugins
+from megatron_rl.config import RewardConfig
+from megatron_rl.envs.builtin_rewards import BUILTINS
+from megatron_rl.envs.reward_arguments import Convention
+from megatron_rl.envs.worker import CallFailed, Worker
+from megatron_rl.records import Task, Trajectory
+from model_bridges.errors import UserError
+
+
+class Rewards:
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+        self._rewards: dict[str, _Reward] = {}
+        for position, config in enumerate(configs, 1):
+            name = config.name.rpartition(":")[2]
+            self._rewards[f"{name}_{position}" if name in self._rewards else name] = _Reward(config)
+
+    def check(self, task: Task) -> None:
+        """Refuse a task that lacks something that a reward needs."""
+        for reward in self._rewards.values():
+            reward.check(task)
+
+    async def score(self, task: Task, trajectories: list[Trajectory]) -> None:
+        """Set each trajectory's `reward` and `reward_parts` from its `response`."""
+        results = await asyncio.gather(*(reward.score(task, trajectories) for reward in self._rewards.values()))
+        for trajectory, *scores in zip(trajectories, *results, strict=True):
+            trajectory.reward, trajectory.reward_parts = 0.0, {}
+            for (name, reward), parts in zip(self._rewards.items(), scores, strict=True):
+                trajectory.reward += reward.config.weight * parts.get("score", 0.0)
+                for key, value in parts.items():
+                    taken = key in self._rewards or key in trajectory.reward_parts
+                    trajectory.reward_parts[name if key == "score" else f"{name}/{key}" if taken else key] = value
+
+
+class _Reward:
+    def __init__(self, config: RewardConfig) -> None:
+        self.config = config
+        function = plugins.resolve(config.name, "reward", BUILTINS)
+        if inspect.isclass(function) or inspect.isbuiltin(function):
+            raise UserError(f"The reward `{config.name}` is not a Python function. Name a function or an instance.")
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self._call = function if is_async else Worker(config.name)
+        self._convention = Convention(function)
+
+    def check(self, task: Task) -> None:
+        if missing := self._convention.missing(task):
+            remedy = (
+                "Give the row an answer, set data.answer_key to its column, or use a reward that needs none."
+                if missing[0] in ("answer", "ground_truth")
+                else f"Add the column, or use the names on offer: {', '.join(self._convention.offered(task, []))}."
+            )
+            raise UserError(
+                f"The reward `{self.config.name}` needs `{missing[0]}`, which {task.origin} lacks. {remedy}"
+            )
+
+    async def score(self, task: Task, trajectories: list[Trajectory]) -> list[dict[str, float]]:
+        """For each trajectory, `score` and any further numbers; nothing where the reward does not apply."""
+        self.check(task)
+        values = await asyncio.gather(*(self._run(task, call) for call in self._convention.calls(task, trajectories)))
+        if self._convention.scores_group:
+            values = values[0].tolist() if hasattr(values[0], "tolist") else values[0]
+            if not isinstance(values, list | tuple) or len(values) != len(trajectories):
+                got = f"{len(values)} scores" if isinstance(values, list | tuple) else f"{values!r:.80}"
+                raise self._error(
+                    task, f"returned {got}. It must return a list of {len(trajectories)}, one a response."
+                )
+        return [self._parts(task, value) for value in values]
+
+    async def _run(self, task: Task, arguments: dict[str, Any]) -> Any:
+        try:
+            return await self._call(**arguments)
+        except (Exception, SystemExit) as error:
+            cause = error if isinstance(error, CallFailed) else plugins.describe(error)
+            raise self._error(task, f"failed with {cause}. Mend it so that it scores every response.") from None
+
+    def _parts(self, task: Task, value: Any) -> dict[str, float]:
+        if value is None and self._convention.is_trl:
+            return {}
+        items = value.items() if isinstance(value, Mapping) else [("score", value)]
+        parts = {str(key): float(item) for key, item in items if _is_finite_number(item)}
+        if "score" not in parts:
+            raise self._error(
+                task, f"returned {value!r:.80}. It must be a finite number, or a dict with one in `score`."
+            )
+        return parts
+
+    def _error(self, task: Task, problem: str) -> UserError:
+        return UserError(f"On {task.origin}, the reward `{self.config.name}` {problem}")
+
+
+def _is_finite_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
