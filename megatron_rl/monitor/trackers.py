@@ -1,0 +1,100 @@
+"""wandb and TensorBoard. Each is imported only when it is switched on."""
+
+from __future__ import annotations
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_rl.config import Config
+    from megatron_rl.records import Group
+
+_SAMPLES_EVERY = 20
+_WANDB_PATIENCE_SECONDS = 30
+logger = logging.getLogger(__name__)
+
+
+class Wandb:
+    """Its first failure is a warning and switches it off: a dashboard is not worth a run."""
+
+    def __init__(self, config: Config) -> None:
+        self._run: Any = None
+        self._failed = False
+        with self._forgiving():
+            import wandb
+
+            id_file = config.output_dir / "wandb_run_id"
+            if not id_file.exists():
+                id_file.write_text(uuid.uuid4().hex)
+            self._run = wandb.init(
+                project=config.logging.wandb_project,
+                name=config.output_dir.resolve().name,
+                id=id_file.read_text().strip(),
+                resume="allow",
+                dir=config.output_dir,
+                config=config.model_dump(mode="json"),
+                settings=wandb.Settings(
+                    console="off",  # Capturing stderr would garble the progress bar.
+                    quiet=True,
+                    init_timeout=_WANDB_PATIENCE_SECONDS,
+                    login_timeout=_WANDB_PATIENCE_SECONDS,
+                    finish_timeout=_WANDB_PATIENCE_SECONDS,
+                    finish_timeout_raises=True,
+                ),
+            )
+            # wandb's own step cannot go back, and so would drop the steps that a resumed run repeats.
+            self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
+        if self._failed:
+            return
+        with self._forgiving():
+            import wandb
+
+            row: dict[str, Any] = {"step": step, **metrics}
+            if groups and (step == 1 or step % _SAMPLES_EVERY == 0):
+                row["samples"] = wandb.Table(
+                    columns=["group", "prompt", "response", "reward"],
+                    data=[[g.name, t.prompt, t.response, t.reward] for g in groups[:4] for t in g.trajectories[:4]],
+                )
+            self._run.log(row)
+
+    def close(self, crashed: bool) -> None:
+        if self._run is not None:
+            with self._forgiving():
+                self._run.finish(exit_code=int(crashed))
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._failed:
+                logger.warning("wandb failed, so the run goes on without it; metrics.jsonl has every step: %r", error)
+            self._failed = True
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = EventFileWriter(str(folder))
+        # TensorBoard hides what earlier files hold from a session's first step on.
+        self._add(first_step, session_log={"status": "START"})
+
+    def log(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
+        self._add(step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]})
+
+    def close(self, crashed: bool) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
