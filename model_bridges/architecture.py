@@ -1,0 +1,71 @@
+"""What the layers and the weight tables need to know about a model, whichever family it is from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RotaryShape:
+    frequencies: tuple[float, ...]
+    """One for each rotating pair of channels; the rest of a head does not rotate."""
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: RotaryShape
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    gated: bool = False
+
+    @property
+    def query_rows(self) -> int:
+        """A gated layer follows each head's query with its gate."""
+        return self.heads * self.head_dim * (2 if self.gated else 1)
+
+    @property
+    def kv_rows(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class DeltaNetShape:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def key_rows(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_rows(self) -> int:
+        return self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab: int
+    hidden: int
+    mlp: int
+    mixers: str
+    """A letter a block, in Megatron's notation: `*` is attention and `G` is Gated DeltaNet."""
+    attention: AttentionShape
+    norm_eps: float
+    tied: bool
+    max_positions: int
+    centred_norms: bool = False
+    """The norms multiply by `1 + weight`."""
+    delta_net: DeltaNetShape | None = None
+
+    @property
+    def blocks(self) -> int:
+        return len(self.mixers)
+
+    def padded_vocab(self, tp: int) -> int:
+        return -(-self.vocab // tp) * tp

@@ -1,0 +1,64 @@
+"""Rectangular parts of tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+type Box = tuple[range, ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(range(size) for size in shape)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(len(side) for side in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(side.start, side.stop) for side in box)
+
+
+def with_side(box: Box, dim: int, side: range) -> Box:
+    return (*box[:dim], side, *box[dim + 1 :])
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    common = tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
+    return common if volume(common) else None
+
+
+def carry(part: Box, here: Box, there: Box) -> Box:
+    """Where `part` of `here` lies when `here` is moved to `there`, which may lack leading dimensions."""
+    moves = zip(part[-len(there) :], here[-len(there) :], there, strict=True)
+    return tuple(range(p.start - h.start + t.start, p.stop - h.start + t.start) for p, h, t in moves)
+
+
+def within(part: Box, outer: Box) -> tuple[slice, ...]:
+    """The index of `part` in a tensor that holds just `outer`."""
+    return slices(carry(part, outer, whole(shape_of(outer))))
+
+
+def cut(box: Box, limit: int) -> Iterator[Box]:
+    """`box` in row-major order, in runs of whole rows of about `limit` elements."""
+    rows = max(1, limit // max(1, volume(box[1:])))
+    for start in range(0, len(box[0]), rows):
+        yield with_side(box, 0, box[0][start : start + rows])
+
+
+def from_flat(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The boxes, in order, that make up elements `start:stop` of a flattened tensor."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, inside = divmod(start, row)
+        rows = 0 if inside else (stop - start) // row
+        if rows:
+            yield (range(index, index + rows), *whole(shape[1:]))
+            start += rows * row
+        else:
+            end = min(row, inside + stop - start)
+            yield from ((range(index, index + 1), *rest) for rest in from_flat(shape[1:], inside, end))
+            start += end - inside

@@ -1,0 +1,13 @@
+"""The supported models. A family is a config translation and a weight table; docs/adding-a-model.md has the steps."""
+
+from model_bridges.families import llama, qwen2, qwen3, qwen3_5
+from model_bridges.families.common import Family
+
+FAMILIES: dict[str, Family] = {
+    "llama": llama.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_5": qwen3_5.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
+}
+"""By the `model_type` in config.json."""

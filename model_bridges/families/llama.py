@@ -1,0 +1,13 @@
+"""Llama 2 and 3, and the models that use their architecture, such as SmolLM2."""
+
+from typing import Any
+
+from model_bridges.architecture import Architecture
+from model_bridges.families import common
+
+
+def translate(config: Any) -> Architecture:
+    return common.translate(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+
+
+FAMILY = common.Family(translate, common.table)

@@ -1,0 +1,13 @@
+"""Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values."""
+
+from typing import Any
+
+from model_bridges.architecture import Architecture
+from model_bridges.families import common
+
+
+def translate(config: Any) -> Architecture:
+    return common.translate(config, qkv_bias=True)
+
+
+FAMILY = common.Family(translate, common.table)

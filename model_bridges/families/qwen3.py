@@ -1,0 +1,13 @@
+"""Qwen3: Llama with a norm on each query and key head."""
+
+from typing import Any
+
+from model_bridges.architecture import Architecture
+from model_bridges.families import common
+
+
+def translate(config: Any) -> Architecture:
+    return common.translate(config, qk_norm=True, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+
+
+FAMILY = common.Family(translate, common.table)

@@ -1,0 +1,56 @@
+"""Qwen3.5 dense: Gated DeltaNet and gated attention, in the released vision-language wrapper or text-only."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from model_bridges.architecture import Architecture, DeltaNetShape
+from model_bridges.families import common
+from model_bridges.mapping import ColumnParallel, Replicated, RowParallel, Rule, Source
+
+
+def translate(config: Any) -> Architecture:
+    text = config.get_text_config()
+    base = common.translate(text, qk_norm=True, gated=True, qkv_bias=text.attention_bias, out_bias=text.attention_bias)
+    return replace(
+        base,
+        mixers="".join("*" if kind == "full_attention" else "G" for kind in text.layer_types),
+        # The untied sizes say so only at the top level.
+        tied=config.tie_word_embeddings,
+        centred_norms=True,
+        delta_net=DeltaNetShape(
+            key_heads=text.linear_num_key_heads,
+            value_heads=text.linear_num_value_heads,
+            key_dim=text.linear_key_head_dim,
+            value_dim=text.linear_value_head_dim,
+            conv_width=text.linear_conv_kernel_dim,
+        ),
+    )
+
+
+def delta_net_rules(model: Architecture) -> list[Rule]:
+    shape, hidden = model.delta_net, model.hidden
+    assert shape is not None
+    sections = (shape.key_rows, shape.key_rows, shape.value_rows)
+    qkv = Source("in_proj_qkv.weight", (sum(sections), hidden)).split(*sections)
+    z = Source("in_proj_z.weight", (shape.value_rows, hidden))
+    b, a = (Source(f"in_proj_{name}.weight", (shape.value_heads, hidden)) for name in "ba")
+    conv = Source("conv1d.weight", (sum(sections), 1, shape.conv_width)).split(*sections)
+    rules = [
+        ColumnParallel.of("in_proj.weight", *qkv, z, b, a),
+        ColumnParallel.of("conv_weight", *conv),
+        ColumnParallel.of("A_log", Source("A_log", (shape.value_heads,))),
+        ColumnParallel.of("dt_bias", Source("dt_bias", (shape.value_heads,))),
+        Replicated.of("out_norm.weight", Source("norm.weight", (shape.value_dim,))),
+        RowParallel.of("out_proj.weight", Source("out_proj.weight", (hidden, shape.value_rows))),
+    ]
+    return [rule.under("", "linear_attn.") for rule in rules]
+
+
+def table(model: Architecture, names: Collection[str]) -> list[Rule]:
+    prefix = "model." if "model.embed_tokens.weight" in names else "model.language_model."
+    mixers = {"*": common.attention_rules(model), "G": delta_net_rules(model)}
+    return common.stack_rules(model, prefix, mixers, common.mlp_rules(model))
+
+
+FAMILY = common.Family(translate, table, passed_through=("model.visual.*", "mtp.*"))

@@ -1,0 +1,36 @@
+"""The kernels of `plain`, for bf16 on a CUDA device.
+
+The Triton kernels here read strided inputs in place and have one fixed configuration. FLA's norms and convolution
+would copy their inputs, and tune themselves again whenever the batch's length changes.
+"""
+
+import torch
+from torch import Tensor
+
+from model_bridges.kernels.fused.attention import attend
+from model_bridges.kernels.fused.convolution import convolve
+from model_bridges.kernels.fused.delta_rule import check_installation, delta_rule, prepare
+from model_bridges.kernels.fused.elementwise import rotate, swiglu
+from model_bridges.kernels.fused.norm import add_rms_norm, rms_norm
+from model_bridges.kernels.fused.softmax import softmax_gradient, softmax_statistics
+
+__all__ = [
+    "accumulate_product",
+    "add_rms_norm",
+    "attend",
+    "check_installation",
+    "convolve",
+    "delta_rule",
+    "prepare",
+    "rms_norm",
+    "rotate",
+    "softmax_gradient",
+    "softmax_statistics",
+    "swiglu",
+]
+
+DESCRIPTION = "FLA's delta rule, fused attention, and Triton norms, convolution, SwiGLU, rotary and head"
+
+
+def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    torch.addmm(total, a, b, out_dtype=total.dtype, out=total)

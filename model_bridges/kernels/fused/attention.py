@@ -1,0 +1,16 @@
+"""Fused attention over a forest."""
+
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from model_bridges.forest import Forest
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+    own, seen = forest.spans, forest.context
+    if forest.context_tokens is not None:
+        k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)
+    # The causal mask is aligned with the last key, so a segment sees all of its ancestors.
+    output = varlen_attn(q, k, v, own.offsets, seen.offsets, max(own.lengths), max(seen.lengths), window_size=(-1, 0))
+    assert isinstance(output, Tensor)
+    return output

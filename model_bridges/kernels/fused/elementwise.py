@@ -1,0 +1,99 @@
+"""SwiGLU and the rotary embedding."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+type Pointer = Any
+
+
+@triton.jit
+def _swiglu(x: Pointer, y: Pointer, dx: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Writes `y`; or, given `dx`, reads the gradient from `y`."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    mask, wide, narrow = columns < WIDTH, row * 2 * WIDTH + columns, row * WIDTH + columns
+    gate = tl.load(x + wide, mask).to(tl.float32)
+    up = tl.load(x + wide + WIDTH, mask).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    if dx is None:
+        tl.store(y + narrow, gate * sigmoid * up, mask)
+    else:
+        dy = tl.load(y + narrow, mask).to(tl.float32)
+        tl.store(dx + wide, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
+        tl.store(dx + wide + WIDTH, dy * gate * sigmoid, mask)
+
+
+def _launch_swiglu(x: Tensor, y: Tensor, dx: Tensor | None) -> None:
+    width = y.shape[-1]
+    block = min(1024, 1 << (width - 1).bit_length())
+    _swiglu[(y.numel() // width * -(-width // block),)](x, y, dx, width, block)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
+        _launch_swiglu(x, y, None)
+        ctx.save_for_backward(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        dx = torch.empty_like(x)
+        _launch_swiglu(x, dy.contiguous(), dx)
+        return dx
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    return _SwiGLU.apply(gate_up.contiguous())
+
+
+@triton.jit
+def _rotate(
+    x: Pointer, cos: Pointer, sin: Pointer, y: Pointer, x_token: int, x_head: int, direction: float,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    x += token * x_token + heads * x_head
+    y += (token * HEADS + heads) * DIM
+    turning = (heads < HEADS) & (columns < PAIRS)
+    c = tl.load(cos + token * PAIRS + columns, columns < PAIRS)
+    s = tl.load(sin + token * PAIRS + columns, columns < PAIRS) * direction
+    first = tl.load(x + columns, turning).to(tl.float32)
+    second = tl.load(x + PAIRS + columns, turning).to(tl.float32)
+    tl.store(y + columns, first * c - second * s, turning)
+    tl.store(y + PAIRS + columns, second * c + first * s, turning)
+    for start in tl.static_range(2 * PAIRS, DIM, COLUMNS):
+        resting = (heads < HEADS) & (start + columns < DIM)
+        tl.store(y + start + columns, tl.load(x + start + columns, resting), resting)
+
+
+def _launch_rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    tokens, heads, dim = x.shape
+    x, y, pairs = x if x.stride(2) == 1 else x.contiguous(), x.new_empty(x.shape), cos.shape[1]
+    rows, columns = (1 << (size - 1).bit_length() for size in (heads, pairs))
+    _rotate[(tokens,)](x, cos, sin, y, *x.stride()[:2], direction, heads, dim, pairs, rows, columns, num_warps=1)
+    return y
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _launch_rotate(x, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _launch_rotate(dy, cos, sin, -1.0), None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotate.apply(x, cos.contiguous(), sin.contiguous())

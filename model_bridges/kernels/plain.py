@@ -1,0 +1,123 @@
+"""Every kernel in plain torch, for any device. Sums are taken in float32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from model_bridges.forest import Forest, Spans
+
+DESCRIPTION = "plain torch"
+DELTA_CHUNK = 64
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None) -> Tensor:
+    """`x` and `gate` are `[tokens, heads, dim]`. The offset is added in float32, where small weights survive it."""
+    normed = F.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps)
+    return (normed if gate is None else normed * F.silu(gate.float())).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual`, and that sum."""
+    total = x + residual
+    return rms_norm(total, weight, eps, offset), total
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is `[tokens, heads, dim]` and the angles are `[tokens, pairs]`. Channel `i` pairs with `i + pairs`."""
+    pairs = cos.shape[-1]
+    first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+
+
+def convolve(x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tensor:
+    """SiLU of the causal convolution of `[tokens, heads, dim]` by `[heads * dim, width]`; then unit length, if asked."""
+    # Tap -1 reads this row of zeros.
+    padded = F.pad(x.float().flatten(1), (0, 0, 0, 1))
+    taps = forest.taps.long() % len(padded)
+    terms = [padded.index_select(0, tap) * weight[:, -1 - lag].float() for lag, tap in enumerate(taps)]
+    y = F.silu(sum(terms[1:], terms[0])).view(x.shape)
+    if normalise:
+        y = y * (y.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    return y.to(x.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+    """All are `[tokens, heads, dim]`, with fewer heads of keys and values."""
+    if forest.context_tokens is not None:
+        k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)
+    queries = q.transpose(0, 1)[None].split(forest.spans.lengths, dim=2)
+    keys, values = (x.transpose(0, 1)[None].split(forest.context.lengths, dim=2) for x in (k, v))
+    outputs = []
+    for query, key, value in zip(queries, keys, values, strict=True):
+        own, seen = query.shape[2], key.shape[2]
+        mask = None if own == seen else torch.ones(own, seen, dtype=torch.bool, device=q.device).tril(seen - own)
+        outputs.append(F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True))
+    return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, spans: Spans, state: Tensor | None, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule over each span, from `state` `[spans, heads, key, value]`. `keep` returns the last one.
+
+    `q`, `k` and `v` are `[tokens, heads, dim]`; `log_decay` and `beta` are `[tokens, heads]`, by value head.
+    """
+    dtype, heads = v.dtype, v.shape[1]
+    q, k = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (q.float() * q.shape[-1] ** -0.5, k))
+    # Padding has no decay and a beta of zero, so it leaves the state as it is.
+    inputs = (q, k, v, log_decay[..., None], beta[..., None])
+    padded = [pad_sequence(list(x.float().split(spans.lengths)), batch_first=True).transpose(1, 2) for x in inputs]
+    if state is None:
+        state = q.new_zeros(len(spans.lengths), heads, k.shape[-1], v.shape[-1])
+    outputs = []
+    for q, k, v, log_decay, beta in zip(*(x.split(DELTA_CHUNK, dim=2) for x in padded), strict=True):
+        since_start = log_decay.cumsum(2)
+        between = (since_start - since_start.mT).tril().exp().tril()
+        # Each write corrects for the writes before it in the chunk, which is a triangular system.
+        errors = beta * (v - since_start.exp() * k @ state)
+        writes = torch.linalg.solve_triangular(beta * k @ k.mT * between, errors, upper=False, unitriangular=True)
+        outputs.append(since_start.exp() * q @ state + (q @ k.mT * between) @ writes)
+        total = since_start[:, :, -1:]
+        state = total.exp() * state + (k * (total - since_start).exp()).mT @ writes
+    output = torch.cat(outputs, dim=2).transpose(1, 2)
+    real = torch.arange(output.shape[1], device=output.device) < spans.offsets.diff()[:, None]
+    return output[real].to(dtype), state if keep else None
+
+
+def prepare(forest: Forest) -> None:
+    """Whatever a batch needs from the host, before its first layer."""
+
+
+def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` is float32."""
+    total.addmm_(a.float(), b.float())
+
+
+def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """For each row of `z = scale * logits`: its log-sum-exp, and the mean of `z` under its softmax."""
+    z = logits.float() * scale
+    normaliser = z.logsumexp(-1)
+    return normaliser, ((z - normaliser[:, None]).exp() * z).sum(-1)
+
+
+def softmax_gradient(
+    logits: Tensor,
+    scale: float,
+    targets: Tensor,
+    normaliser: Tensor,
+    mean: Tensor,
+    d_logprob: Tensor,
+    d_entropy: Tensor,
+) -> Tensor:
+    """The gradient of the logits, from those of each row's log-prob and entropy. It may overwrite `logits`."""
+    z = logits.float() * scale
+    gradient = (z - normaliser[:, None]).exp() * (d_entropy[:, None] * (mean[:, None] - z) - d_logprob[:, None])
+    gradient += d_logprob[:, None] * (torch.arange(z.shape[1], device=z.device) == targets[:, None])
+    return (gradient * scale).to(logits.dtype)

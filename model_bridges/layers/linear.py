@@ -1,0 +1,110 @@
+"""Megatron's tensor-parallel layers, adding weight gradients straight into the float32 gradient buffer.
+
+Megatron does that only with Apex's compiled extension. Without it each gradient is rounded to bf16, stored, and added.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from model_bridges.layers.base import Build
+
+
+def _gather_tokens(x: Tensor, group: dist.ProcessGroup, wait: bool) -> tuple[Tensor, Any]:
+    gathered = x.new_empty(len(x) * group.size(), *x.shape[1:])
+    return gathered, dist.all_gather_into_tensor(gathered, x.contiguous(), group, async_op=not wait)
+
+
+class _Linear(torch.autograd.Function):
+    """`group` is given where the input is whole on each rank, or with `gather`, divided by token."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, build: Build, group: dist.ProcessGroup | None, gather: bool
+    ) -> Tensor:
+        # Only this rank's tokens are kept; the backward pass gathers them again.
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight, ctx.kernels, ctx.group, ctx.gather = weight, build.kernels, group, gather
+        return F.linear(_gather_tokens(x, group, wait=True)[0] if group and gather else x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weight, group = ctx.saved_tensors, ctx.weight, ctx.group
+        gathering = reducing = None
+        if ctx.gather and x is not None:
+            x, gathering = _gather_tokens(x, group, wait=False)
+        dy = dy.contiguous()
+        dx = partial = dy @ weight
+        if gathering:
+            gathering.wait()
+        if ctx.gather:
+            dx = partial.new_empty(len(partial) // group.size(), *partial.shape[1:])
+            reducing = dist.reduce_scatter_tensor(dx, partial, group=group, async_op=True)
+        elif group:
+            reducing = dist.all_reduce(dx, group=group, async_op=True)
+        if x is not None:
+            ctx.kernels.accumulate_product(weight.main_grad, dy.flatten(0, -2).T, x.flatten(0, -2))
+        if reducing:
+            reducing.wait()
+        return dx, None, None, None, None
+
+
+class ColumnLinear(tensor_parallel.ColumnParallelLinear):
+    def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, config=build.config, init_method=None, bias=bias, tp_group=build.groups.tp)
+        self.build = build
+
+    def forward(self, x: Tensor) -> Tensor:
+        group = self.tp_group if self.tp_group.size() > 1 else None
+        y = _Linear.apply(x, self.weight, self.build, group, self.sequence_parallel)
+        return y if self.bias is None else y + self.bias
+
+
+class RowLinear(tensor_parallel.RowParallelLinear):
+    def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(
+            inputs,
+            outputs,
+            config=build.config,
+            init_method=None,
+            bias=bias,
+            input_is_parallel=True,
+            skip_bias_add=False,
+            tp_group=build.groups.tp,
+        )
+        self.build = build
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _sum_over_ranks(_Linear.apply(x, self.weight, self.build, None, False), self.build)
+        return y if self.bias is None else y + self.bias
+
+
+def _sum_over_ranks(x: Tensor, build: Build) -> Tensor:
+    if build.config.sequence_parallel:
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=build.groups.tp)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(x, group=build.groups.tp)
+
+
+class _Lookup(torch.autograd.Function):
+    """torch's own backward pass would make a dense gradient of the whole table for each micro-batch."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.rows, ctx.weight = rows, weight
+        return weight.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None]:
+        ctx.weight.main_grad.index_add_(0, ctx.rows, dy.float())
+        return None, None
+
+
+def embed(tokens: Tensor, weight: Tensor, build: Build) -> Tensor:
+    """Look up `[tokens]` in a table whose rows are cut over tensor-parallel ranks."""
+    rows = tokens - build.groups.tp.rank() * len(weight)
+    held = rows.clamp(0, len(weight) - 1)
+    return _sum_over_ranks((_Lookup.apply(held, weight) * (held == rows)[:, None])[:, None], build)

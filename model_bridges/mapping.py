@@ -1,0 +1,95 @@
+"""The vocabulary of the weight tables: how a Megatron tensor is made of Hugging Face tensors, and how it is cut.
+
+A rule yields the `Piece`s that a rank holds. Loading, checkpoints, export and weight sync all work from those.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from model_bridges import boxes
+from model_bridges.boxes import Box
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Hugging Face tensor, or a run of its rows."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+
+    def split(self, *sizes: int) -> list["Source"]:
+        starts = [sum(sizes[:index]) for index in range(len(sizes))]
+        return [replace(self, rows=range(start, start + size)) for start, size in zip(starts, sizes, strict=True)]
+
+    @property
+    def box(self) -> Box:
+        box = boxes.whole(self.shape)
+        return box if self.rows is None else boxes.with_side(box, 0, self.rows)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`parameter[local]` is `tensors[name][box]`."""
+
+    name: str
+    box: Box
+    local: Box
+
+
+@dataclass(frozen=True)
+class Rule:
+    parameter: str
+    sources: tuple[Source, ...]
+    dim: ClassVar[int | None] = None
+    """The dimension that is cut over ranks."""
+    duplicate: ClassVar[bool] = False
+    """Another rule covers the same sources, so this one is only ever loaded."""
+
+    @classmethod
+    def of(cls, parameter: str, *sources: Source) -> Self:
+        return cls(parameter, sources)
+
+    def pieces(self, rank: int, ranks: int) -> Iterator[Piece]:
+        """Each source is cut on its own, and a rank stacks its shares. The last share may come up short."""
+        dim, filled = self.dim or 0, 0
+        if self.dim is None:
+            rank, ranks = 0, 1
+        for source in self.sources:
+            size = -(-len(source.box[dim]) // ranks)
+            share = source.box[dim][rank * size : (rank + 1) * size]
+            if share:
+                box = boxes.with_side(source.box, dim, share)
+                local = boxes.with_side(boxes.whole(boxes.shape_of(box)), dim, range(filled, filled + len(share)))
+                yield Piece(source.name, box, local)
+            filled += size
+
+    def local_size(self, ranks: int) -> int:
+        return sum(boxes.volume(piece.local) for piece in self.pieces(0, ranks))
+
+    def under(self, parameter_prefix: str, source_prefix: str) -> Self:
+        sources = tuple(replace(source, name=source_prefix + source.name) for source in self.sources)
+        return replace(self, parameter=parameter_prefix + self.parameter, sources=sources)
+
+
+class Replicated(Rule):
+    pass
+
+
+class ColumnParallel(Rule):
+    dim = 0
+
+
+class RowParallel(Rule):
+    dim = 1
+
+
+class TiedCopy(ColumnParallel):
+    """The last pipeline stage's copy of a tied embedding."""
+
+    duplicate = True
+
+
+def source_shapes(table: Iterable[Rule]) -> dict[str, tuple[int, ...]]:
+    return {source.name: source.shape for rule in table for source in rule.sources}

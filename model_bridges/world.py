@@ -1,0 +1,87 @@
+"""This process's device, and its place among the ranks that torchrun or Slurm started."""
+
+import functools
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+WAIT = timedelta(hours=12)
+"""Ranks wait on the host for rollouts and saves, which can be slow without anything being wrong."""
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", local_rank() % torch.cuda.device_count())
+
+
+def ranks_per_device() -> int:
+    return -(-local_size() // torch.cuda.device_count()) if torch.cuda.is_available() else local_size()
+
+
+def join() -> None:
+    """Connect to the other ranks, if that has not happened yet."""
+    if dist.is_initialized():
+        return
+    backend = "gloo"
+    if device().type == "cuda":
+        torch.cuda.set_device(device())
+        backend = "cpu:gloo,cuda:nccl"
+        if ranks_per_device() > 1:
+            # NCCL refuses two ranks on one GPU unless it takes them for different hosts. For tests, not for speed.
+            os.environ.update(NCCL_HOSTID=f"rank{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if size() == local_size():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if size() == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend)
+    _host_group()
+
+
+def gather[T](value: T) -> list[T]:
+    """Every rank's value. Waiting here leaves the GPU free for an engine; an NCCL collective would spin on it."""
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def barrier() -> None:
+    gather(None)
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def upload(array: Any) -> torch.Tensor:
+    """A host array on the device, without waiting for the kernels that are queued there."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device(), non_blocking=True) if torch.cuda.is_available() else tensor
+
+
+@functools.cache
+def _host_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=WAIT)
