@@ -46,7 +46,7 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     train: str | None = None
-    """A file, a folder of files, a hub id (`name`, `name:split` or `name:subset:split`), or `builtin:digits`."""
+    """A file, a folder of files, a hub id (`name`, `name:split` or `name:subset:split`), or `builtin:last_digit`."""
     eval: str | None = None
     """The held-out set, in the same forms."""
     prompt_key: str | None = None
@@ -72,7 +72,7 @@ class EnvConfig(Section):
 
 class RewardConfig(Section):
     name: str
-    """`math`, `format`, `exact`, `file.py:name` or `module:name`."""
+    """`math`, `format`, `exact`, `similarity`, `file.py:name` or `module:name`."""
     weight: float = 1.0
     """The factor of this reward in the sum."""
 

@@ -63,10 +63,11 @@ def constructing() -> Iterator[None]:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _TORCH
-    type_name = torch.Tensor.type
-    with (
-        mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor),
-        # The distributed optimizer sorts parameters by names such as `torch.cuda.FloatTensor`.
-        mock.patch.object(torch.Tensor, "type", lambda tensor: str(type_name(tensor)).replace("torch.", "torch.cuda.")),
-    ):
+    original = torch.Tensor.type
+
+    def type_(tensor: torch.Tensor, *target: Any) -> Any:
+        """The distributed optimizer sorts parameters by names such as `torch.cuda.FloatTensor`."""
+        return original(tensor, *target) if target else original(tensor).replace("torch.", "torch.cuda.")
+
+    with mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor), mock.patch.object(torch.Tensor, "type", type_):
         yield

@@ -3,7 +3,9 @@
 import importlib
 import importlib.util
 import logging
+import os
 import sys
+import warnings
 
 logger = logging.getLogger(__name__)
 
@@ -14,6 +16,12 @@ def hide_unusable_packages() -> None:
     """Call before importing those libraries. They import whatever is installed, and expect only `ImportError`."""
     import torch
 
+    # Megatron reports each compiled package that it lacks; the run says which kernels it uses.
+    warnings.filterwarnings("ignore", module=r"megatron\.core")
+    for noisy in ("megatron.core", "torch.utils.cpp_extension"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    # FLA caches its chunk tables by identity, and a pipeline has several forests in flight.
+    os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "32")
     for name in (*COMPILED, "fla"):
         if name in sys.modules or importlib.util.find_spec(name) is None:
             continue

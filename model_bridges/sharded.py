@@ -60,8 +60,5 @@ class ShardedModel:
                 rule = rules[name]
                 primary = not rule.duplicate and (rule.dim is not None or tp.rank() == 0)
                 self.shards.append(Shard(parameter, list(rule.pieces(tp.rank(), tp.size())), primary))
-        self.load(source.tensors.read)
-
-    def load(self, read: Reader) -> None:
         for shard in self.shards:
-            shard.fill(shard.parameter.detach().view(-1), read)
+            shard.fill(shard.parameter.detach().view(-1), source.tensors.read)

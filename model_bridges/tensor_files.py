@@ -41,7 +41,8 @@ class Tensors(Protocol):
 
     specs: dict[str, TensorSpec]
 
-    def read(self, name: str, box: Box) -> torch.Tensor: ...
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        """A checkpoint answers with its float32 master weights, whatever type the spec names for an export."""
 
 
 class SafetensorsFolder:

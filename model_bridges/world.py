@@ -2,11 +2,16 @@
 
 import functools
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from model_bridges.errors import RunError, UserError
 
 WAIT = timedelta(hours=12)
 """Ranks wait on the host for rollouts and saves, which can be slow without anything being wrong."""
@@ -58,6 +63,11 @@ def join() -> None:
     _host_group()
 
 
+def leave() -> None:
+    if dist.is_initialized() and sys.exc_info()[0] in (None, SystemExit):
+        dist.destroy_process_group()
+
+
 def gather[T](value: T) -> list[T]:
     """Every rank's value. Waiting here leaves the GPU free for an engine; an NCCL collective would spin on it."""
     if size() == 1:
@@ -69,6 +79,18 @@ def gather[T](value: T) -> list[T]:
 
 def barrier() -> None:
     gather(None)
+
+
+@contextmanager
+def sharing_errors() -> Iterator[None]:
+    """All ranks enter. A mistake that one of them meets inside is raised on all, so none is left waiting."""
+    failure = None
+    try:
+        yield
+    except (UserError, RunError) as error:
+        failure = error
+    if first := next(filter(None, gather(failure)), None):
+        raise first
 
 
 def synchronize() -> None:

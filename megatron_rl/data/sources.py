@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from megatron_rl.data.generated import generated_table
 from megatron_rl.data.tables import SUFFIXES, Table, arrow_table, read_table
 from model_bridges.errors import UserError
 
@@ -18,6 +19,8 @@ _FILE_NAME = re.compile(r"\.(\w*json\w*|parquet|[ct]sv|txt|xlsx?|arrow|gz|zip)$"
 def open_source(source: str, split: Split, prompt_key: str | None) -> list[Table]:
     if not source:
         raise UserError(f"data.{split} is empty. Set it to a file, a folder or a hub id.")
+    if source.startswith("builtin:"):
+        return [generated_table(source, split)]
     path = Path(source).expanduser()
     if path.is_file():
         return [read_table(path, prompt_key)]

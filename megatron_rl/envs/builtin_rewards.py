@@ -1,5 +1,6 @@
 """The built-in rewards. They are `async`, which runs them on the event loop: each takes microseconds there."""
 
+import difflib
 import logging
 import re
 from collections.abc import Callable
@@ -48,7 +49,17 @@ async def exact_reward(response: str, answer: str) -> float:
     return float(response.strip() == answer.strip())
 
 
-BUILTINS: dict[str, Callable[..., Any]] = {"math": math_reward, "format": format_reward, "exact": exact_reward}
+async def similarity_reward(response: str, answer: str) -> float:
+    """The share of characters that match, which tells a model that starts from nothing when it gets warmer."""
+    return difflib.SequenceMatcher(None, response.strip()[:MAX_ANSWER_CHARS], answer.strip()[:MAX_ANSWER_CHARS]).ratio()
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "math": math_reward,
+    "format": format_reward,
+    "exact": exact_reward,
+    "similarity": similarity_reward,
+}
 
 
 def final_answer(text: str) -> str | None:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from model_bridges.architecture import DeltaNetShape
 from model_bridges.forest import Forest, Spans
 
 DESCRIPTION = "plain torch"
@@ -26,6 +27,13 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
     return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+def swiglu_gradient(gate_up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of `gate_up`, and `swiglu(gate_up)` again, which may overwrite `dy`."""
+    with torch.enable_grad():
+        y = swiglu(leaf := gate_up.detach().requires_grad_())
+    return torch.autograd.grad(y, leaf, dy)[0], y.detach()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -93,6 +101,10 @@ def delta_rule(
 
 def prepare(forest: Forest) -> None:
     """Whatever a batch needs from the host, before its first layer."""
+
+
+def warm_up(shape: DeltaNetShape, ranks: int) -> None:
+    """Whatever the delta rule would otherwise do on its first use."""
 
 
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -7,19 +7,11 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from model_bridges.kernels import chunk_rows
 from model_bridges.layers.base import Build
 
 type TokenLoss = Callable[[slice, Tensor, Tensor], Tensor]
 """Which predictions, their log-probs and their entropies -> their part of the loss."""
-
-GPU_LOGITS = 1 << 30
-CPU_LOGITS = 1 << 24
-MAX_ROWS = 4096
-
-
-def chunk_rows(vocab: int, on_gpu: bool) -> int:
-    """Each chunk reads and writes the head's whole float32 gradient, which on a GPU only thousands of rows hide."""
-    return max(1, min(MAX_ROWS, (GPU_LOGITS if on_gpu else CPU_LOGITS) // vocab))
 
 
 class Head:

@@ -53,6 +53,23 @@ class _Linear(torch.autograd.Function):
         return dx, None, None, None, None
 
 
+class _GatedLinear(torch.autograd.Function):
+    """A linear layer on `swiglu(gate_up)`, which is made again in the backward pass and not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weight: Tensor, build: Build) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        ctx.weight, ctx.kernels = weight, build.kernels
+        return F.linear(build.kernels.swiglu(gate_up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        dy = dy.contiguous()
+        d_gate_up, x = ctx.kernels.swiglu_gradient(*ctx.saved_tensors, dy @ ctx.weight)
+        ctx.kernels.accumulate_product(ctx.weight.main_grad, dy.flatten(0, -2).T, x.flatten(0, -2))
+        return d_gate_up, None, None
+
+
 class ColumnLinear(tensor_parallel.ColumnParallelLinear):
     def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, config=build.config, init_method=None, bias=bias, tp_group=build.groups.tp)
@@ -81,6 +98,11 @@ class RowLinear(tensor_parallel.RowParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         y = _sum_over_ranks(_Linear.apply(x, self.weight, self.build, None, False), self.build)
         return y if self.bias is None else y + self.bias
+
+
+class GatedRowLinear(RowLinear):
+    def forward(self, gate_up: Tensor) -> Tensor:
+        return _sum_over_ranks(_GatedLinear.apply(gate_up, self.weight, self.build), self.build)
 
 
 def _sum_over_ranks(x: Tensor, build: Build) -> Tensor:

@@ -3,15 +3,15 @@
 from torch import Tensor, nn
 
 from model_bridges.layers.base import Batch, Build
-from model_bridges.layers.linear import ColumnLinear, RowLinear
+from model_bridges.layers.linear import ColumnLinear, GatedRowLinear
 
 
 class MLP(nn.Module):
     def __init__(self, build: Build) -> None:
         super().__init__()
-        model, self.kernels = build.architecture, build.kernels
+        model = build.architecture
         self.linear_fc1 = ColumnLinear(build, model.hidden, 2 * model.mlp)
-        self.linear_fc2 = RowLinear(build, model.mlp, model.hidden)
+        self.linear_fc2 = GatedRowLinear(build, model.mlp, model.hidden)
 
     def forward(self, hidden: Tensor, _batch: Batch) -> Tensor:
-        return self.linear_fc2(self.kernels.swiglu(self.linear_fc1(hidden)))
+        return self.linear_fc2(self.linear_fc1(hidden))

@@ -11,7 +11,7 @@ from model_bridges.layers.norm import StreamNorm
 class Layer(nn.Module):
     def __init__(self, build: Build, body: type[nn.Module], layer_number: int, **_megatron: object) -> None:
         super().__init__()
-        self.layer_number = layer_number
+        self.layer_number, self.config = layer_number, build.config
         self.norm = StreamNorm(build)
         self.body = body(build)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from model_bridges.kernels.fused.attention import attend
 from model_bridges.kernels.fused.convolution import convolve
-from model_bridges.kernels.fused.delta_rule import check_installation, delta_rule, prepare
-from model_bridges.kernels.fused.elementwise import rotate, swiglu
+from model_bridges.kernels.fused.delta_rule import check_installation, delta_rule, prepare, warm_up
+from model_bridges.kernels.fused.elementwise import rotate, swiglu, swiglu_gradient
 from model_bridges.kernels.fused.norm import add_rms_norm, rms_norm
 from model_bridges.kernels.fused.softmax import softmax_gradient, softmax_statistics
 
@@ -27,6 +27,8 @@ __all__ = [
     "softmax_gradient",
     "softmax_statistics",
     "swiglu",
+    "swiglu_gradient",
+    "warm_up",
 ]
 
 DESCRIPTION = "FLA's delta rule, fused attention, and Triton norms, convolution, SwiGLU, rotary and head"

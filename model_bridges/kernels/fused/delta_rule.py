@@ -1,19 +1,17 @@
 """FLA's gated delta rule."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
 import torch
 import triton
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-from fla.ops.utils.cache import CachedAutotuner
 from fla.ops.utils.index import prepare_chunk_indices
 from packaging.version import Version
 from torch import Tensor
 
+from model_bridges import world
+from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
 from model_bridges.forest import Forest, Spans
+from model_bridges.kernels.fused.compiling import compile_only
 
 CHUNK = 64
 
@@ -46,13 +44,25 @@ def check_installation() -> None:
         )
 
 
-def _compile_candidates_together(tuner: Any, arguments: dict[str, Any]) -> list[Any]:
-    """FLA tunes each kernel on first use and would compile its candidates one by one, which takes minutes."""
-    candidates = triton.runtime.Autotuner.prune_configs(tuner, arguments)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-        for candidate in candidates:
-            tuner.fn.run(*tuner.nargs.values(), **(arguments | candidate.all_kwargs() | {"warmup": True}))
-    return candidates
+def warm_up(shape: DeltaNetShape, ranks: int) -> None:
+    """Compile and tune FLA's kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
+    spans, keys, values = Spans.of([1024] * 8), shape.key_heads // ranks, shape.value_heads // ranks
 
+    def differentiate(with_state: bool, keep: bool) -> None:
+        def leaf(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+            return torch.zeros(size, dtype=dtype, device=world.device(), requires_grad=True)
 
-CachedAutotuner.prune_configs = _compile_candidates_together
+        tokens = sum(spans.lengths)
+        q, k, v = (leaf(tokens, *head) for head in [(keys, shape.key_dim)] * 2 + [(values, shape.value_dim)])
+        state = leaf(8, values, shape.key_dim, shape.value_dim, dtype=torch.float32) if with_state else None
+        outputs = delta_rule(
+            q, k, v, leaf(tokens, values, dtype=torch.float32), leaf(tokens, values), spans, state, keep
+        )
+        sum(x.square().sum() for x in outputs if x is not None).backward()  # type: ignore[union-attr]
+
+    with compile_only():
+        differentiate(with_state=False, keep=False)
+    differentiate(with_state=False, keep=False)
+    with compile_only():
+        for with_state, keep in ((False, True), (True, False), (True, True)):
+            differentiate(with_state, keep)

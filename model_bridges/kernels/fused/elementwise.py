@@ -12,7 +12,7 @@ type Pointer = Any
 
 @triton.jit
 def _swiglu(x: Pointer, y: Pointer, dx: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Writes `y`; or, given `dx`, reads the gradient from `y`."""
+    """Writes `y`. Given `dx`, it first reads the gradient from there."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -20,38 +20,32 @@ def _swiglu(x: Pointer, y: Pointer, dx: Pointer, WIDTH: tl.constexpr, BLOCK: tl.
     gate = tl.load(x + wide, mask).to(tl.float32)
     up = tl.load(x + wide + WIDTH, mask).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
-    if dx is None:
-        tl.store(y + narrow, gate * sigmoid * up, mask)
-    else:
+    if dx is not None:
         dy = tl.load(y + narrow, mask).to(tl.float32)
         tl.store(dx + wide, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
         tl.store(dx + wide + WIDTH, dy * gate * sigmoid, mask)
+    tl.store(y + narrow, gate * sigmoid * up, mask)
 
 
 def _launch_swiglu(x: Tensor, y: Tensor, dx: Tensor | None) -> None:
+    assert x.is_contiguous()
+    assert y.is_contiguous()
     width = y.shape[-1]
     block = min(1024, 1 << (width - 1).bit_length())
     _swiglu[(y.numel() // width * -(-width // block),)](x, y, dx, width, block)
 
 
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        y = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
-        _launch_swiglu(x, y, None)
-        ctx.save_for_backward(x)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        dx = torch.empty_like(x)
-        _launch_swiglu(x, dy.contiguous(), dx)
-        return dx
-
-
 def swiglu(gate_up: Tensor) -> Tensor:
-    return _SwiGLU.apply(gate_up.contiguous())
+    """Not differentiable: the layer that follows calls `swiglu_gradient`."""
+    y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    _launch_swiglu(gate_up, y, None)
+    return y
+
+
+def swiglu_gradient(gate_up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    dx = torch.empty_like(gate_up)
+    _launch_swiglu(gate_up, dy, dx)
+    return dx, dy
 
 
 @triton.jit

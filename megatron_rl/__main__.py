@@ -1,0 +1,3 @@
+from megatron_rl.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Save, resume and export. docs/checkpoints.md describes the format."""

@@ -1,0 +1,78 @@
+"""`checkpoint.json`: what a checkpoint holds and where. It is written last, so a folder that has one is whole."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
+
+from model_bridges.errors import UserError
+from model_bridges.tensor_files import TensorSpec, is_file_name, read_json
+
+NAME = "checkpoint.json"
+FORMAT = 1
+SOURCE = "source"
+"""The folder with the source model's config, tokenizer and untrained tensors."""
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def _file_name(name: str) -> str:
+    if not is_file_name(name):
+        raise ValueError("must name a file inside the checkpoint")
+    return name
+
+
+class Progress(BaseModel):
+    step: NonNegativeInt = 0
+    updates: NonNegativeInt = 0
+    """Optimizer updates, for Adam's bias correction."""
+    tasks_drawn: NonNegativeInt = 0
+    model_path: str = ""
+    """What the run started from."""
+
+
+class Chunk(BaseModel):
+    """A box of a tensor, stored by `torch.save` in a span of a file."""
+
+    corner: list[NonNegativeInt]
+    shape: list[NonNegativeInt]
+    file: Annotated[str, AfterValidator(_file_name)]
+    offset: NonNegativeInt
+    length: NonNegativeInt
+
+
+class Manifest(BaseModel):
+    format: Literal[1]
+    progress: Progress
+    specs: dict[str, TensorSpec]
+    """The source model's tensors, as an export writes them."""
+    aliases: dict[str, str]
+    chunks: dict[str, list[Chunk]]
+    """By `<state>/<tensor name>`."""
+    sizes: dict[str, NonNegativeInt]
+    """Of every other file."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            values = read_json(folder / NAME)
+        except UserError as error:
+            raise DamagedCheckpoint(str(error)) from None
+        if isinstance(values.get("format"), int) and values["format"] > FORMAT:
+            raise UserError(f"{folder} has checkpoint format {values['format']}, from a later megatron-rl. Upgrade.")
+        try:
+            manifest = cls.model_validate(values)
+            for spec in manifest.specs.values():
+                _file_name(spec.file)
+        except ValueError as error:
+            detail = error.errors()[0] if isinstance(error, ValidationError) else {"loc": ["specs"], "msg": error}
+            place = ".".join(map(str, detail["loc"]))
+            raise DamagedCheckpoint(f"{folder / NAME} is damaged at {place}: {detail['msg']}.") from None
+        for name, size in manifest.sizes.items():
+            path = folder / name
+            if not path.is_file() or path.stat().st_size != size:
+                problem = f"has {path.stat().st_size:,} of {size:,} bytes" if path.is_file() else "is missing"
+                raise DamagedCheckpoint(f"The checkpoint file {path} {problem}. Restore it, or use another checkpoint.")
+        return manifest

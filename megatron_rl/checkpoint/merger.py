@@ -1,0 +1,26 @@
+"""A checkpoint of any layout -> a Hugging Face folder like the one that it came from."""
+
+from pathlib import Path
+
+from megatron_rl.checkpoint.folders import building, require_unused
+from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint
+from model_bridges import world
+from model_bridges.errors import UserError
+from model_bridges.tensor_files import write_safetensors
+
+
+def export(checkpoint: Checkpoint, folder: Path) -> None:
+    """Rank 0 does the work, a piece of a tensor at a time."""
+    with building(folder) as partial:
+        if world.rank() == 0:
+            checkpoint.model().copy_assets(partial)
+            write_safetensors(partial, checkpoint.specs, checkpoint.read)
+
+
+def export_command(path: Path, folder: Path) -> None:
+    if (found := find_checkpoint(path)) is None:
+        raise UserError(f"{path} is not a checkpoint. Name a folder such as runs/gsm8k/checkpoints/step_100.")
+    require_unused(folder)
+    if world.size() > 1:
+        world.join()
+    export(Checkpoint(found), folder)

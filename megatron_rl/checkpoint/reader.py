@@ -1,0 +1,90 @@
+"""Read any part of any tensor of a checkpoint, in one process and without running code from it."""
+
+import functools
+import io
+import re
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_rl.checkpoint import manifest
+from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
+from model_bridges import boxes
+from model_bridges.boxes import Box
+from model_bridges.errors import UserError
+from model_bridges.pretrained import Pretrained, locate
+from model_bridges.tensor_files import SafetensorsFolder
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, Manifest.read(folder)
+        self.specs, self.progress = self.manifest.specs, self.manifest.progress
+        self._load = functools.lru_cache(maxsize=2)(self._load_chunk)
+
+    def model(self) -> Pretrained:
+        return Pretrained(self.folder / manifest.SOURCE, self)
+
+    def holds(self, state: str) -> bool:
+        return any(key.startswith(f"{state}/") for key in self.manifest.chunks)
+
+    def read(self, name: str, box: Box, state: str = "weights") -> Tensor:
+        key = f"{state}/{self.manifest.aliases.get(name, name)}"
+        if state == "weights" and key not in self.manifest.chunks and name in self._untrained.specs:
+            return self._untrained.read(name, box)
+        result, filled = None, 0
+        for index, chunk in enumerate(self.manifest.chunks.get(key, ())):
+            held = tuple(range(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True))
+            if common := boxes.overlap(held, box):
+                values = self._load(key, index)
+                result = values.new_empty(boxes.shape_of(box)) if result is None else result
+                result[boxes.within(common, box)] = values[boxes.within(common, held)]
+                filled += boxes.volume(common)
+        if result is None or filled != result.numel():
+            raise DamagedCheckpoint(f"{self.folder} lacks part of {key}. Use another checkpoint.")
+        return result
+
+    @functools.cached_property
+    def _untrained(self) -> SafetensorsFolder:
+        return SafetensorsFolder(self.folder / manifest.SOURCE)
+
+    def _load_chunk(self, key: str, index: int) -> Tensor:
+        chunk = self.manifest.chunks[key][index]
+        path = self.folder / chunk.file
+        try:
+            with path.open("rb") as file:
+                file.seek(chunk.offset)
+                stored = file.read(chunk.length)
+            # torch writes checksums and does not read them.
+            if zipfile.ZipFile(io.BytesIO(stored)).testzip():
+                raise ValueError("wrong checksum")
+            return torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True).view(chunk.shape)
+        except Exception as error:
+            cause = "it holds more than a tensor" if "weights_only" in str(error) else error
+            raise DamagedCheckpoint(f"{path} is damaged in {key} ({cause}). Use another checkpoint.") from None
+
+
+def saved_steps(checkpoints: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in checkpoints.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """`path` if it is a checkpoint, or the newest one in a run's folder."""
+    if (path / manifest.NAME).exists() or (path / ".metadata").exists():
+        return path
+    steps = saved_steps(path) or saved_steps(path / "checkpoints")
+    return steps[-1] if steps else None
+
+
+def open_model(name: str) -> Pretrained:
+    """A Hugging Face folder or hub id, or one of our checkpoints."""
+    folder = locate(name)
+    if checkpoint := find_checkpoint(folder):
+        return Checkpoint(checkpoint).model()
+    if not (folder / "config.json").exists():
+        raise UserError(f"{folder} has no config.json or {manifest.NAME}. Name a model's folder or a checkpoint.")
+    return Pretrained(folder, SafetensorsFolder(folder))

@@ -1,0 +1,101 @@
+"""Write a Megatron distributed checkpoint whose tensors have Hugging Face names and shapes, so any layout reads it."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from megatron.core import dist_checkpointing
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader
+
+from megatron_rl.checkpoint import manifest
+from megatron_rl.checkpoint.folders import building
+from megatron_rl.checkpoint.manifest import Chunk, Manifest, Progress
+from model_bridges import boxes, world
+from model_bridges.boxes import Box
+from model_bridges.pretrained import Pretrained
+from model_bridges.tensor_files import CHUNK, SINGLE, write_safetensors
+
+type Part = tuple[str, str, Box, Tensor]
+"""A state such as `weights`, a tensor's name, a box of it, and the values there."""
+
+
+def write_checkpoint(
+    folder: Path, source: Pretrained, parts: Iterable[Part], progress: Progress, previous: Path | None = None
+) -> None:
+    """All ranks call this together, and each element is in one rank's parts. `previous` is from the same source."""
+    with building(folder) as partial:
+        try:
+            dist_checkpointing.save(dict(_sharded(source, parts)), str(partial), validate_access_integrity=False)
+        except CheckpointException as error:
+            raise OSError(f"writing failed ({next(iter(error.failures.values()))[0]})") from None
+        if world.rank() == 0:
+            _write_source(partial / manifest.SOURCE, source, previous)
+            files = sorted(path for path in partial.rglob("*") if path.is_file())
+            content = Manifest(
+                format=1,
+                progress=progress,
+                specs=source.tensors.specs,
+                aliases=source.aliases,
+                chunks=_chunks(partial),
+                sizes={str(path.relative_to(partial)): path.stat().st_size for path in files},
+            )
+            (partial / manifest.NAME).write_text(content.model_dump_json())
+
+
+def import_model(source: Pretrained, folder: Path) -> None:
+    def parts() -> Iterator[Part]:
+        for name in list(source.shapes)[world.rank() :: world.size()]:
+            for box in boxes.cut(boxes.whole(source.shapes[name]), CHUNK):
+                # A view of the mapped file, which the system pages in and out as it is written.
+                yield "weights", name, box, source.tensors.read(name, box)
+
+    world.join()
+    write_checkpoint(folder, source, parts(), Progress())
+
+
+def _sharded(source: Pretrained, parts: Iterable[Part]) -> Iterator[tuple[str, dist_checkpointing.ShardedTensor]]:
+    for state, name, box, values in parts:
+        for part in boxes.cut(box, CHUNK):
+            data, corner = _own_storage(values[boxes.within(part, box)]), tuple(side.start for side in part)
+            tensor = dist_checkpointing.ShardedTensor(
+                f"{state}/{name}", data, data.dtype, data.shape, source.shapes[name], corner, axis_fragmentations=None
+            )
+            yield f"{state}/{name}{corner}", tensor
+
+
+def _own_storage(view: Tensor) -> Tensor:
+    """The same memory. torch's writer would clone a view of a larger host tensor, and keep the clone to the end."""
+    if view.is_cuda or not view.is_contiguous():
+        return view
+    return torch.from_numpy(view.view(torch.uint8).numpy()).view(view.dtype)
+
+
+def _chunks(folder: Path) -> dict[str, list[Chunk]]:
+    """The index of what was just written. Megatron's own is a pickle, which a reader could not trust."""
+    metadata = FileSystemReader(folder).read_metadata()
+    chunks: dict[str, list[Chunk]] = {}
+    for index, stored in metadata.storage_data.items():
+        for chunk in getattr(metadata.state_dict_metadata[index.fqn], "chunks", ()):
+            if chunk.offsets == index.offset:
+                place = {"file": stored.relative_path, "offset": stored.offset, "length": stored.length}
+                chunks.setdefault(index.fqn, []).append(Chunk(corner=chunk.offsets, shape=chunk.sizes, **place))
+    return chunks
+
+
+def _write_source(folder: Path, source: Pretrained, previous: Path | None) -> None:
+    if previous is not None and (previous / manifest.SOURCE).is_dir():
+        try:
+            shutil.copytree(previous / manifest.SOURCE, folder, copy_function=os.link)
+        except OSError:  # Not every file system has hard links.
+            shutil.rmtree(folder)
+            shutil.copytree(previous / manifest.SOURCE, folder)
+        return
+    folder.mkdir()
+    source.copy_assets(folder)
+    if source.passed_through:
+        specs = {name: replace(source.tensors.specs[name], file=SINGLE) for name in source.passed_through}
+        write_safetensors(folder, specs, source.tensors.read)

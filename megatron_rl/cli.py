@@ -1,0 +1,118 @@
+"""The commands. Each imports what it needs only when it runs, so that help and config errors come at once."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_rl import __version__
+from megatron_rl.monitor.console import setup_logging
+from model_bridges.errors import RunError, UserError
+from model_bridges.optional import hide_unusable_packages
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file; docs/config.md lists the keys.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Override any key.")]
+Model = Annotated[str, typer.Argument(metavar="HF_MODEL", help="A Hugging Face folder or hub id.")]
+NewFolder = Annotated[Path, typer.Argument(metavar="OUT", help="A folder that is new or empty.")]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+logger = logging.getLogger("megatron_rl")
+
+
+@app.callback(invoke_without_command=True)
+def _program(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """GRPO for Qwen3.5 on Megatron-Core and vLLM. For several ranks, run `torchrun ... -m megatron_rl COMMAND`."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.command("train")
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train with RL. Resumes by itself when output_dir holds a checkpoint."""
+    from megatron_rl.config_file import load_config
+
+    settings = load_config(config, overrides or ())
+    hide_unusable_packages()
+    from megatron_rl import loop
+
+    asyncio.run(loop.train(settings))
+
+
+@app.command("eval")
+def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Print the accuracy, mean@k and pass@k of model.path on data.eval, with a 95% confidence interval."""
+    from megatron_rl.config_file import load_config
+
+    settings = load_config(config, overrides or ())
+    hide_unusable_packages()
+    from megatron_rl import evaluation
+
+    scores = asyncio.run(evaluation.evaluate_model(settings))
+    if _rank() == 0:
+        print(json.dumps(scores))
+
+
+@app.command("import")
+def import_model(model: Model, out: NewFolder) -> None:
+    """Convert a Hugging Face model into a Megatron distributed checkpoint."""
+    hide_unusable_packages()
+    from megatron_rl.checkpoint import folders, reader
+
+    folders.require_unused(out)
+    source = reader.open_model(model)
+    from megatron_rl.checkpoint import writer
+
+    writer.import_model(source, out)
+    logger.info("Wrote %s.", out)
+
+
+@app.command("export")
+def export_model(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder for its newest.")], out: NewFolder
+) -> None:
+    """Merge a checkpoint of any layout into a Hugging Face model, in one CPU process."""
+    hide_unusable_packages()
+    from megatron_rl.checkpoint import merger
+
+    merger.export_command(checkpoint, out)
+    logger.info("Wrote %s.", out)
+
+
+@app.command("verify")
+def verify(model: Model, overrides: Overrides = None) -> None:
+    """Compare a layout's log-probs and gradients with transformers'. Takes parallel.*, train.* and model.dtype."""
+    hide_unusable_packages()
+    from megatron_rl.verification import command
+
+    command.verify(model, overrides or ())
+
+
+def main(commands: typer.Typer = app) -> None:
+    setup_logging(_rank())
+    try:
+        commands(prog_name="megatron-rl" if commands is app else None)
+    except (UserError, RunError) as error:
+        status = 2 if isinstance(error, UserError) else 1
+        # torchrun ends the other ranks when the first one exits; they should leave with the same status.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
+        if _rank():
+            # Most errors meet every rank, and rank 0 says them once.
+            time.sleep(10)
+        logger.error("%s", error)
+        sys.stdout.flush()
+        os._exit(status)
+    finally:
+        if world := sys.modules.get("model_bridges.world"):
+            world.leave()
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0))

@@ -1,0 +1,26 @@
+"""Small tasks that are made on the spot, for quickstarts and tests."""
+
+import random
+from collections.abc import Callable
+
+from megatron_rl.data.rows import Row
+from megatron_rl.data.tables import Table
+from model_bridges.errors import UserError
+
+HELD_OUT = 100
+
+
+def _last_digit() -> list[Row]:
+    return [{"prompt": str(number), "answer": str(number % 10)} for number in range(100, 1000)]
+
+
+GENERATORS: dict[str, Callable[[], list[Row]]] = {"builtin:last_digit": _last_digit}
+
+
+def generated_table(source: str, split: str) -> Table:
+    if source not in GENERATORS:
+        raise UserError(f"data.{split}: there is no `{source}`. The built-in sets are {', '.join(GENERATORS)}.")
+    rows = GENERATORS[source]()
+    random.Random(0).shuffle(rows)
+    rows = rows[HELD_OUT:] if split == "train" else rows[:HELD_OUT]
+    return Table(f"{source} row", range(1, len(rows) + 1), rows.__getitem__)

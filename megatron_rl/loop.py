@@ -1,0 +1,50 @@
+"""The RL loop. Every rank runs it."""
+
+import time
+from statistics import fmean
+
+from megatron_rl.config import Config
+from megatron_rl.experience import Recorded, Sampled
+from megatron_rl.grpo.advantages import advantages, with_advantages
+from megatron_rl.monitor.summary import describe_groups
+from megatron_rl.run import Run, open_run
+from megatron_rl.training import policy
+from megatron_rl.training.optimizer import learning_rate
+
+
+async def train(config: Config) -> None:
+    async with open_run(config, Recorded if config.rollout.engine == "replay" else Sampled) as run:
+        await sync(run, run.done)
+        if run.done == 0 and run.evaluates_after(0):
+            run.record_evaluation(0, await run.experience.evaluate())
+        for step in run.remaining_steps():
+            await take_step(run, step)
+
+
+async def take_step(run: Run, step: int) -> None:
+    config, experience = run.config, run.experience
+    algorithm, limit = config.algorithm, config.rollout.max_new_tokens
+
+    start = time.perf_counter()
+    groups = await experience.collect(step)
+    await experience.rest()
+    time_rollout = time.perf_counter() - start
+
+    lr = learning_rate(config.optimizer, step, experience.steps)
+    metrics = policy.update(run.trainer, with_advantages(groups, algorithm, limit), lr)
+    time_sync = await sync(run, step)
+
+    if run.evaluates_after(step):
+        run.record_evaluation(step, await experience.evaluate())
+    flat = fmean(not advantages(group, algorithm, limit).any() for group in groups)
+    metrics |= {"zero_advantage_frac": flat, "time_rollout": time_rollout, "time_sync": time_sync}
+    run.finish_step(step, groups, describe_groups(groups) | metrics)
+
+
+async def sync(run: Run, step: int) -> float:
+    """Give the engines the trainer's weights. Returns the seconds that it took."""
+    start = time.perf_counter()
+    if run.experience.needs_memory:
+        run.trainer.optimizer.release_gradients()
+    await run.experience.load_weights(run.trainer.weights, version=step)
+    return time.perf_counter() - start

@@ -1,0 +1,1 @@
+"""Engines: tokens in, tokens out, each in a process of its own."""

@@ -1,0 +1,100 @@
+"""Trajectories as JSON lines: what a run writes to `rollouts/`, and what `rollout.engine=replay` trains on."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from megatron_rl.data.tables import read_table
+from megatron_rl.records import Group, Trajectory
+from model_bridges.errors import UserError
+
+
+class Line(BaseModel):
+    group: str | int
+    token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)]
+    loss_mask: list[Literal[0, 1] | bool]
+    reward: FiniteFloat
+    logprobs: list[float | None] | None = None
+    step: PositiveInt | None = None
+    truncated: bool = False
+    prompt: str = ""
+    response: str = ""
+
+
+class Replay:
+    def __init__(self, path: Path, vocab: int) -> None:
+        """Every line is checked now."""
+        self._path = path
+        steps: dict[int | None, dict[str, Group]] = {}
+        for origin, line in _lines(path):
+            name = str(line.group)
+            group = steps.setdefault(line.step, {}).setdefault(name, Group(name, []))
+            group.trajectories.append(_trajectory(origin, line, vocab))
+            if None in steps and len(steps) > 1:
+                raise UserError(f"{origin}: some lines have a `step` and some have none. Give it to all or to none.")
+        if not steps:
+            raise UserError(f"rollout.replay_path: {path} holds no trajectories.")
+        self._steps = {step: list(groups.values()) for step, groups in steps.items()}
+        self.last_step = max(filter(None, steps), default=None)
+        self.has_logprobs = all(t.logprobs is not None for s in self._steps.values() for g in s for t in g.trajectories)
+
+    def groups(self, step: int) -> list[Group]:
+        if (found := self._steps.get(None) or self._steps.get(step)) is None:
+            raise UserError(f"{self._path} has no lines for step {step}. Add them, or lower train.steps.")
+        return found
+
+
+def write_rollouts(path: Path, step: int, groups: Sequence[Group]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.with_suffix(".partial").open("w", encoding="utf-8", errors="replace") as file:
+        for group in groups:
+            for trajectory in group.trajectories:
+                logprobs = trajectory.logprobs
+                line = {
+                    "step": step,
+                    "group": group.name,
+                    "reward": trajectory.reward,
+                    "reward_parts": trajectory.reward_parts,
+                    "truncated": trajectory.truncated,
+                    "prompt": trajectory.prompt,
+                    "response": trajectory.response,
+                    "token_ids": trajectory.token_ids.tolist(),
+                    "loss_mask": trajectory.loss_mask.astype(int).tolist(),
+                    "logprobs": None if logprobs is None else logprobs.astype(float).round(6).tolist(),
+                }
+                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+    path.with_suffix(".partial").replace(path)
+
+
+def _lines(path: Path) -> Iterator[tuple[str, Line]]:
+    if not path.exists():
+        raise UserError(f"rollout.replay_path: no such file or folder: {path.absolute()}. Correct the path.")
+    for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
+        table = read_table(file, prompt_key="token_ids")
+        for index in range(len(table)):
+            try:
+                yield table.origin(index), Line.model_validate(table.row(index))
+            except ValidationError as error:
+                detail = error.errors()[0]
+                raise UserError(f"{table.origin(index)}: `{detail['loc'][0]}`: {detail['msg']}.") from None
+
+
+def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
+    for name, values in (("loss_mask", line.loss_mask), ("logprobs", line.logprobs)):
+        if values is not None and len(values) != len(line.token_ids):
+            raise UserError(f"{origin} has {len(line.token_ids)} token_ids and {len(values)} in `{name}`. Align them.")
+    if max(line.token_ids) >= vocab:
+        raise UserError(f"{origin} has the token {max(line.token_ids)}, but the model's vocabulary has {vocab}.")
+    if line.loss_mask[0]:
+        raise UserError(f"{origin}: loss_mask starts with 1, but nothing predicts the first token. Make it 0.")
+    mask, logprobs = np.array(line.loss_mask, dtype=bool), None
+    if line.logprobs is not None:
+        logprobs = np.where(mask, np.array(line.logprobs, dtype=np.float32), np.float32(0))
+        if not np.isfinite(logprobs).all():
+            raise UserError(f"{origin}: `logprobs` needs a finite number wherever loss_mask is 1.")
+    ids = np.array(line.token_ids, dtype=np.int32)
+    return Trajectory(ids, mask, logprobs, line.reward, {}, line.truncated, line.prompt, line.response)

@@ -1,0 +1,139 @@
+"""vLLM's engine core, driven directly. Its output processor would build several objects for every token."""
+
+import dataclasses
+import difflib
+import json
+import pickle
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.v1.engine import FinishReason
+
+from megatron_rl.rollout import proof
+from megatron_rl.rollout.protocol import Entry, Generation, Launch, Request
+from model_bridges.errors import UserError
+from model_bridges.tensor_files import read_json
+
+FIXED = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    # The model's generation_config.json would add its own top-p, top-k and penalties.
+    "generation_config": "vllm",
+    "language_model_only": True,
+    "disable_log_stats": True,
+    "worker_extension_cls": "megatron_rl.rollout.vllm_worker.Extension",
+}
+ON_CPU = {
+    "enforce_eager": True,
+    "mamba_ssm_cache_dtype": "float32",
+    "compilation_config": {"custom_ops": ["none"]},
+}
+
+
+class VllmBackend:
+    def __init__(self, launch: Launch) -> None:
+        # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
+        self._scale = 1 / launch.temperature if launch.truncates else 1.0
+        options = {
+            "model": str(_servable(launch.folder)),
+            "logprobs_mode": "raw_logprobs" if launch.truncates else "processed_logprobs",
+            **FIXED,
+            **({} if torch.cuda.is_available() else ON_CPU),
+            **launch.options,
+        }
+        known = [field.name for field in dataclasses.fields(EngineArgs)]
+        for name in options.keys() - set(known):
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise UserError(f"rollout.vllm.{name}: vLLM has no such argument; the nearest is {nearest}.")
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**options))
+        self._core = self._engine.engine_core
+        self._running: dict[str, tuple[list[int], list[float]]] = {}
+        self._on_workers("scale_logits", self._scale)
+
+    def add(self, requests: Mapping[int, Request]) -> None:
+        for key, request in requests.items():
+            parameters = SamplingParams(
+                max_tokens=request.max_new_tokens,
+                temperature=request.temperature * self._scale,
+                top_p=request.top_p,
+                top_k=request.top_k,
+                stop_token_ids=list(request.stop_tokens),
+                ignore_eos=True,
+                logprobs=0,
+                detokenize=False,
+            )
+            prompt, tasks = tokens_input(request.prompt), self._engine.get_supported_tasks()
+            self._core.add_request(self._engine.input_processor.process_inputs(str(key), prompt, parameters, tasks))
+            self._running[str(key)] = ([], [])
+
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def step(self) -> dict[int, Generation]:
+        finished = {}
+        for output in self._core.get_output().outputs:
+            tokens, logprobs = self._running[output.request_id]
+            tokens += output.new_token_ids
+            if output.new_logprobs is not None:
+                logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            if (reason := output.finish_reason) is not None:
+                if reason not in (FinishReason.STOP, FinishReason.LENGTH) or len(tokens) != len(logprobs):
+                    raise RuntimeError(
+                        f"vLLM ended a request ({reason}) with {len(logprobs)} of {len(tokens)} log-probs"
+                    )
+                del self._running[output.request_id]
+                arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
+                finished[int(output.request_id)] = Generation(*arrays, truncated=reason == FinishReason.LENGTH)
+        if not self._running:
+            self._drain()
+        return finished
+
+    def attach(self, handle: Any) -> None:
+        self._on_workers("attach_staging", pickle.dumps(handle))
+
+    def load(self, entries: Sequence[Entry]) -> None:
+        self._on_workers("load_bucket", entries)
+
+    def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the old weights computed")
+        kv_heads = self._engine.model_config.get_total_num_kv_heads()
+        return proof.mismatches(checksums, self._on_workers("finish_sync", seed), kv_heads)
+
+    def sleep(self) -> None:
+        """Level 2 discards the weights, which the next sync replaces anyway."""
+        self._engine.sleep(level=2)
+
+    def wake(self, part: str) -> None:
+        self._engine.wake_up([part])
+
+    def _drain(self) -> None:
+        """vLLM schedules a step ahead, and that step holds cache blocks until it is collected."""
+        core = self._core.engine_core
+        while core.scheduler.has_requests() or core.batch_queue:
+            self._core.get_output()
+
+    def _on_workers(self, method: str, *arguments: Any) -> list[Any]:
+        return self._engine.collective_rpc(method, args=arguments)
+
+
+def _servable(folder: Path) -> Path:
+    """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
+    text = read_json(folder / "config.json")
+    if text["model_type"] != "qwen3_5_text":
+        return folder
+    wrapper = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": {key: value for key, value in text.items() if key != "architectures"},
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+    }
+    stand_in = Path(tempfile.mkdtemp())
+    (stand_in / "config.json").write_text(json.dumps(wrapper))
+    return stand_in

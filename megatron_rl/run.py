@@ -1,0 +1,111 @@
+"""Set a run up, from the start or from its newest checkpoint, and keep its records."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.checkpoint import state
+from megatron_rl.checkpoint.manifest import Progress
+from megatron_rl.checkpoint.reader import Checkpoint
+from megatron_rl.config import Config
+from megatron_rl.experience import Experience
+from megatron_rl.monitor import Monitor
+from megatron_rl.records import Group
+from megatron_rl.rollout.replay import write_rollouts
+from megatron_rl.run_folder import RunFolder
+from megatron_rl.starting import checked_layout, starting_model
+from megatron_rl.training.trainer import Trainer
+from model_bridges import world
+from model_bridges.errors import UserError
+from model_bridges.layout import Layout
+from model_bridges.pretrained import Blueprint, Pretrained
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    config: Config
+    folder: RunFolder
+    trainer: Trainer
+    experience: Experience
+    monitor: Monitor | None
+    done: int
+    last_checkpoint: Path | None
+
+    def remaining_steps(self) -> range:
+        return range(self.done + 1, self.experience.steps + 1)
+
+    def evaluates_after(self, step: int) -> bool:
+        settings = self.config.eval
+        return self._is_due(step, settings.every) if step else settings.before_training
+
+    def record_evaluation(self, step: int, metrics: Mapping[str, float] | None) -> None:
+        if self.monitor and metrics:
+            self.monitor.log_eval(step, metrics)
+
+    def finish_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float | None]) -> None:
+        if self.monitor:
+            self.monitor.log_step(step, metrics, groups)
+            every = self.config.logging.rollouts_every
+            if every and step % every == 0 and self.config.rollout.engine != "replay":
+                write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups)
+        if self._is_due(step, self.config.checkpoint.every):
+            progress = Progress(step=step, tasks_drawn=self.experience.tasks_drawn, model_path=self.config.model.path)
+            state.save(self.trainer, self.folder.checkpoint(step), progress, self.last_checkpoint)
+            self.last_checkpoint = self.folder.checkpoint(step)
+            self.folder.prune()
+        self.done = step
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self.experience.steps or (every > 0 and step % every == 0)
+
+
+@contextlib.asynccontextmanager
+async def open_run(
+    config: Config, make_experience: Callable[[Config, Pretrained, Layout, int], Experience]
+) -> AsyncIterator[Run]:
+    """Everything that a user can get wrong is checked before a model loads. The engine starts while ours does."""
+    world.join()
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(RunFolder(config))
+        checkpoint = folder.newest_checkpoint()
+        progress = checkpoint.progress if checkpoint else Progress()
+        source = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
+        reference = starting_model(config) if config.algorithm.kl_coef else None
+        with world.sharing_errors():
+            layout = checked_layout(config, source.architecture, world.size())
+            experience = make_experience(config, source, layout, progress.tasks_drawn)
+        folder.record_config()
+        experience.start(stack)
+        with world.sharing_errors():
+            trainer = Trainer(config, layout, source, reference)
+            if checkpoint:
+                state.restore_optimizer(trainer, checkpoint)
+        logger.info(
+            "Training on %d %s rank(s) in %s with %s. Kernels: %s. Engine: %s.",
+            *(world.size(), world.device().type, config.model.dtype, layout.describe()),
+            *(trainer.model.kernels.DESCRIPTION, experience.description),
+        )
+        trainer.warm_up()
+        await experience.started()
+        monitor = stack.enter_context(Monitor(config, experience.steps, progress.step)) if world.rank() == 0 else None
+        run = Run(
+            config, folder, trainer, experience, monitor, progress.step, checkpoint.folder if checkpoint else None
+        )
+        yield run
+        folder.export(run.done)
+    logger.info("Trained to step %d. The model is in %s.", run.done, folder.path / "hf")
+
+
+def _resumed_model(config: Config, checkpoint: Checkpoint) -> Pretrained:
+    source, began_with = checkpoint.model(), checkpoint.progress.model_path
+    if began_with != config.model.path:
+        named = Path(config.model.path)
+        if (named / "config.json").exists() and Blueprint.read(named).architecture != source.architecture:
+            raise UserError(f"{config.output_dir} holds a run of another model, {began_with}. Name another output_dir.")
+        logger.warning("This run began with %s. It goes on from its checkpoint, not from %s.", began_with, named)
+    logger.info("Resuming from %s.", checkpoint.folder)
+    return source

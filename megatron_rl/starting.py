@@ -1,0 +1,39 @@
+"""The model and the layout that a config names."""
+
+from megatron_rl import tiny
+from megatron_rl.checkpoint.folders import building
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.config import Config
+from model_bridges import world
+from model_bridges.architecture import Architecture
+from model_bridges.errors import UserError
+from model_bridges.layout import Layout
+from model_bridges.pretrained import Pretrained
+
+
+def starting_model(config: Config) -> Pretrained:
+    """All ranks call this together."""
+    path = config.model.path
+    if path == tiny.NAME:
+        folder = config.output_dir / "initial_model"
+        if not all(world.gather(folder.exists())):
+            with building(folder) as partial:
+                if world.rank() == 0:
+                    tiny.write_tiny_model(partial, config.seed)
+        path = str(folder)
+    with world.sharing_errors():
+        source = open_model(path)
+    return source
+
+
+def checked_layout(config: Config, model: Architecture, ranks: int) -> Layout:
+    if config.model.lora_rank:
+        raise UserError("model.lora_rank must be 0: LoRA is not available.")
+    parallel = config.parallel
+    layout = Layout(
+        **parallel.model_dump(include={"tp", "pp", "cp", "ep", "interleave"}),
+        sequence=parallel.tp > 1 and parallel.sequence is not False,
+        stage_layers=tuple(parallel.stage_layers) if parallel.stage_layers else None,
+    )
+    layout.check(model, ranks)
+    return layout

@@ -1,0 +1,1 @@
+"""Samples -> packed batches -> gradients -> new weights."""

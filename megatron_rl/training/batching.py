@@ -1,0 +1,55 @@
+"""A step's samples -> mini-batches -> this rank's micro-batches."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_rl.config import TrainConfig
+from megatron_rl.records import Sample
+from megatron_rl.training import costs, packing
+from megatron_rl.training.packing import PackedBatch
+from megatron_rl.training.prefixes import find_trees
+from model_bridges import world
+from model_bridges.sharded import ShardedModel
+
+SHORTEST_PREFIX = {"cuda": 256, "cpu": 8}
+"""Sharing fewer tokens saves less than another level in the forest costs."""
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: list[PackedBatch]
+    """This rank's. Every rank has as many."""
+    tokens: int
+    flops: float
+    """Both are totals over all ranks."""
+
+
+def mini_batches(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
+    """Runs of whole groups; or, with fewer groups than updates, runs of samples."""
+    units = [list(members) for _, members in itertools.groupby(samples, lambda sample: sample.group)]
+    if len(units) < count:
+        units = [[sample] for sample in samples]
+    count = min(count, len(units))
+    return [
+        [sample for unit in units[len(units) * index // count : len(units) * (index + 1) // count] for sample in unit]
+        for index in range(count)
+    ]
+
+
+def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainConfig) -> Work:
+    """All ranks call this together, with the same samples."""
+    layout, dp = model.layout, model.groups.dp
+    shortest = SHORTEST_PREFIX[world.device().type] if config.share_prefixes else None
+    flops = functools.partial(costs.flops, model.architecture)
+    share = packing.divide(find_trees(samples, shortest), dp.size(), flops)[dp.rank()]
+    filled = packing.fill(find_trees(share, shortest), config.max_tokens_per_microbatch)
+    trees = [tree for batch in filled for tree in batch]
+    counts, tokens, work = zip(
+        *world.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(flops, trees)))), strict=True
+    )
+    turn = layout.pp if layout.interleave > 1 else 1
+    filled += [[]] * (-(-max(counts) // turn) * turn - len(filled))
+    batches = [packing.pack(batch, layout.tp * layout.cp) for batch in filled]
+    return Work(batches, sum(tokens) // layout.model_ranks, sum(work) / layout.model_ranks)

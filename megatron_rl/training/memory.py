@@ -1,0 +1,109 @@
+"""How much memory a pass needs, and so how many layers to recompute."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.config import Config
+from megatron_rl.training import costs
+from model_bridges import world
+from model_bridges.architecture import Architecture
+from model_bridges.kernels import chunk_rows
+from model_bridges.layout import Layout
+
+SLACK = 1.1
+"""For the allocator's fragments."""
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The memory that passes take on one pipeline rank, beyond weights, gradients and optimizer."""
+
+    model: Architecture
+    layout: Layout
+    itemsize: int
+    pp_rank: int
+
+    def bytes(self, tokens: int, context: float, recompute: int) -> float:
+        model, layout = self.model, self.layout
+        stages = layout.stages(model.blocks)[self.pp_rank :: layout.pp]
+        kinds = costs.layers(model, max(stages, key=len))
+        kept = [costs.kept_elements(model, layout, kind, context) for kind in kinds]
+        stream = costs.stream_elements(model, layout)
+        in_flight = layout.pp - self.pp_rank
+        if layout.interleave > 1:
+            in_flight = 2 * in_flight - 1 + (layout.interleave - 1) * layout.pp
+        held = in_flight * tokens * (sum(kept[recompute:]) + stream * len(kept[:recompute]))
+        # One layer's backward pass has about three times its kept tensors alive.
+        working = 3 * tokens * max(kept)
+        if self.pp_rank == layout.pp - 1:
+            vocab = model.padded_vocab(layout.tp) // layout.tp
+            working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
+        return (held + working) * self.itemsize
+
+    def layers_to_recompute(self, tokens: int, context: float, available: float) -> int:
+        """The fewest that fit, or all."""
+        every = 2 * max(map(len, self.layout.stages(self.model.blocks)))
+        return next((n for n in range(every) if SLACK * self.bytes(tokens, context, n) <= available), every)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that the trainer takes on one GPU."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    reference: float = 0
+    staging: float = 0
+    activations: float = 0
+    """Without recomputation."""
+    least_activations: float = 0
+
+    @property
+    def idle(self) -> float:
+        """While the engines have the GPU."""
+        return self.weights + self.optimizer + self.reference + self.staging
+
+    @property
+    def least(self) -> float:
+        return self.idle + self.gradients + self.least_activations
+
+    @property
+    def peak(self) -> float:
+        return self.idle + self.gradients + self.activations
+
+
+def footprint(config: Config, model: Architecture, layout: Layout, ranks: int, tokens: int) -> Footprint:
+    """On the fullest pipeline rank, for micro-batches of `tokens`."""
+    itemsize, table = getattr(torch, config.model.dtype).itemsize, model.vocab * model.hidden
+    stages, footprints = layout.stages(model.blocks), []
+    for pp_rank in range(layout.pp):
+        kinds = "".join(costs.layers(model, stage) for stage in stages[pp_rank :: layout.pp])
+        tables = 1 if model.tied and layout.pp == 1 else (pp_rank == 0) + (pp_rank == layout.pp - 1)
+        count = (sum(costs.layer_weights(model, kind) for kind in kinds) + tables * table) / layout.tp
+        # Weights in float32 are their own masters.
+        state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
+        has_reference = config.algorithm.kl_coef and not config.train.offload_reference
+        activations = Activations(model, layout, itemsize, pp_rank)
+        least = SLACK * activations.bytes(tokens, context=2, recompute=len(kinds))
+        footprints.append(
+            Footprint(
+                weights=itemsize * count,
+                gradients=4 * count,
+                optimizer=state * count / (ranks // (layout.tp * layout.pp)),
+                reference=itemsize * count if has_reference else 0,
+                staging=0 if config.rollout.engine == "replay" else itemsize * table,
+                activations=least if config.train.recompute is True else SLACK * activations.bytes(tokens, 2, 0),
+                least_activations=least,
+            )
+        )
+    return max(footprints, key=lambda own: own.least)
+
+
+def available_bytes() -> float:
+    """What this rank can still allocate. Other processes on the GPU, such as an engine that is awake, count."""
+    if not torch.cuda.is_available():
+        return float("inf")
+    free = (torch.cuda.mem_get_info()[0] - costs.GIB) / world.ranks_per_device()
+    return free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()

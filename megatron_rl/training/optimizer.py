@@ -1,0 +1,152 @@
+"""Megatron's gradient buffers and distributed optimizer, with AdamW's state on the device or on the host."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from megatron_rl.config import OptimizerConfig
+from megatron_rl.training.offload import host_zeros
+from model_bridges import cpu_support, world
+from model_bridges.boxes import Box
+from model_bridges.sharded import Reader, Shard, ShardedModel
+from model_bridges.tensor_files import CHUNK
+
+STATES = ("weights", "exp_avg", "exp_avg_sq")
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """Steps count from 1. A falling rate would reach `min_lr` after the last one, so that one still trains."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.schedule]
+    return config.lr * left + config.min_lr * (1 - left)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The elements of one parameter that this data-parallel rank updates. All tensors are flat."""
+
+    shard: Shard
+    start: int
+    parameter: Tensor
+    gradient: Tensor
+    state: dict[str, Tensor]
+    """By the names in `STATES`, in float32."""
+
+    def views(self, flat: Tensor) -> Iterator[tuple[str, Box, Tensor]]:
+        return self.shard.views(flat, self.start)
+
+
+class Optimizer:
+    """Megatron lays out the buffers, divides them over ranks, reduces gradients and gathers weights.
+
+    The update itself is torch's fused AdamW on each rank's slots, which is what lets the state stay on the host.
+    """
+
+    def __init__(self, model: ShardedModel, config: OptimizerConfig) -> None:
+        self.config, self.updates = config, 0
+        with cpu_support.constructing():
+            # The layers add weight gradients into the buffers themselves, so no hook could start a reduction early.
+            settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+            self._chunks = [DistributedDataParallel(stage.config, settings, stage) for stage in model.stages]
+            # Megatron makes the master weights on the device, so make room for them.
+            self.release_gradients()
+            self._megatron = megatron_optimizer.get_megatron_optimizer(
+                megatron_optimizer.OptimizerConfig(lr=config.lr, use_distributed_optimizer=True),
+                self._chunks,
+                use_gloo_process_groups=False,
+            )
+        owned = list(self._owned(model))
+        states = [self._new_state(master, shard) for shard, _, master in owned]
+        self.zero_gradients()
+        self.slots = [
+            Slot(shard, span.start, shard.parameter.detach().view(-1)[span], _gradient(shard)[span], state)
+            for (shard, span, _), state in zip(owned, states, strict=True)
+        ]
+        self._streams = [torch.cuda.Stream() for _ in range(2)] if config.offload and torch.cuda.is_available() else []
+
+    def load(self, state: str, read: Reader, wanted: Callable[[Slot], bool] = lambda _: True) -> None:
+        for slot in filter(wanted, self.slots):
+            slot.shard.fill(slot.state[state], read, slot.start)
+
+    def zero_gradients(self) -> None:
+        for chunk in self._chunks:
+            chunk.restore_grad_buffers(synchronize=False)
+            chunk.zero_grad_buffer()
+
+    def release_gradients(self) -> None:
+        """Give their memory back until `zero_gradients`."""
+        for chunk in self._chunks:
+            chunk.offload_grad_buffers(synchronize=False, empty_cache=torch.cuda.is_available())
+
+    def reduce_gradients(self) -> float:
+        """Sum them over the ranks, into each rank's slots. Returns their norm."""
+        finalize_model_grads(self._chunks)
+        self._megatron.prepare_grads()
+        return float(self._megatron.get_grad_norm())
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_norm: float) -> None:
+        limit = self.config.clip_grad
+        scale = torch.tensor(max(1.0, (gradient_norm + 1e-6) / limit) if limit else 1.0, device=world.device())
+        done = torch.tensor(float(self.updates), device=world.device())
+        world.synchronize()
+        # On two streams, one part's state comes up from the host while the last part's goes down.
+        streams = itertools.cycle([torch.cuda.stream(s) for s in self._streams] or [contextlib.nullcontext()])
+        for slot in self.slots:
+            size = 2 * CHUNK if self.config.offload else len(slot.parameter)
+            for start in range(0, len(slot.parameter), size):
+                with next(streams):
+                    self._update(slot, slice(start, start + size), lr, scale, done.clone())
+        world.synchronize()
+        self.updates += 1
+        for chunk in self._chunks:
+            chunk.start_param_sync(force_sync=True)
+
+    def _update(self, slot: Slot, part: slice, lr: float, scale: Tensor, done: Tensor) -> None:
+        stored = [slot.state[name][part] for name in STATES]
+        weights, first, second = working = [x.to(world.device(), non_blocking=True) for x in stored]
+        config = self.config
+        adamw(
+            [weights], [slot.gradient[part]], [first], [second], [], [done],
+            fused=True, grad_scale=scale, amsgrad=False, maximize=False,
+            lr=lr, beta1=config.betas[0], beta2=config.betas[1], eps=config.eps,
+            weight_decay=config.weight_decay if slot.shard.parameter.ndim > 1 else 0.0,
+        )  # fmt: skip
+        slot.parameter[part].copy_(weights)
+        for home, value in zip(stored, working, strict=True):
+            home.copy_(value, non_blocking=True)
+
+    def _owned(self, model: ShardedModel) -> Iterator[tuple[Shard, slice, Tensor]]:
+        """Each parameter that this rank has a part of, that part, and its master weights."""
+        for part in self._megatron.chained_optimizers:
+            for shard in model.shards if not part.is_stub_optimizer else ():
+                if shard.parameter in part.model_param_gbuf_map:
+                    span = part._get_model_param_range_map(shard.parameter)["param"]
+                    master = getattr(shard.parameter, "main_param", None)
+                    own = shard.parameter.detach().view(-1)[span.start : span.end]
+                    yield shard, slice(span.start, span.end), own if master is None else master
+
+    def _new_state(self, master: Tensor, shard: Shard) -> dict[str, Tensor]:
+        if not self.config.offload:
+            return dict(zip(STATES, (master, torch.zeros_like(master), torch.zeros_like(master)), strict=True))
+        state = dict(zip(STATES, host_zeros(3 * len(master), torch.float32).chunk(3), strict=True))
+        state["weights"].copy_(master)
+        if shard.parameter.dtype != torch.float32:
+            # Megatron keeps the tensor only to hang the gradient on.
+            master.untyped_storage().resize_(0)
+        return state
+
+
+def _gradient(shard: Shard) -> Any:
+    return vars(shard.parameter)["main_grad"].view(-1)

@@ -1,0 +1,99 @@
+"""Trees of samples -> each data-parallel rank's micro-batches."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_rl.records import Sample
+from megatron_rl.training.prefixes import Tree
+from model_bridges.forest import Segment
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """A forest, and the predictions that carry a loss: those of `samples[0]` in order, then the next sample's."""
+
+    tokens: NDArray[np.int32]
+    segments: list[Segment]
+    samples: list[Sample]
+    positions: NDArray[np.int64]
+    """`[predictions]`: the token whose hidden state makes each."""
+    targets: NDArray[np.int64]
+
+    @property
+    def context(self) -> float:
+        """The tokens along all segments' paths, over the tokens in the batch."""
+        ends: list[int] = []
+        for segment in self.segments:
+            ends.append(segment.length + (0 if segment.parent is None else ends[segment.parent]))
+        return sum(ends) / len(self.tokens)
+
+
+def divide(trees: Sequence[Tree], ranks: int, work: Callable[[Tree], float]) -> list[list[Sample]]:
+    """Equal work for each rank. Trees stay whole unless splitting them lets the slowest rank finish clearly sooner."""
+    works = [work(tree) for tree in trees]
+    best: tuple[float, list[list[Sample]]] = (math.inf, [])
+    for parts_per_rank in (0, 1, 2, 4) if ranks > 1 else (0,):
+        parts = []
+        for tree, own in zip(trees, works, strict=True):
+            size = len(tree.samples)
+            count = max(1, min(size, math.ceil(own / sum(works) * ranks * parts_per_rank)))
+            parts += [tree.part(size * index // count, size * (index + 1) // count) for index in range(count)]
+        loads = [(0.0, rank) for rank in range(ranks)]
+        shares: list[list[Sample]] = [[] for _ in range(ranks)]
+        for part in sorted(parts, key=work, reverse=True):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + work(part), rank))
+            shares[rank] += part.samples
+        if max(loads)[0] < 0.95 * best[0]:
+            best = (max(loads)[0], shares)
+    return best[1]
+
+
+def fill(trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
+    """The trees of each micro-batch, by first fit from the largest down."""
+    batches: list[list[Tree]] = []
+    room: list[int] = []
+    for size, part in sorted(((p.tokens, p) for tree in trees for p in tree.within(budget)), key=lambda x: -x[0]):
+        index = next((index for index, left in enumerate(room) if left >= size), len(room))
+        if index == len(room):
+            batches.append([])
+            room.append(budget)
+        batches[index].append(part)
+        room[index] -= size
+    return batches
+
+
+def pack(trees: Sequence[Tree], multiple: int) -> PackedBatch:
+    """Lay the trees out level by level. A segment of its own pads the length to a multiple, and is never empty."""
+    samples = [sample for tree in trees for sample in tree.samples]
+    shared = [count for tree in trees for count in tree.shared]
+    ids = [sample.trajectory.token_ids for sample in samples]
+    padding = -sum(tree.tokens for tree in trees) % multiple if trees else multiple
+    runs = [np.zeros(padding, dtype=np.int32)]
+    segments = [Segment(padding)] if padding else []
+    places = [np.empty(len(tokens), dtype=np.int64) for tokens in ids]
+    roots = itertools.pairwise(itertools.accumulate((len(tree.samples) for tree in trees), initial=0))
+    # Each entry is a range of samples, the tokens of theirs that are already placed, and the segment that ends there.
+    queue: list[tuple[int, int, int, int | None]] = [(start, stop, 0, None) for start, stop in roots]
+    used = padding
+    for start, stop, done, parent in queue:
+        forks = [i for i in range(start + 1, stop) if shared[i] < len(ids[i])]
+        end = min((shared[i] for i in forks), default=len(ids[start]))
+        for place in places[start:stop]:
+            place[done:end] = np.arange(used, used + len(place[done:end]))
+        if forks:
+            bounds = [start, *(i for i in forks if shared[i] == end), stop]
+            queue += [(first, last, end, len(segments)) for first, last in itertools.pairwise(bounds)]
+        segments.append(Segment(end - done, parent))
+        runs.append(ids[start][done:end])
+        used += end - done
+    masks, none = [sample.trajectory.loss_mask for sample in samples], np.empty(0, dtype=np.int64)
+    positions = np.concatenate([none, *(place[:-1][mask[1:]] for place, mask in zip(places, masks, strict=True))])
+    targets = np.concatenate([none, *(tokens[1:][mask[1:]] for tokens, mask in zip(ids, masks, strict=True))])
+    return PackedBatch(np.concatenate(runs), segments, samples, positions, targets)

@@ -1,0 +1,56 @@
+"""Run micro-batches through Megatron's pipeline schedules."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megatron_rl.training.packing import PackedBatch
+from model_bridges import world
+from model_bridges.forest import Forest
+from model_bridges.layers.head import Head
+from model_bridges.model import Stage
+from model_bridges.sharded import ShardedModel
+
+type Finish = Callable[[int, Head], tuple[Tensor, Tensor]]
+"""A micro-batch's index and output head -> the scalar to differentiate, and a result to keep."""
+
+
+def run(
+    model: ShardedModel, batches: Sequence[PackedBatch], temperature: float, finish: Finish, recompute: int = 0
+) -> list[Tensor]:
+    """The results of `finish` on the last stage, and nothing on the others. Gradients are taken if torch's are on."""
+    delta_net = model.architecture.delta_net
+
+    def forward(indices: Iterator[int], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        index = next(indices)
+        forest = Forest(batches[index].tokens, batches[index].segments, delta_net.conv_width if delta_net else 1)
+        if delta_net:
+            model.kernels.prepare(forest)
+        return stage(forest, recompute), functools.partial(at_head, stage, index)
+
+    def at_head(stage: Stage, index: int, hidden: Tensor) -> tuple[Tensor, int, Tensor]:
+        positions, targets = world.upload(batches[index].positions), world.upload(batches[index].targets)
+        scalar, result = finish(index, stage.head(hidden, positions, targets, temperature))
+        # Given a token count, Megatron leaves the scalar unscaled.
+        return scalar, 0, result
+
+    return get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=[iter(range(len(batches))) for _ in model.stages],
+        model=list(model.stages),
+        num_microbatches=len(batches),
+        # Stages tell each other their real shapes.
+        seq_length=model.layout.tp * model.layout.cp,
+        micro_batch_size=1,
+        forward_only=not torch.is_grad_enabled(),
+    )
+
+
+@torch.no_grad()
+def logprobs(model: ShardedModel, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:
+    """`[predictions]` for each micro-batch, on the last stage."""
+    return run(model, batches, temperature, lambda _, head: (torch.zeros(()), head.logprobs()))

@@ -1,0 +1,119 @@
+"""One step of GRPO: the passes that its loss needs, and no others."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.config import Config
+from megatron_rl.grpo import loss as grpo
+from megatron_rl.grpo.aggregation import Normaliser
+from megatron_rl.records import Sample
+from megatron_rl.training import costs
+from megatron_rl.training.batching import Work, mini_batches
+from megatron_rl.training.trainer import Trainer
+from model_bridges import world
+from model_bridges.errors import RunError
+from model_bridges.layers.head import Head
+
+
+@dataclass
+class MiniBatch:
+    config: Config
+    normaliser: Normaliser
+    work: Work
+    old: list[Tensor] = field(default_factory=list)
+    reference: list[Tensor] = field(default_factory=list)
+    """Log-probs for each micro-batch, where they are needed."""
+
+    def finish(self, index: int, head: Head) -> tuple[Tensor, Tensor]:
+        tokens = self._tokens(index)
+        if grpo.needs_sequences(self.config.algorithm, tokens):
+            tokens = grpo.with_sequences(tokens, head.logprobs())
+        sums = torch.zeros(len(grpo.Sums._fields), dtype=torch.float64, device=world.device())
+
+        def token_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
+            loss, part = grpo.loss(self.config.algorithm, tokens[rows], logprobs, entropy)
+            sums.add_(part)
+            return loss
+
+        return head.loss(token_loss), sums
+
+    def _tokens(self, index: int) -> grpo.Tokens:
+        samples = self.work.batches[index].samples
+        lengths = [sample.trajectory.sampled_tokens for sample in samples]
+        sequence = np.repeat(np.arange(len(samples)), lengths)
+        engine = np.full(len(sequence), np.nan, dtype=np.float32)
+        for sample, end, length in zip(samples, np.cumsum(lengths), lengths, strict=True):
+            if sample.trajectory.logprobs is not None:
+                engine[end - length : end] = sample.trajectory.logprobs[sample.trajectory.loss_mask]
+        return grpo.Tokens(
+            advantage=world.upload(np.array([sample.advantage for sample in samples], dtype=np.float32)[sequence]),
+            weight=world.upload(np.array([self.normaliser.weight(n) for n in lengths], dtype=np.float32)[sequence]),
+            sequence=world.upload(sequence),
+            engine=world.upload(engine),
+            old=self.old[index] if self.old else None,
+            reference=self.reference[index] if self.reference else None,
+        )
+
+
+def prepare(trainer: Trainer, samples: Sequence[Sample]) -> list[MiniBatch]:
+    config, algorithm = trainer.config, trainer.config.algorithm
+    minis = []
+    for members in mini_batches(samples, config.train.updates_per_step):
+        norm_length = algorithm.norm_length or config.rollout.max_new_tokens
+        useful = [sample for sample in members if sample.advantage or algorithm.kl_coef or algorithm.entropy_coef]
+        # With nothing to learn from, one sample still measures the entropy and the gap to the engine.
+        work = trainer.prepare(useful or members[:1])
+        minis.append(MiniBatch(config, Normaliser.over(members, algorithm.aggregation, norm_length), work))
+    for mini, reference in zip(minis, trainer.reference_logprobs([mini.work for mini in minis]) or (), strict=False):
+        mini.reference = reference
+    # The first update's own forward pass gives its old log-probs.
+    for mini in minis[1:]:
+        mini.old = trainer.logprobs(mini.work)
+    return minis
+
+
+def update(trainer: Trainer, samples: Sequence[Sample], lr: float) -> dict[str, float | None]:
+    """All ranks call this together, with the same samples. Without any there is no update."""
+    start = time.perf_counter()
+    minis = prepare(trainer, samples)
+    totals, norms, skipped = np.zeros(len(grpo.Sums._fields)), [], 0
+    for mini in minis:
+        sums, norm = trainer.backward(mini.work, mini.finish)
+        totals += sums
+        _check_gap(trainer.config, grpo.Sums(*totals))
+        skipped += not trainer.step(lr, norm)
+        norms.append(norm)
+    world.synchronize()
+    seconds, total = time.perf_counter() - start, grpo.Sums(*totals)
+    return {
+        "loss": total.loss / max(1, len(minis)),
+        "grad_norm": sum(norms) / max(1, len(minis)),
+        "entropy": total.entropy / total.tokens if minis else None,
+        "logprob_gap": total.gap / total.gap_tokens if total.gap_tokens else None,
+        **({"kl": total.kl / total.tokens} if minis and trainer.config.algorithm.kl_coef else {}),
+        "clipped_frac": total.clipped / max(1, total.tokens),
+        "lr": lr,
+        "skipped_updates": skipped,
+        "tokens_computed": sum(mini.work.tokens for mini in minis),
+        "time_train": seconds,
+        "mfu": sum(mini.work.flops for mini in minis) / seconds / costs.peak_flops(trainer.model.dtype) / world.size(),
+    }
+
+
+def _check_gap(config: Config, sums: grpo.Sums) -> None:
+    limit = config.rollout.max_logprob_gap
+    # Recorded trajectories come from older weights by design.
+    if limit is None or config.rollout.engine == "replay" or not sums.gap > limit * sums.gap_tokens:
+        return
+    raise RunError(
+        f"The engine's and the trainer's log-probs differ by {sums.gap / sums.gap_tokens:.3f} on average, which is "
+        f"over rollout.max_logprob_gap ({limit}). They are not computing the same policy, so this update was not made. "
+        "Likely causes: an option in rollout.vllm that changes the model or its sampling (quantization, a logits "
+        "processor), an environment that alters sampled tokens, a faulty kernel (run `megatron-rl verify` with "
+        "model.dtype=bfloat16), or a very low rollout.temperature, which magnifies rounding."
+    )

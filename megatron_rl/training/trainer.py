@@ -1,0 +1,105 @@
+"""A sharded model with its optimizer: gradients of any loss on packed batches, and the update."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.config import Config
+from megatron_rl.records import Sample, Trajectory
+from megatron_rl.training import memory, passes
+from megatron_rl.training.batching import Work, micro_batches
+from megatron_rl.training.offload import HostWeights
+from megatron_rl.training.optimizer import Optimizer, Slot
+from megatron_rl.training.packing import PackedBatch
+from model_bridges import world
+from model_bridges.layout import Layout
+from model_bridges.model import arrange_ranks
+from model_bridges.pretrained import Pretrained
+from model_bridges.sharded import ShardedModel
+from model_bridges.weights import ShardedWeights
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, config: Config, layout: Layout, source: Pretrained, reference: Pretrained | None = None) -> None:
+        self.config, dtype = config, getattr(torch, config.model.dtype)
+        arrange_ranks(layout)
+        self._reference = None if reference is None else ShardedModel(reference, layout, dtype)
+        self._reference_home = None
+        if self._reference:
+            frozen = [shard.parameter.requires_grad_(False) for shard in self._reference.shards]
+            self._reference_home = HostWeights(frozen) if config.train.offload_reference else None
+        self.model = ShardedModel(source, layout, dtype)
+        self.optimizer = Optimizer(self.model, config.optimizer)
+        self.optimizer.load("weights", source.tensors.read, self._lost_precision)
+        self.weights = ShardedWeights(self.model)
+        self.activations = memory.Activations(source.architecture, layout, dtype.itemsize, self.model.groups.pp.rank())
+        self.recomputed = 0
+        """The layers of each stage that the last pass recomputed."""
+
+    def prepare(self, samples: Sequence[Sample]) -> Work:
+        return micro_batches(samples, self.model, self.config.train)
+
+    def logprobs(self, work: Work) -> list[Tensor]:
+        return passes.logprobs(self.model, work.batches, self.config.rollout.temperature)
+
+    def reference_logprobs(self, works: Sequence[Work]) -> list[list[Tensor]] | None:
+        if self._reference is None:
+            return None
+        with self._reference_home.resident() if self._reference_home else contextlib.nullcontext():
+            return [passes.logprobs(self._reference, work.batches, self.config.rollout.temperature) for work in works]
+
+    def backward(self, work: Work, finish: passes.Finish) -> tuple[list[float], float]:
+        """Set the gradients. Returns the sum of `finish`'s result vectors over all ranks, and the gradients' norm."""
+        self.optimizer.zero_gradients()
+        recompute = self._choose_recomputation(work.batches)
+        results = passes.run(self.model, work.batches, self.config.rollout.temperature, finish, recompute)
+        norm = self.optimizer.reduce_gradients()
+        own = torch.stack(results).sum(0).tolist() if results and self.model.groups.tp.rank() == 0 else None
+        return np.sum([sums for sums in world.gather(own) if sums is not None], axis=0).tolist(), norm
+
+    def step(self, lr: float, gradient_norm: float) -> bool:
+        """False if the update was skipped."""
+        if not math.isfinite(gradient_norm):
+            logger.warning(
+                "The gradient is not finite (its norm is %s), so this update is skipped and the weights stay as they "
+                "were. If it happens again, lower optimizer.lr and look for extreme rewards.",
+                gradient_norm,
+            )
+            return False
+        self.optimizer.step(lr, gradient_norm)
+        return True
+
+    def warm_up(self) -> None:
+        """Compile the kernels now, while the engine starts."""
+        if world.device().type != "cuda":
+            return
+        if shape := self.model.architecture.delta_net:
+            self.model.kernels.warm_up(shape, self.model.layout.tp * self.model.layout.cp)
+        mask = np.arange(128) >= 64
+        samples = [Sample(Trajectory((mask * token).astype(np.int32), mask), 0.0, 0) for token in (1, 2)]
+        self.backward(self.prepare(samples), lambda _, head: (head.loss(lambda _, x, __: x.sum()), torch.zeros(1)))
+
+    def _choose_recomputation(self, batches: Sequence[PackedBatch]) -> int:
+        setting = self.config.train.recompute
+        available = memory.available_bytes() if setting == "auto" else 0 if setting else math.inf
+        count = max(self.activations.layers_to_recompute(len(b.tokens), b.context, available) for b in batches)
+        # Ranks that exchange activations must recompute the same layers.
+        counts = world.gather((self.activations.pp_rank, count))
+        count = max(other for pp_rank, other in counts if pp_rank == self.activations.pp_rank)
+        if count and not self.recomputed and setting == "auto":
+            logger.info("Recomputing %d layers' activations so that a micro-batch fits in memory.", count)
+        self.recomputed = count
+        return count
+
+    def _lost_precision(self, slot: Slot) -> bool:
+        """Whether the source holds more than the parameter, from which Megatron made the master weights."""
+        source, name = self.model.source, slot.shard.pieces[0].name
+        stored = source.tensors.read(name, tuple(range(1) for _ in source.shapes[name])).dtype
+        return slot.parameter.dtype not in (stored, torch.float32)

@@ -1,0 +1,106 @@
+"""What `verify` runs, and what counts as agreeing."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megatron_rl.checkpoint.reader import Checkpoint
+from megatron_rl.config import AlgorithmConfig, Config
+from megatron_rl.config_file import validate
+from megatron_rl.records import Sample, Trajectory
+from megatron_rl.starting import checked_layout, starting_model
+from megatron_rl.training import costs, memory
+from megatron_rl.training.trainer import Trainer
+from megatron_rl.verification import comparison
+from megatron_rl.verification.comparison import Errors
+from megatron_rl.verification.reference import Reference
+from model_bridges import world
+from model_bridges.errors import RunError, UserError
+
+LOGPROB_TOLERANCE = 1e-4
+GRADIENT_TOLERANCE = 1e-3
+BF16_FACTOR = 1.5
+"""In bf16 we may be this much further from float32 transformers than bf16 transformers is."""
+BF16_FACTOR_BY_KIND = 3.0
+"""The same for each kind of tensor on its own, where a few numbers make a noisy estimate."""
+logger = logging.getLogger(__name__)
+
+
+def verify(model: str, overrides: Sequence[str]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        values = {"model": {"path": model, "dtype": "float32"}, "output_dir": scratch, "data": {"train": "unused"}}
+        config = validate(Config, values, overrides, "verify")
+        world.join()
+        train = config.train.model_copy(update={"updates_per_step": 1})
+        fixed = {"output_dir": Path(world.gather(scratch)[0]), "algorithm": AlgorithmConfig(), "train": train}
+        _verify(config.model_copy(update=fixed))
+
+
+def make_samples(vocab: int, seed: int) -> list[Sample]:
+    """Groups with shared prompts, of lengths on both sides of the delta rule's chunk of 64."""
+    random, samples = np.random.default_rng(seed), []
+    for group, (prompt_length, lengths) in enumerate([(70, (67, 9, 1)), (2, (81, 20))]):
+        prompt = random.integers(vocab, size=prompt_length)
+        for length in lengths:
+            ids = np.concatenate([prompt, random.integers(vocab, size=length)]).astype(np.int32)
+            samples.append(Sample(Trajectory(ids, np.arange(len(ids)) >= prompt_length), random.normal(), group))
+    return samples
+
+
+def _verify(config: Config) -> None:
+    source = starting_model(config)
+    if isinstance(source.tensors, Checkpoint):
+        raise UserError(f"transformers cannot read the checkpoint {config.model.path}. Export it, and verify that.")
+    layout, exact = checked_layout(config, source.architecture, world.size()), config.model.dtype == "float32"
+    samples, temperature = make_samples(source.architecture.vocab, config.seed), config.rollout.temperature
+    reference = expected = peer = None
+    if world.rank() == 0:
+        fits = memory.available_bytes() > 12 * costs.parameters(source.architecture)
+        reference = Reference(source.folder, torch.float32, world.device() if fits else torch.device("cpu"))
+        expected = reference.differentiate(samples, temperature)
+        reference.model.cpu()
+        if not exact:
+            outcome = Reference(source.folder, torch.bfloat16, world.device()).differentiate(samples, temperature)
+            peer = comparison.between(outcome, expected)
+    peer = world.gather(peer)[0]
+    trainer = Trainer(config, layout, source)
+    trainer.warm_up()
+    logger.info(
+        "Verifying in %s on %d rank(s) with %s. Kernels: %s.",
+        *(config.model.dtype, world.size(), layout.describe(), trainer.model.kernels.DESCRIPTION),
+    )
+    errors = comparison.measure(trainer, samples, expected)
+    checks = _float32_checks(errors) if peer is None else _bf16_checks(errors, peer)
+    if world.rank() == 0:
+        for name, value, limit in checks:
+            print(f"{'ok  ' if value <= limit else 'FAIL'} {name}: {value:.2e} (limit {limit:.2e})")
+    if not all(value <= limit for _, value, limit in checks):
+        layer = comparison.first_difference(trainer, samples[0], reference, LOGPROB_TOLERANCE if exact else 0.05)
+        where = f"The first to differ is {layer}" if layer else "Each layer's output agrees on a single sample"
+        raise RunError(f"The model differs from transformers'. {where}; the worst gradient is {errors.worst_tensor()}.")
+    logger.info("The log-probs and all %d gradients agree with transformers.", len(errors.gradients))
+
+
+def _float32_checks(errors: Errors) -> list[tuple[str, float, float]]:
+    worst = errors.worst_tensor()
+    return [
+        ("largest log-prob difference", float(errors.logprobs.max()), LOGPROB_TOLERANCE),
+        (f"largest relative gradient error ({worst})", errors.relative([worst]), GRADIENT_TOLERANCE),
+    ]
+
+
+def _bf16_checks(errors: Errors, peer: Errors) -> list[tuple[str, float, float]]:
+    kinds: dict[str, list[str]] = {}
+    for name in errors.gradients:
+        kinds.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(name)
+    kind, names = max(kinds.items(), key=lambda item: errors.relative(item[1]) / peer.relative(item[1]))
+    return [
+        ("mean log-prob difference", float(errors.logprobs.mean()), BF16_FACTOR * float(peer.logprobs.mean())),
+        ("relative gradient error", errors.relative(), BF16_FACTOR * peer.relative()),
+        (f"the same for {kind}", errors.relative(names), BF16_FACTOR_BY_KIND * peer.relative(names)),
+    ]
