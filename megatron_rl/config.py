@@ -40,6 +40,8 @@ class ModelConfig(Section):
     """The type that the model computes in. Master weights and gradients are always float32."""
     lora_rank: NonNegativeInt = 0
     """The rank of LoRA adapters; 0 trains every weight."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapters' output is scaled by `lora_alpha / lora_rank`; unset is twice the rank."""
     trust_remote_code: bool = False
     """Allow a tokenizer that is Python code in the model's folder."""
 
@@ -210,6 +212,8 @@ class TrainConfig(Section):
     """Compute a prefix that samples have in common once."""
     recompute: bool | Auto = "auto"
     """Recompute activations in the backward pass. `auto` recomputes as few layers as memory allows."""
+    replay_routes: bool = False
+    """For a model with experts: send each token to the experts that vLLM chose for it."""
     offload_reference: bool = False
     """Keep the reference model in host memory between its passes."""
 

@@ -2,13 +2,10 @@
 
 from pathlib import Path
 
-import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3_5TextConfig
 
-from model_bridges.mapping import source_shapes
-from model_bridges.pretrained import Blueprint
-from model_bridges.tensor_files import SINGLE, TensorSpec, write_safetensors
+from model_bridges.random_weights import RandomTensors
 
 NAME = "builtin:tiny"
 TOKENS = [*"0123456789+?", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
@@ -43,20 +40,4 @@ def write_tiny_model(folder: Path, seed: int) -> None:
         linear_value_head_dim=16,
         tie_word_embeddings=False,
     ).save_pretrained(folder)
-    write_random_weights(folder, seed, deviation=0.05, dtype="F32")
-
-
-def write_random_weights(folder: Path, seed: int, deviation: float, dtype: str) -> None:
-    """Fill a folder that has a config.json with a model that is ready to train from scratch."""
-    blueprint, generator = Blueprint.read(folder), torch.Generator().manual_seed(seed)
-    names = ["model.embed_tokens.weight"] if blueprint.config.model_type.endswith("_text") else []
-    shapes = source_shapes(blueprint.table(names))
-
-    def draw(name: str, box: tuple[range, ...]) -> torch.Tensor:
-        noise = torch.randn([len(side) for side in box], generator=generator)
-        if name.endswith("norm.weight"):
-            centred = blueprint.architecture.centred_norms and not name.endswith("linear_attn.norm.weight")
-            return noise * 0 + (not centred)
-        return noise * (0.5 if "conv1d" in name else deviation) - 2 * name.endswith("dt_bias")
-
-    write_safetensors(folder, {name: TensorSpec(shape, dtype, SINGLE) for name, shape in shapes.items()}, draw)
+    RandomTensors(folder, seed, deviation=0.05, dtype="F32").write()

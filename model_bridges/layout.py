@@ -28,6 +28,10 @@ class Layout:
         sizes = self.stage_layers or [blocks // count + (stage < blocks % count) for stage in range(count)]
         return [range(start, end) for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
+    def micro_batches(self, needed: int) -> int:
+        """Megatron interleaves rounds of one micro-batch a rank, and deadlocks on a single round of varied shapes."""
+        return needed if self.interleave == 1 else max(2, -(-needed // self.pp)) * self.pp
+
     def check(self, model: Architecture, ranks: int) -> None:
         problem = self.problem(model, ranks)
         if problem is None:

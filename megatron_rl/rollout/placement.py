@@ -76,7 +76,7 @@ def place(config: Config, folder: Path, model: Architecture, demand: Demand, tra
     concurrent = min(MAX_SEQUENCES, -(-sequences // processes))
     wanted = max(
         concurrent * _cache_bytes(model, rollout.tp, demand.prompt_tokens + rollout.max_new_tokens, caching),
-        least := 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching),
+        least := max(GIB / 8, 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching)),
     )
     cache, sleeps = min(wanted, max(least, GIB)), False
     if on_gpu:

@@ -18,6 +18,7 @@ from vllm.v1.engine import FinishReason
 from megatron_rl.rollout import proof
 from megatron_rl.rollout.protocol import Entry, Generation, Launch, Request
 from model_bridges.errors import UserError
+from model_bridges.kernels import compiling
 from model_bridges.tensor_files import read_json
 
 FIXED = {
@@ -41,7 +42,6 @@ class VllmBackend:
         # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
         self._scale = 1 / launch.temperature if launch.truncates else 1.0
         options = {
-            "model": str(_servable(launch.folder)),
             "logprobs_mode": "raw_logprobs" if launch.truncates else "processed_logprobs",
             **FIXED,
             **({} if torch.cuda.is_available() else ON_CPU),
@@ -51,7 +51,11 @@ class VllmBackend:
         for name in options.keys() - set(known):
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.vllm.{name}: vLLM has no such argument; the nearest is {nearest}.")
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**options))
+        if torch.cuda.is_available():
+            compiling.tune_in_parallel()
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments = EngineArgs(**{"model": str(_servable(launch.folder, Path(scratch))), **options})
+            self._engine = LLMEngine.from_engine_args(arguments)
         self._core = self._engine.engine_core
         self._running: dict[str, tuple[list[int], list[float]]] = {}
         self._on_workers("scale_logits", self._scale)
@@ -123,7 +127,7 @@ class VllmBackend:
         return self._engine.collective_rpc(method, args=arguments)
 
 
-def _servable(folder: Path) -> Path:
+def _servable(folder: Path, stand_in: Path) -> Path:
     """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
     text = read_json(folder / "config.json")
     if text["model_type"] != "qwen3_5_text":
@@ -134,6 +138,5 @@ def _servable(folder: Path) -> Path:
         "text_config": {key: value for key, value in text.items() if key != "architectures"},
         "tie_word_embeddings": text.get("tie_word_embeddings", False),
     }
-    stand_in = Path(tempfile.mkdtemp())
     (stand_in / "config.json").write_text(json.dumps(wrapper))
     return stand_in

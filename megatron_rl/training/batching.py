@@ -49,7 +49,6 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     counts, tokens, work = zip(
         *world.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(flops, trees)))), strict=True
     )
-    turn = layout.pp if layout.interleave > 1 else 1
-    filled += [[]] * (-(-max(counts) // turn) * turn - len(filled))
+    filled += [[]] * (layout.micro_batches(max(counts)) - len(filled))
     batches = [packing.pack(batch, layout.tp * layout.cp) for batch in filled]
     return Work(batches, sum(tokens) // layout.model_ranks, sum(work) / layout.model_ranks)

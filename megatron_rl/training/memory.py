@@ -106,4 +106,5 @@ def available_bytes() -> float:
     if not torch.cuda.is_available():
         return float("inf")
     free = (torch.cuda.mem_get_info()[0] - costs.GIB) / world.ranks_per_device()
-    return free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    allowed = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
+    return min(allowed, free + torch.cuda.memory_reserved()) - torch.cuda.memory_allocated()

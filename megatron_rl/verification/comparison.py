@@ -95,7 +95,7 @@ def first_difference(trainer: Trainer, sample: Sample, reference: Reference | No
     with contextlib.ExitStack() as stack:
         for layer in (layer for stage in model.stages for layer in stage.decoder.layers):
             stack.enter_context(layer.register_forward_hook(functools.partial(check, layer.layer_number)))
-        passes.logprobs(model, [batch] * model.layout.pp, 1.0)
+        passes.logprobs(model, [batch] * model.layout.micro_batches(1), 1.0)
     first = min(set().union(*world.gather(wrong)), default=None)
     if not first:
         return None if first is None else "the embedding"

@@ -1,5 +1,8 @@
 """FLA's gated delta rule."""
 
+import contextlib
+import itertools
+
 import torch
 import triton
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -11,7 +14,7 @@ from model_bridges import world
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
 from model_bridges.forest import Forest, Spans
-from model_bridges.kernels.fused.compiling import compile_only
+from model_bridges.kernels.compiling import compile_only
 
 CHUNK = 64
 
@@ -60,9 +63,7 @@ def warm_up(shape: DeltaNetShape, ranks: int) -> None:
         )
         sum(x.square().sum() for x in outputs if x is not None).backward()  # type: ignore[union-attr]
 
-    with compile_only():
-        differentiate(with_state=False, keep=False)
-    differentiate(with_state=False, keep=False)
-    with compile_only():
-        for with_state, keep in ((False, True), (True, False), (True, True)):
-            differentiate(with_state, keep)
+    for mode in (compile_only(), contextlib.nullcontext()):
+        with mode:
+            for with_state, keep in itertools.product((False, True), repeat=2):
+                differentiate(with_state, keep)

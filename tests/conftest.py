@@ -1,0 +1,37 @@
+import pytest
+
+from model_bridges.optional import hide_unusable_packages
+
+hide_unusable_packages()
+
+from support import models, ranks  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A test model's folder by its name in `support.models`, built by transformers on first use."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name):
+        if not (root / name).exists():
+            models.write(name, root / name)
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """`on_ranks(n, function, *arguments)` gives rank 0's result. The processes are kept for the next call."""
+    pools = []
+
+    def run(size, function, *arguments):
+        if pools and (pools[0].size != size or not pools[0].alive):
+            pools.pop().close()
+        if not pools:
+            pools.append(ranks.Pool(size))
+        return pools[0].run(function, *arguments)
+
+    yield run
+    for pool in pools:
+        pool.close()

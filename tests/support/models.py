@@ -1,0 +1,144 @@
+"""Small models that transformers builds, with nothing left at a value that would hide a wrong mapping."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from megatron_rl import tiny
+from megatron_rl.records import Sample, Trajectory
+
+SHARED = Path(__file__).parents[3] / "shared"
+VOCAB = 131
+"""No layout divides it."""
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "eos_token_id": 15,
+    "bos_token_id": None,
+}
+HYBRID = SIZES | {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 48}
+PLACEHOLDERS = {"image_token_id": 127, "video_token_id": 128, "vision_start_token_id": 129, "vision_end_token_id": 130}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def _wrapped(tied, **text):
+    config = transformers.Qwen3_5Config(
+        text_config=HYBRID | text, vision_config=VISION, tie_word_embeddings=tied, **PLACEHOLDERS
+    )
+    return transformers.Qwen3_5ForConditionalGeneration(config)
+
+
+BUILDERS = {
+    "tied": lambda: _wrapped(True),
+    "untied": lambda: _wrapped(False),
+    "released": lambda: _wrapped(True),
+    "text": lambda: transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**HYBRID)),
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SIZES, attention_bias=True, rope_parameters=LLAMA3_ROPE)
+    ),
+    "qwen2": lambda: transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**SIZES, tie_word_embeddings=True)),
+    "qwen3": lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES)),
+}
+
+
+def write(name, folder):
+    """`released` is stored as the real ones are: in bf16 but for two kinds of tensor, in shards, with `mtp.*`."""
+    torch.manual_seed(0)
+    model = BUILDERS[name]()
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * (0.3 if parameter.ndim != 2 else 0.08)
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):
+            # Slow enough that a state outlives a chunk.
+            parameter.data = torch.randn_like(parameter) - 3
+    folder.mkdir(parents=True)
+    tiny.write_tiny_model(folder, seed=0)
+    model.save_pretrained(folder)
+    if name == "released":
+        _as_released(folder)
+
+
+def _as_released(folder):
+    tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(48, 96)}
+    tensors = {k: v if k.endswith(("A_log", "linear_attn.norm.weight")) else v.bfloat16() for k, v in tensors.items()}
+    files = {name: f"model-{3 if 'mtp' in name else i % 2 + 1}-of-3.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def awkward_samples(seed=0):
+    """Forks at several depths, a duplicate, a sample that is a prefix of another, gaps in masks, and short ones."""
+    random = np.random.default_rng(seed)
+    prompt, turn, a, b, c, d, e = (random.integers(VOCAB, size=n) for n in (67, 21, 66, 2, 1, 30, 9))
+    rows = [
+        ([prompt, a], 67, 0),
+        ([prompt, a], 67, 0),
+        ([prompt, a[:10]], 67, 0),
+        ([prompt, turn, b], 67, 0),
+        ([prompt, turn, c], 67, 0),
+        ([c, d], 1, 1),
+        ([c, e], 1, 1),
+        ([b], 1, 2),
+    ]
+    samples = []
+    for parts, start, group in rows:
+        ids = np.concatenate(parts).astype(np.int32)
+        mask = (np.arange(len(ids)) >= start) & ~np.isin(np.arange(len(ids)), range(72, 75))
+        samples.append(Sample(Trajectory(ids, mask), float(random.normal()), group))
+    return samples
+
+
+def replay_rows(seed=0):
+    return [
+        {
+            "group": str(sample.group),
+            "token_ids": sample.trajectory.token_ids.tolist(),
+            "loss_mask": sample.trajectory.loss_mask.astype(int).tolist(),
+            "reward": sample.advantage,
+        }
+        for sample in awkward_samples(seed)
+    ]
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip(f"needs ../shared/{path}, which is not part of the repository")
+    return SHARED / path

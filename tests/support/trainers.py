@@ -1,0 +1,42 @@
+"""Functions that tests run on every rank."""
+
+import functools
+
+import torch
+
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.config import Config
+from megatron_rl.config_file import validate
+from megatron_rl.starting import checked_layout
+from megatron_rl.training.trainer import Trainer
+from megatron_rl.verification import comparison
+from megatron_rl.verification.reference import Reference
+from model_bridges import world
+from support.models import awkward_samples
+
+
+def make_config(folder, settings=""):
+    values = {"model": {"path": str(folder), "dtype": "float32"}, "output_dir": "unused", "data": {"train": "unused"}}
+    return validate(Config, values, settings.split(), "test")
+
+
+def make_trainer(folder, settings="", reference=None):
+    world.join()
+    config, source = make_config(folder, settings), open_model(str(folder))
+    layout = checked_layout(config, source.architecture, world.size())
+    return Trainer(config, layout, source, reference and open_model(str(reference)))
+
+
+@functools.cache
+def expected(folder, temperature):
+    return Reference(folder, torch.float32, torch.device("cpu")).differentiate(awkward_samples(), temperature)
+
+
+def parity(folder, settings):
+    """The largest log-prob difference, the worst tensor, its gradient's error, and the norm over the true one."""
+    trainer = make_trainer(folder, settings)
+    wanted = expected(folder, trainer.config.rollout.temperature) if world.rank() == 0 else None
+    errors = comparison.measure(trainer, awkward_samples(), wanted)
+    norm, worst = float(trainer.optimizer._megatron.get_grad_norm()), errors.worst_tensor()
+    true_norm = wanted and float(torch.cat([x.flatten() for x in wanted.gradients.values()]).double().norm())
+    return float(errors.logprobs.max()), worst, errors.relative([worst]), wanted and norm / true_norm

@@ -1,0 +1,81 @@
+"""The kernels that vLLM's CPU backend calls. A cache is `[blocks, heads, block size, dim]`."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+
+def find_slots(offsets, positions, block_table, slots, block_size):
+    for blocks, (start, stop) in zip(block_table, pairwise(offsets.tolist()), strict=False):
+        own = positions[start:stop]
+        slots[start:stop] = blocks[own // block_size] * block_size + own % block_size
+
+
+def store(key, value, key_cache, value_cache, slots, *_, **__):
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        by_token = cache.transpose(1, 2)
+        by_token[slots.div(cache.shape[2], rounding_mode="floor"), slots.remainder(cache.shape[2])] = new[: len(slots)]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+    size, repeats = key_cache.shape[2], query.shape[1] // key_cache.shape[1]
+    for (start, stop), length, blocks in zip(
+        pairwise(query_start_loc.tolist()), seq_lens.tolist(), block_table, strict=False
+    ):
+        seen = torch.arange(length)
+        keys, values = (
+            cache.transpose(1, 2)[blocks[seen // size].long(), seen % size].float().repeat_interleave(repeats, 1)
+            for cache in (key_cache, value_cache)
+        )
+        scores = torch.einsum("qhd,khd->hqk", query[start:stop].float(), keys) * scale
+        scores.masked_fill_(seen > seen[start - stop :, None], -torch.inf)
+        output[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+
+
+def gates(A_log, a, b, dt_bias):
+    log_decay = F.softplus(a.float() + dt_bias) * -A_log.float().exp()
+    return log_decay.unsqueeze(0), torch.sigmoid(b.float()).unsqueeze(0)
+
+
+def _advance(states, q, k, v, log_decay, beta):
+    """One token of each of a batch of sequences. `states` is `[batch, heads, key, value]`."""
+    q, k = (x.float().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    states = states.float() * log_decay.exp()[:, :, None, None]
+    surprise = v - torch.einsum("bhk,bhkv->bhv", k, states)
+    states = states + torch.einsum("bh,bhk,bhv->bhkv", beta, k, surprise)
+    return states, (torch.einsum("bhk,bhkv->bhv", q, states) / k.shape[-1] ** 0.5).to(v.dtype)
+
+
+def decode(A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, **_):
+    rows = initial_state_indices.long()
+    inputs = (x[0] for x in (q, k, v, *gates(A_log, a, b, dt_bias)))
+    initial_state_source[rows], output = _advance(initial_state_source[rows], *inputs)
+    return output.unsqueeze(1)
+
+
+def prefill(query, key, value, g, beta, initial_state, cu_seqlens, **_):
+    output, states, lengths = torch.zeros_like(value), initial_state.float(), cu_seqlens.diff()
+    for position in range(int(lengths.max())):
+        running = lengths > position
+        tokens = (cu_seqlens[:-1][running] + position).long()
+        states[running], output[0, tokens] = _advance(
+            states[running], *(x[0, tokens] for x in (query, key, value, g, beta))
+        )
+    return output, states
+
+
+def nothing(*_, **__):
+    return None
+
+
+TORCH_OPS = {"init_cpu_memory_env": nothing, "silu_and_mul": nothing, "compute_slot_mapping_kernel_impl": find_slots}
+CUSTOM_OPS = {
+    "cpu_attn_get_scheduler_metadata": nothing,
+    "cpu_attn_reshape_and_cache": store,
+    "cpu_attention_with_kv_cache": attend,
+    "fused_gdn_gating_cpu": gates,
+    "fused_sigmoid_gating_delta_rule_update_cpu": decode,
+    "chunk_gated_delta_rule_cpu": prefill,
+}
