@@ -84,6 +84,31 @@ class RewardConfig(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
+class SandboxConfig(Section):
+    kind: Literal["bubblewrap", "sandbox_fusion", "unsafe_no_isolation"] = "bubblewrap"
+    """Where model-written code runs. `unsafe_no_isolation` gives it your files and your network."""
+    url: str | None = Field(default=None, pattern=r"^https?://[^/\s]")
+    """For `sandbox_fusion`: the server, such as `http://localhost:8080`."""
+    seconds: PositiveFloat = 30.0
+    """The time that one program may run."""
+    memory_mb: int = Field(default=1024, ge=64)
+    """The memory of each of a program's processes, in MiB."""
+    max_processes: PositiveInt = 8
+    """A program's processes and threads together. Only `bubblewrap` enforces it."""
+    max_output_bytes: PositiveInt = 1 << 20
+    """A program that prints more to stdout or to stderr is stopped."""
+    concurrency: PositiveInt | Auto = "auto"
+    """Programs that each rank runs at once. `auto` is its share of the cores, or 16 for a server."""
+    retries: NonNegativeInt = 8
+    """Further attempts, with growing pauses, when the sandbox itself fails. After the last, the run stops."""
+
+    @model_validator(mode="after")
+    def _check_url(self) -> Self:
+        if (self.kind == "sandbox_fusion") != (self.url is not None):
+            raise ValueError("sandbox.url and sandbox.kind=sandbox_fusion go together; set both or neither")
+        return self
+
+
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers", "replay"] = "auto"
     """`auto` is vLLM on a GPU and transformers elsewhere."""

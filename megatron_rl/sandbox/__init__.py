@@ -1,0 +1,6 @@
+"""Run model-written Python, which is untrusted. See docs/sandbox.md."""
+
+from megatron_rl.sandbox.result import Result
+from megatron_rl.sandbox.sandbox import Sandbox
+
+__all__ = ["Result", "Sandbox"]

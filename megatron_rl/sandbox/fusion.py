@@ -1,0 +1,91 @@
+"""A client of a SandboxFusion server."""
+
+import json
+from typing import Literal
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from megatron_rl.config import SandboxConfig
+from megatron_rl.sandbox.result import Result, Unavailable
+from model_bridges.errors import UserError
+
+PATIENCE_SECONDS = 30
+"""Beyond the program's own time."""
+
+
+class _Run(BaseModel):
+    status: Literal["Finished", "Error", "TimeLimitExceeded"]
+    return_code: int | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+
+
+class _Reply(BaseModel):
+    status: Literal["Success", "Failed", "SandboxError"]
+    message: str | None = None
+    run_result: _Run | None = None
+
+
+class Fusion:
+    def __init__(self, config: SandboxConfig) -> None:
+        assert config.url is not None
+        self._config = config
+        try:
+            self._url = httpx.URL(config.url.rstrip("/").removesuffix("/run_code") + "/run_code")
+        except httpx.InvalidURL as error:
+            raise UserError(f"sandbox.url is not a valid address: {error}. Correct it.") from None
+        self._name = str(self._url.copy_with(userinfo=b""))
+        # Loading the certificates is most of what a client costs, so with this each request can have its own.
+        self._tls = httpx.create_ssl_context()
+
+    async def run(self, code: str, stdin: str) -> Result:
+        config = self._config
+        body = await self._post(
+            {
+                "code": code,
+                "language": "python",
+                "run_timeout": config.seconds,
+                "memory_limit_MB": config.memory_mb,
+                "stdin": stdin,
+            }
+        )
+        if body is None:
+            return Result("output_limit", "", "")
+        try:
+            reply = _Reply.model_validate(json.loads(body))
+        except (ValueError, ValidationError):
+            raise Unavailable(f"{self._name} answered {body[:100]!r}, which is not SandboxFusion's reply.") from None
+        run = reply.run_result
+        if reply.status == "SandboxError" or run is None or run.status == "Error":
+            raise Unavailable(f"{self._name} failed in itself: {reply.message or (run and run.stderr)!r:.300}.")
+        limit, streams = (
+            config.max_output_bytes,
+            [(text or "").encode(errors="replace") for text in (run.stdout, run.stderr)],
+        )
+        stdout, stderr = (stream[:limit].decode(errors="replace") for stream in streams)
+        if max(map(len, streams)) > limit:
+            return Result("output_limit", stdout, stderr)
+        if run.status == "TimeLimitExceeded":
+            return Result("timeout", stdout, stderr)
+        return Result("ok" if reply.status == "Success" else "error", stdout, stderr)
+
+    async def _post(self, request: dict[str, object]) -> bytes | None:
+        """None if the reply is larger than two full streams can be, at six bytes for an escaped character."""
+        body, most = bytearray(), 12 * self._config.max_output_bytes + (1 << 16)
+        try:
+            async with (
+                httpx.AsyncClient(verify=self._tls, timeout=self._config.seconds + PATIENCE_SECONDS) as client,
+                client.stream(
+                    "POST", self._url, content=json.dumps(request), headers={"Content-Type": "application/json"}
+                ) as response,
+            ):
+                if response.status_code != 200:
+                    raise Unavailable(f"{self._name} answered {response.status_code} {response.reason_phrase}.")
+                async for part in response.aiter_bytes():
+                    body += part
+                    if len(body) > most:
+                        return None
+        except httpx.HTTPError as error:
+            raise Unavailable(f"{self._name} cannot be reached ({error!r}). Check sandbox.url.") from None
+        return bytes(body)

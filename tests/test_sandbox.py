@@ -1,0 +1,256 @@
+"""Each hostile program is bounded by itself, so a guard that fails costs a test and not the machine."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from megatron_rl import clock
+from megatron_rl.config import SandboxConfig
+from megatron_rl.sandbox import Result, Sandbox
+from model_bridges.errors import RunError, UserError
+
+needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+SPIN = "import time\nend = time.time() + 20\nwhile time.time() < end: pass\n"
+
+
+def run(code, stdin="", **settings):
+    """Also shows that the sandbox serves the next program."""
+
+    async def both():
+        sandbox = Sandbox(SandboxConfig(retries=0, **settings))
+        result = await sandbox.run(code, stdin)
+        assert await sandbox.run("print(1)") == Result("ok", "1\n", "")
+        return result
+
+    return asyncio.run(both())
+
+
+@pytest.fixture(params=[pytest.param("bubblewrap", marks=needs_bubblewrap), "unsafe_no_isolation"])
+def kind(request):
+    return request.param
+
+
+def test_a_program_has_stdin_packages_threads_and_a_scratch_folder(kind):
+    code = """
+import multiprocessing, numpy, sympy, sys, threading
+def double(x): return 2 * x
+open("note", "w").write(input())
+thread = threading.Thread(target=print, args=[open("note").read(), len(sys.stdin.read())])
+thread.start(); thread.join()
+with multiprocessing.Pool(2) as pool: print(numpy.sum(pool.map(double, [1, 2])), sympy.sqrt(8))
+exit()
+"""
+    assert run(code, "é\n" + "x" * 300_000, kind=kind) == Result("ok", "é 300000\n6 2*sqrt(2)\n", "")
+
+
+def test_an_error_shows_only_the_programs_own_lines(kind):
+    result = run("print('a')\n1 / 0", "unread" * 100_000, kind=kind)
+    assert (result.status, result.stdout, result.stderr.count("File")) == ("error", "a\n", 1)
+    assert "1 / 0" in result.stderr and "ZeroDivisionError" in result.stderr
+    assert [run(code, kind=kind).status for code in ("def", "\0", "'\ud800'", "exit(3)")] == ["error"] * 4
+
+
+def test_a_long_loop_is_stopped(kind):
+    start = time.monotonic()
+    code = "import os, signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nprint('a')\nos.close(1)\n" + SPIN
+    assert run(code, seconds=1, kind=kind) == Result("timeout", "a\n", "")
+    assert time.monotonic() - start < 10
+
+
+@needs_bubblewrap
+def test_memory_is_limited_and_the_limit_cannot_be_raised():
+    code = "import resource\ntry: resource.setrlimit(resource.RLIMIT_AS, (-1, -1))\nexcept ValueError: pass\n"
+    result = run(code + "x = b'x' * (400 << 20)", memory_mb=200)
+    assert result.status == "error" and "MemoryError" in result.stderr
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_gigabytes_of_output_are_cut_off(kind, stream):
+    result = run(f"import sys\nfor _ in range(2000): sys.{stream}.write('x' * 10**6)", max_output_bytes=999, kind=kind)
+    assert (result.status, getattr(result, stream)) == ("output_limit", "x" * 999)
+
+
+@needs_bubblewrap
+def test_forks_are_limited_and_none_outlives_the_program():
+    name = uuid.uuid4().hex[:12]
+    code = f"""
+import ctypes, os, time
+ctypes.CDLL(None).prctl(15, b"{name}")
+for count in range(40):
+    try:
+        if os.fork() == 0:
+            os.setsid(); time.sleep(15); os._exit(0)
+    except BlockingIOError:
+        break
+print(count)
+"""
+    assert run(code, max_processes=5) == Result("ok", "4\n", "")
+    assert subprocess.run(["grep", "-qs", name, *map(str, Path("/proc").glob("[0-9]*/comm"))]).returncode != 0
+
+
+@needs_bubblewrap
+def test_files_and_variables_are_out_of_sight(tmp_path, monkeypatch):
+    (tmp_path / "secret").write_text("s")
+    monkeypatch.setenv("TEST_SECRET", "s")
+    hidden = [str(tmp_path / "secret"), __file__, f"/proc/{os.getpid()}"]
+    code = f"import os\nprint([os.path.exists(p) for p in {hidden}], 'TEST_SECRET' in os.environ)"
+    assert run(code).stdout == "[False, False, False] False\n"
+    assert run(code, kind="unsafe_no_isolation").stdout == "[True, True, True] False\n"
+
+
+@needs_bubblewrap
+def test_only_a_small_scratch_folder_can_be_written():
+    code = "import os\nprint([os.access(p, os.W_OK) for p in ('/', '/dev', os.path.dirname(os.__file__), '/tmp')])\n"
+    result = run(code + "for n in range(100): open(f'/tmp/{n}', 'wb', 0).write(bytes(1 << 20))")
+    assert result.stdout == "[False, False, False, True]\n"
+    assert "No space left" in result.stderr
+    assert run("import os\nprint(os.path.exists('/tmp/0'))").stdout == "False\n"
+
+
+@needs_bubblewrap
+def test_a_loopback_server_is_out_of_reach():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        code = f"import socket\nsocket.create_connection({server.getsockname()}, 2)"
+        assert "ConnectionRefusedError" in run(code).stderr
+        assert run(code, kind="unsafe_no_isolation").status == "ok"
+
+
+def test_without_bubblewrap_it_refuses(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match=r"apt install bubblewrap.*unsafe_no_isolation"):
+        Sandbox(SandboxConfig())
+
+
+def test_a_bubblewrap_that_cannot_start_is_an_outage_and_not_a_result(monkeypatch, tmp_path):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="No permissions"):
+        Sandbox(SandboxConfig(retries=0))._check()
+    with pytest.raises(RunError, match=r"outage.*No permissions"):
+        run("print(1)")
+
+
+def test_waiting_for_the_sandbox_uses_up_no_time_limit():
+    async def main():
+        sandbox = Sandbox(SandboxConfig(kind="unsafe_no_isolation", concurrency=1))
+        async with clock.limit(0.5) as limit:
+            results = await asyncio.gather(*(sandbox.run("import time; time.sleep(0.4)") for _ in range(3)))
+            assert not limit.expired
+            await asyncio.sleep(10)
+        return limit.expired, [result.status for result in results]
+
+    assert asyncio.run(main()) == (True, ["ok"] * 3)
+
+
+class FusionHandler(BaseHTTPRequestHandler):
+    """SandboxFusion's protocol, after the faults that the server was told to have."""
+
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append(request)
+        server.running.append(self)
+        server.peak = max(server.peak, len(server.running))
+        status, reply = server.faults.pop(0) if server.faults else (200, self.execute(request))
+        server.running.remove(self)
+        self.send_response(status if self.path == "/run_code" else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def execute(self, request):
+        try:
+            done = subprocess.run(
+                [sys.executable, "-Sc", request["code"]],
+                input=request["stdin"],
+                timeout=request["run_timeout"],
+                capture_output=True,
+                text=True,
+            )
+        except subprocess.TimeoutExpired:
+            result = {"status": "TimeLimitExceeded", "return_code": None, "stdout": None, "stderr": None}
+        else:
+            result = {
+                "status": "Finished",
+                "return_code": done.returncode,
+                "stdout": done.stdout,
+                "stderr": done.stderr,
+            }
+        return {"status": "Success" if result["return_code"] == 0 else "Failed", "message": "", "run_result": result}
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr("megatron_rl.sandbox.sandbox.FIRST_PAUSE", 0.01)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), FusionHandler) as server:
+        server.requests, server.faults, server.running, server.peak = [], [], [], 0
+        server.settings = {"kind": "sandbox_fusion", "url": f"http://127.0.0.1:{server.server_port}"}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+FAULTS = [
+    (504, "busy"),
+    (200, {"status": "SandboxError", "message": "disk full", "run_result": None}),
+    (200, {"status": "Failed", "message": "", "run_result": {"status": "Error", "stderr": "cannot spawn"}}),
+    (200, "<html>"),
+]
+
+
+def test_fusion_results(server):
+    assert run("print(input())", "é", **server.settings) == Result("ok", "é\n", "")
+    assert server.requests[0] == {
+        "code": "print(input())",
+        "language": "python",
+        "run_timeout": 30,
+        "memory_limit_MB": 1024,
+        "stdin": "é",
+    }
+    failed = run("1 / 0", **server.settings)
+    assert failed.status == "error" and "ZeroDivisionError" in failed.stderr
+    assert run(SPIN, seconds=1, **server.settings).status == "timeout"
+    for size in (100, 100_000):
+        assert run(f"print('x' * {size})", max_output_bytes=50, **server.settings).status == "output_limit"
+
+
+def test_fusion_retries_and_bounds_its_requests(server):
+    async def main():
+        sandbox = Sandbox(SandboxConfig(concurrency=3, **server.settings))
+        return await asyncio.gather(*(sandbox.run(f"import time; time.sleep(0.3); print({n})") for n in range(9)))
+
+    server.faults += FAULTS
+    assert [result.stdout for result in asyncio.run(main())] == [f"{n}\n" for n in range(9)]
+    assert (len(server.requests), server.peak) == (9 + len(FAULTS), 3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), list(zip(FAULTS, ["504", "disk full", "cannot spawn", "html"], strict=True))
+)
+def test_a_fusion_outage_is_never_a_result(server, fault, cause):
+    server.faults += [fault] * 3
+    with pytest.raises(RunError, match=f"outage, after 3 attempts.*{cause}"):
+        asyncio.run(Sandbox(SandboxConfig(retries=2, **server.settings)).run("print(1)"))
+
+
+def test_a_server_that_is_down_is_named_without_its_password(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(UserError, match=f"http://{address}/run_code cannot be reached"):
+            Sandbox(SandboxConfig(kind="sandbox_fusion", url=f"http://me:word@{address}", retries=0))._check()
