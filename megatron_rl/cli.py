@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,6 +16,9 @@ from megatron_rl import __version__
 from megatron_rl.monitor.console import setup_logging
 from model_bridges.errors import RunError, UserError
 from model_bridges.optional import hide_unusable_packages
+
+if TYPE_CHECKING:
+    from megatron_rl.config import Config
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file; docs/config.md lists the keys.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Override any key.")]
@@ -37,22 +40,25 @@ def _program(version: Annotated[bool, typer.Option("--version", help="Print the 
 @app.command("train")
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train with RL. Resumes by itself when output_dir holds a checkpoint."""
-    from megatron_rl.config_file import load_config
-
-    settings = load_config(config, overrides or ())
-    hide_unusable_packages()
+    settings = _settings(config, overrides)
     from megatron_rl import loop
 
     asyncio.run(loop.train(settings))
 
 
+@app.command("sft")
+def fine_tune(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Fine-tune on the assistant's turns of conversations. Resumes by itself when output_dir holds a checkpoint."""
+    settings = _settings(config, overrides)
+    from megatron_rl import sft
+
+    asyncio.run(sft.fine_tune(settings))
+
+
 @app.command("eval")
 def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
     """Print the accuracy, mean@k and pass@k of model.path on data.eval, with a 95% confidence interval."""
-    from megatron_rl.config_file import load_config
-
-    settings = load_config(config, overrides or ())
-    hide_unusable_packages()
+    settings = _settings(config, overrides)
     from megatron_rl import evaluation
 
     scores = asyncio.run(evaluation.evaluate_model(settings))
@@ -112,6 +118,14 @@ def main(commands: typer.Typer = app) -> None:
     finally:
         if world := sys.modules.get("model_bridges.world"):
             world.leave()
+
+
+def _settings(config: Path, overrides: list[str] | None) -> "Config":
+    from megatron_rl.config_file import load_config
+
+    settings = load_config(config, overrides or ())
+    hide_unusable_packages()
+    return settings
 
 
 def _rank() -> int:

@@ -46,9 +46,73 @@ class ModelConfig(Section):
     """Allow a tokenizer that is Python code in the model's folder."""
 
 
+class EnvConfig(Section):
+    name: str = "single_turn"
+    """`single_turn`, `tool_use`, `code_agent`, `file.py:name` or `module:name`."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the environment's function."""
+    tools: list[str] = []
+    """The functions that the model may call: `code_interpreter`, `file.py:name` or `module:name`."""
+    max_turns: PositiveInt = 8
+    """The model's replies in an episode."""
+    max_turn_tokens: PositiveInt | None = None
+    """The longest single reply; unset is all that is left of `rollout.max_new_tokens`."""
+    max_seconds: PositiveFloat = 600.0
+    """The time that an episode may take, not counting sampling and the sandbox."""
+    max_tool_seconds: PositiveFloat = 60.0
+    """The time that one tool call may take, not counting the sandbox."""
+    max_tool_chars: PositiveInt = 4096
+    """A longer result of a tool loses its middle."""
+    max_calls_per_turn: PositiveInt = 8
+    """Further calls in one reply are not run."""
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if self.name == "tool_use" and not self.tools:
+            raise ValueError("`tool_use` needs tools, as in env.tools=[code_interpreter]")
+        return self
+
+
+class RewardConfig(Section):
+    name: str
+    """`math`, `format`, `exact`, `similarity`, `retool`, `code`, `file.py:name` or `module:name`."""
+    weight: float = 1.0
+    """The factor of this reward in the sum."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class DataSetConfig(Section):
+    train: str | None = None
+    """As `data.train`."""
+    eval: str | None = None
+    """As `data.eval`."""
+    weight: PositiveFloat = 1.0
+    """Its share of the prompts is its weight over the sum of all weights, whatever its size."""
+    prompt_key: str | None = None
+    """Unset is `data.prompt_key`."""
+    answer_key: str | None = None
+    """Unset is `data.answer_key`."""
+    system_prompt: str | None = None
+    """Unset is `data.system_prompt`."""
+    env: EnvConfig | None = None
+    """Takes the place of the whole `env` section."""
+    rewards: list[RewardConfig] | None = None
+    """Takes the place of `rewards`."""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.train is None and self.eval is None:
+            raise ValueError("each set needs `train`, `eval` or both")
+        return self
+
+
 class DataConfig(Section):
     train: str | None = None
-    """A file, a folder of files, a hub id (`name`, `name:split` or `name:subset:split`), or `builtin:last_digit`."""
+    """A file, a folder of files, a hub id (`name`, `name:split` or `name:subset:split`), or a `builtin:` set."""
     eval: str | None = None
     """The held-out set, in the same forms."""
     prompt_key: str | None = None
@@ -65,23 +129,8 @@ class DataConfig(Section):
     """What to do with a longer one. Prompts are never cut."""
     shuffle: bool = True
     """Draw the training rows in a new order each epoch."""
-
-
-class EnvConfig(Section):
-    name: str = "single_turn"
-    """A built-in environment, `file.py:name` or `module:name`."""
-
-
-class RewardConfig(Section):
-    name: str
-    """`math`, `format`, `exact`, `similarity`, `file.py:name` or `module:name`."""
-    weight: float = 1.0
-    """The factor of this reward in the sum."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+    mix: dict[str, DataSetConfig] = {}
+    """Several sets by name, instead of `train` and `eval`. Each may have its own environment and rewards."""
 
 
 class SandboxConfig(Section):
@@ -117,7 +166,7 @@ class RolloutConfig(Section):
     group_size: PositiveInt = 8
     """Responses to each prompt."""
     max_new_tokens: PositiveInt = 1024
-    """The longest response."""
+    """The longest response. Over several turns, that is all replies and observations in one context."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature. The trainer's log-probs are taken at the same one."""
     top_p: Probability = 1.0
@@ -126,8 +175,8 @@ class RolloutConfig(Section):
     """Top-k sampling; 0 is off."""
     ignore_eos: bool = False
     """Sample `max_new_tokens` whatever comes. For benchmarks."""
-    max_staleness: Literal[0] = 0
-    """0 is on-policy, the only mode so far."""
+    max_staleness: NonNegativeInt = 0
+    """For how many further steps a group that dynamic sampling has left over may be used; 0 is on-policy."""
     replay_path: Path | None = None
     """For `engine: replay`: a JSONL file of trajectories, or a folder of them such as a run's `rollouts/`."""
     max_logprob_gap: PositiveFloat | None = 0.2
@@ -179,6 +228,14 @@ class AlgorithmConfig(Section):
     """The penalty at the full length."""
     mask_truncated: bool = False
     """Truncated responses carry no loss, but still count in their group's baseline."""
+    step_advantage: Literal["broadcast", "per_step"] = "broadcast"
+    """Give each turn its episode's advantage, or compare the turns of the same index by their discounted returns."""
+    discount: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """For `per_step`: the factor for each turn that lies between a turn and a later reward."""
+    dynamic_sampling: bool = False
+    """Leave out groups whose outcomes are all equal, and sample further prompts in their place."""
+    max_sampling_rounds: PositiveInt = 10
+    """After so many rounds of dynamic sampling, a step trains on the groups that it has."""
 
     @model_validator(mode="before")
     @classmethod
@@ -226,7 +283,7 @@ class ParallelConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
-    """Steps to train for; 100 when neither this nor `epochs` is set."""
+    """Steps to train for; when neither this nor `epochs` is set, 100, or one epoch of `sft`."""
     epochs: PositiveFloat | None = None
     """Passes over the training data, instead of `steps`. With both, the shorter run is taken."""
     updates_per_step: PositiveInt = 1
@@ -243,6 +300,13 @@ class TrainConfig(Section):
     """Keep the reference model in host memory between its passes."""
 
 
+class SftConfig(Section):
+    batch_size: PositiveInt = 32
+    """Conversations in a step of `sft`, over all ranks."""
+    max_tokens: PositiveInt = 16384
+    """The longest conversation. `data.overlong_prompts` says what to do with a longer one."""
+
+
 class EvalConfig(Section):
     every: NonNegativeInt = 20
     """Evaluate on `data.eval` every so many steps, and after the last; 0 is only after the last."""
@@ -255,7 +319,7 @@ class EvalConfig(Section):
     top_p: Probability = 1.0
     """Nucleus sampling; 1 is off."""
     max_prompts: PositiveInt | None = None
-    """Use only the first so many prompts."""
+    """Use only the first so many prompts of each set."""
 
 
 class CheckpointConfig(Section):
@@ -282,13 +346,15 @@ class Config(Section):
     """Seeds the data order and the sampling."""
     data: DataConfig = DataConfig()
     env: EnvConfig = EnvConfig()
-    rewards: list[RewardConfig] = Field(default=[RewardConfig(name="math")], min_length=1)
-    """Names, or `{name, weight}` pairs. The reward is their weighted sum."""
+    rewards: list[RewardConfig] = [RewardConfig(name="math")]
+    """Names, or `{name, weight}` pairs. The reward is their weighted sum, plus what the environment gives."""
+    sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
     train: TrainConfig = TrainConfig()
+    sft: SftConfig = SftConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
@@ -301,10 +367,18 @@ class Config(Section):
                 raise ValueError("rollout.engine is replay, so set rollout.replay_path to a file of trajectories")
         elif rollout.replay_path is not None:
             raise ValueError("rollout.replay_path is set; also set rollout.engine=replay, or remove it")
-        elif self.data.train is None and self.data.eval is None:
+        elif self.data.train is None and self.data.eval is None and not self.data.mix:
             raise ValueError("there is no data: set data.train to a file or a hub id")
         elif self.train.updates_per_step > rollout.prompts_per_step * rollout.group_size:
             raise ValueError("train.updates_per_step exceeds the samples in a step; lower it")
+        if self.data.mix and (self.data.train or self.data.eval):
+            raise ValueError("data.mix takes the place of data.train and data.eval; move them into it")
+        if self.algorithm.dynamic_sampling and (rollout.group_size == 1 or rollout.engine == "replay"):
+            raise ValueError("algorithm.dynamic_sampling needs an engine that samples, and rollout.group_size above 1")
+        if rollout.max_staleness and not self.algorithm.dynamic_sampling:
+            raise ValueError("rollout.max_staleness only has an effect with algorithm.dynamic_sampling; set it to 0")
+        if self.algorithm.discount < 1 and self.algorithm.step_advantage != "per_step":
+            raise ValueError("algorithm.discount only has an effect with algorithm.step_advantage=per_step")
         if self.algorithm.overlong_buffer > rollout.max_new_tokens:
             raise ValueError("algorithm.overlong_buffer exceeds rollout.max_new_tokens; lower it")
         return self

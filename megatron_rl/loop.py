@@ -38,7 +38,7 @@ async def take_step(run: Run, step: int) -> None:
         run.record_evaluation(step, await experience.evaluate())
     flat = fmean(not advantages(group, algorithm, limit).any() for group in groups)
     metrics |= {"zero_advantage_frac": flat, "time_rollout": time_rollout, "time_sync": time_sync}
-    run.finish_step(step, groups, describe_groups(groups) | metrics)
+    run.finish_step(step, groups, {**describe_groups(groups), **experience.metrics, **metrics})
 
 
 async def sync(run: Run, step: int) -> float:

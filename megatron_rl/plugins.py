@@ -4,6 +4,7 @@ import difflib
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -32,6 +33,10 @@ def resolve(spec: str, kind: str, builtins: Mapping[str, Callable[..., Any]]) ->
         near = difflib.get_close_matches(name, dir(module), n=1)
         raise UserError(f"{place} has no function `{name}`." + (f" Did you mean `{near[0]}`?" if near else ""))
     return function
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def describe(error: BaseException) -> str:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 type Message = dict[str, Any]
 
+CORRECTNESS = ("acc", "math", "exact", "code")
+"""The reward parts that judge an answer, in order of preference."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -38,14 +41,44 @@ class Trajectory:
     logprobs: NDArray[np.float32] | None = None
     """The engine's log-prob of each sampled token, after temperature and before top-p and top-k."""
     reward: float = 0.0
+    """Earned in this sequence. An episode's reward is the sum over its sequences."""
     reward_parts: dict[str, float] = field(default_factory=dict)
     truncated: bool = False
     prompt: str = ""
     response: str = ""
+    """The last reply."""
+    episode_step: int = 0
+    """How many sequences of the same episode come before this one."""
+    turns: int = 1
+    observed_tokens: int = 0
+    """The tokens after the prompt that carry no loss here."""
+    conversation: list[Message] = field(default_factory=list)
+    tool_calls: int = 0
+    tool_errors: int = 0
 
     @property
     def sampled_tokens(self) -> int:
         return int(self.loss_mask.sum())
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The sequences of one episode: one for each context, or for each turn where turns have their own advantages."""
+
+    steps: list[Trajectory]
+
+    @property
+    def reward(self) -> float:
+        return sum(step.reward for step in self.steps)
+
+    @property
+    def reward_parts(self) -> dict[str, float]:
+        return self.steps[-1].reward_parts
+
+    @property
+    def outcome(self) -> float:
+        """By a reward that judges correctness if there is one, so that marks for format do not count."""
+        return next((self.reward_parts[name] for name in CORRECTNESS if name in self.reward_parts), self.reward)
 
 
 @dataclass
@@ -54,6 +87,18 @@ class Group:
 
     name: str
     trajectories: list[Trajectory]
+    """Episode by episode."""
+    data_set: str = ""
+    """Its name in `data.mix`."""
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        attempts: list[Attempt] = []
+        for trajectory in self.trajectories:
+            if not trajectory.episode_step:
+                attempts.append(Attempt([]))
+            attempts[-1].steps.append(trajectory)
+        return attempts
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class Run:
         if self.monitor:
             self.monitor.log_step(step, metrics, groups)
             every = self.config.logging.rollouts_every
-            if every and step % every == 0 and self.config.rollout.engine != "replay":
+            if groups and every and step % every == 0 and self.config.rollout.engine != "replay":
                 write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups)
         if self._is_due(step, self.config.checkpoint.every):
             progress = Progress(step=step, tasks_drawn=self.experience.tasks_drawn, model_path=self.config.model.path)
@@ -65,13 +65,14 @@ class Run:
 
 @contextlib.asynccontextmanager
 async def open_run(
-    config: Config, make_experience: Callable[[Config, Pretrained, Layout, int], Experience]
+    config: Config, make_experience: Callable[[Config, Pretrained, Layout, int], Experience], command: str = "train"
 ) -> AsyncIterator[Run]:
     """Everything that a user can get wrong is checked before a model loads. The engine starts while ours does."""
     world.join()
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(config))
         checkpoint = folder.newest_checkpoint()
+        _claim(folder, command, resumes=checkpoint is not None)
         progress = checkpoint.progress if checkpoint else Progress()
         source = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
         reference = starting_model(config) if config.algorithm.kl_coef else None
@@ -98,6 +99,19 @@ async def open_run(
         yield run
         folder.export(run.done)
     logger.info("Trained to step %d. The model is in %s.", run.done, folder.path / "hf")
+
+
+def _claim(folder: RunFolder, command: str, resumes: bool) -> None:
+    """`train` must not take the checkpoints of `sft` for its own, with their step and their optimizer."""
+    note = folder.path / ".command"
+    with world.sharing_errors():
+        if world.rank() == 0 and not resumes:
+            note.write_text(command)
+        elif world.rank() == 0 and note.exists() and (earlier := note.read_text()) != command:
+            raise UserError(
+                f"{folder.path} holds a run of `{earlier}`, which `{command}` cannot resume. To start from its model, "
+                f"set model.path={folder.path} and name another output_dir."
+            )
 
 
 def _resumed_model(config: Config, checkpoint: Checkpoint) -> Pretrained:

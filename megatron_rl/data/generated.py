@@ -14,7 +14,13 @@ def _last_digit() -> list[Row]:
     return [{"prompt": str(number), "answer": str(number % 10)} for number in range(100, 1000)]
 
 
-GENERATORS: dict[str, Callable[[], list[Row]]] = {"builtin:last_digit": _last_digit}
+def _lookup() -> list[Row]:
+    """Each row has its own table, so nothing in the prompt tells the answer."""
+    tables = (random.Random(number).choices("0123456789", k=10) for number in range(10_000))
+    return [{"prompt": str(n), "table": table, "answer": table[n % 10]} for n, table in enumerate(tables) if n >= 1000]
+
+
+GENERATORS: dict[str, Callable[[], list[Row]]] = {"builtin:last_digit": _last_digit, "builtin:lookup": _lookup}
 
 
 def generated_table(source: str, split: str) -> Table:

@@ -61,6 +61,13 @@ def find_prompt_column(row: Row) -> str:
 
 def read_messages(row: Row, column: str) -> list[Message]:
     """A prompt as a conversation that awaits a reply. Replies at its end are dropped, as they give the answer away."""
+    messages = read_conversation(row, column)
+    while messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return messages
+
+
+def read_conversation(row: Row, column: str) -> list[Message]:
     value = lookup(row, column)
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         value = _from_text(value)
@@ -76,8 +83,6 @@ def read_messages(row: Row, column: str) -> list[Message]:
         has_prompt |= bool(message_text(message).strip()) and message["role"] == "user"
     if not has_prompt:
         raise RowError(f"has no prompt: `{column}` is missing, empty or has no user message. Mend or remove the row.")
-    while value[-1]["role"] == "assistant":
-        value = value[:-1]
     return value
 
 
@@ -97,7 +102,8 @@ def read_answer(row: Row, key: str | None) -> str | None:
         if answer := as_text(lookup(row, name)):
             # GSM8K's worked solution ends in `#### 18`.
             _, marker, final = answer.rpartition("\n")[2].rpartition("####")
-            return final.strip() if marker else answer
+            # Test cases, as JSON, may hold the same marks.
+            return final.strip() if marker and not answer.endswith(('"}', '"]', "]}", "}]")) else answer
     return None
 
 

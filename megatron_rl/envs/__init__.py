@@ -1,1 +1,5 @@
-"""Tasks into scored trajectories."""
+"""Tasks into scored trajectories. An environment's file needs only the names here; see docs/environments.md."""
+
+from megatron_rl.envs.episode import Episode, LimitReached
+
+__all__ = ["Episode", "LimitReached"]

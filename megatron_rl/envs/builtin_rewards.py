@@ -1,6 +1,7 @@
 """The built-in rewards. They are `async`, which runs them on the event loop: each takes microseconds there."""
 
 import difflib
+import itertools
 import logging
 import re
 from collections.abc import Callable
@@ -54,17 +55,31 @@ async def similarity_reward(response: str, answer: str) -> float:
     return difflib.SequenceMatcher(None, response.strip()[:MAX_ANSWER_CHARS], answer.strip()[:MAX_ANSWER_CHARS]).ratio()
 
 
+async def retool_reward(response: str, answer: str, conversation: list[dict[str, Any]]) -> dict[str, float]:
+    """+1 if the last box is right. A wrong answer costs less for each round of tool calls, down to 0.6."""
+    _, box, rest = without_reasoning(response).rpartition("\\boxed{")
+    boxed = _inside_braces(rest[: MAX_ANSWER_CHARS + 1]) if box else ""
+    right = await math_reward(f"\\boxed{{{boxed}}}", answer)
+    rounds = sum(a["role"] == "assistant" and b["role"] == "tool" for a, b in itertools.pairwise(conversation))
+    return {"score": 1.0 if right else min(-0.6, -1 + 0.1 * rounds), "acc": right}
+
+
 BUILTINS: dict[str, Callable[..., Any]] = {
     "math": math_reward,
     "format": format_reward,
     "exact": exact_reward,
     "similarity": similarity_reward,
+    "retool": retool_reward,
 }
+
+
+def without_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def final_answer(text: str) -> str | None:
     """What the last `\\boxed{}`, `####` or `Answer:` outside the reasoning gives."""
-    text = text.rpartition("</think>")[2].partition("<think>")[0].rstrip()
+    text = without_reasoning(text).rstrip()
     for marker in reversed(list(_MARKER.finditer(text))):
         rest = text[marker.end() : marker.end() + MAX_ANSWER_CHARS + 1]
         if marker["box"]:

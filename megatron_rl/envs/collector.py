@@ -1,8 +1,7 @@
-"""Tasks -> groups of scored trajectories, on all ranks."""
+"""A config's data sets -> prompts -> groups of scored trajectories, on all ranks."""
 
 import asyncio
 import functools
-import inspect
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,17 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_rl import plugins
 from megatron_rl.config import Config
-from megatron_rl.data import TaskSet
+from megatron_rl.data import TaskSet, data_warnings, load_tasks
+from megatron_rl.data.mix import set_configs
+from megatron_rl.data.sources import Split
 from megatron_rl.envs.chat import Chat
-from megatron_rl.envs.episode import Episode, single_turn
-from megatron_rl.envs.rewards import Rewards
+from megatron_rl.envs.environment import Environment
+from megatron_rl.envs.services import Services
 from megatron_rl.records import Group, Task, Trajectory
 from megatron_rl.rollout.engine import Engine
-from megatron_rl.rollout.protocol import Request
+from megatron_rl.rollout.placement import Demand
+from megatron_rl.rollout.protocol import Generation, Request
 from model_bridges import world
-from model_bridges.errors import RunError, UserError
+from model_bridges.errors import UserError
+from model_bridges.pretrained import Pretrained
 
 CHECKED_ROWS = 64
 logger = logging.getLogger(__name__)
@@ -35,39 +37,53 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class DataSet:
+    name: str
+    weight: float
+    tasks: TaskSet
+    environment: Environment
+
+
+@dataclass(frozen=True)
 class Prompt:
+    data_set: DataSet
     task: Task
     tokens: list[int]
 
 
 class Collector:
-    def __init__(self, config: Config, chat: Chat, max_positions: int) -> None:
-        self._config, self._chat, self._rewards = config, chat, Rewards(config.rewards)
-        self._environment = plugins.resolve(config.env.name, "environment", {"single_turn": single_turn})
-        if not inspect.iscoroutinefunction(self._environment):
-            raise UserError(f"The environment `{config.env.name}` must be `async def name(episode)`.")
-        self.max_length = min(max_positions, config.data.max_prompt_tokens + config.rollout.max_new_tokens)
-        self._prompt_limit = min(config.data.max_prompt_tokens, self.max_length - 1)
-        self._skipped = False
+    """Making one meets the problems of the data, the environments and the rewards before a model loads."""
 
-    def check(self, tasks: TaskSet) -> int:
-        """Meet the data's problems before a model loads. Returns the tokens of the longest prompt that was seen."""
-        for task in tasks[:CHECKED_ROWS]:
-            self._rewards.check(task)
-        prompts = self.prompts(tasks[index] for index in sorted(tasks.longest(CHECKED_ROWS)))
-        longest = max((len(prompt.tokens) for prompt in prompts), default=self._prompt_limit)
-        if next(self.prompts(tasks), None) is None:
-            raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
-        return longest
+    def __init__(self, config: Config, source: Pretrained, splits: Sequence[Split]) -> None:
+        self._config, self._skipped = config, False
+        self._chat = Chat(source.folder, config, source.architecture.vocab)
+        self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
+        services = Services(config.sandbox)
+        for name, weight, own in set_configs(config):
+            sources = {split: path for split in splits if (path := getattr(own.data, split)) is not None}
+            tasks = {split: load_tasks(path, own.data, split) for split, path in sources.items()}
+            for warning in data_warnings(tasks["train"], tasks.get("eval")) if "train" in tasks else ():
+                logger.warning(warning)
+            if tasks:
+                environment = Environment(own, self._chat, services, source.architecture.max_positions)
+                for split in tasks:
+                    self.sets[split].append(DataSet(name, weight, tasks[split], environment))
+        if not self.sets[splits[0]]:
+            raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
+        self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
 
-    def prompts(self, tasks: Iterable[Task]) -> Iterator[Prompt]:
+    def demand(self, sequences: int) -> Demand:
+        return Demand(sequences, self._longest, next(iter(self.sets.values()))[0].environment.max_length)
+
+    def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
+        environment = data_set.environment
         for task in tasks:
-            tokens = self._chat.prompt(task)
-            if len(tokens) <= self._prompt_limit:
-                yield Prompt(task, tokens)
+            tokens = self._chat.prompt(task, environment.tools.schemas)
+            if len(tokens) <= environment.prompt_limit:
+                yield Prompt(data_set, task, tokens)
                 continue
-            by_config = self._prompt_limit == self._config.data.max_prompt_tokens
-            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({self._prompt_limit})"
+            by_config = environment.prompt_limit == self._config.data.max_prompt_tokens
+            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({environment.prompt_limit})"
             problem = f"{task.origin} has a prompt of {len(tokens)} tokens, over {limit}"
             if self._config.data.overlong_prompts == "error":
                 raise UserError(f"{problem}. Raise the limit, or set data.overlong_prompts=skip.")
@@ -76,46 +92,41 @@ class Collector:
                 self._skipped = True
 
     async def collect(
-        self, engine: Engine, prompts: Sequence[Prompt], sampling: Sampling, seed: Sequence[int]
+        self, engine: Engine, prompts: Sequence[Prompt], sampling: Sampling, seed: Sequence[int], first: int = 0
     ) -> list[Group]:
-        """All ranks call this together, and all get every group."""
+        """All ranks call this together, and all get every group. They are numbered from `first`."""
         tp = engine.placement.tp
         own = range(world.rank() // tp, len(prompts), world.size() // tp) if engine.placement.leads else range(0)
         with world.sharing_errors():
-            runs = (self._group(engine, slot, prompts[i], sampling, [*seed, i]) for slot, i in enumerate(own))
+            runs = (self._group(engine, slot, prompts[i], sampling, [*seed, first + i]) for slot, i in enumerate(own))
             finished = dict(zip(own, await asyncio.gather(*runs), strict=True))
         everyones = dict(itertools.chain.from_iterable(part.items() for part in world.gather(finished)))
-        return [Group(f"{index}: {prompt.task.origin}", everyones[index]) for index, prompt in enumerate(prompts)]
+        return [
+            Group(f"{first + index}: {prompt.task.origin}", everyones[index], prompt.data_set.name)
+            for index, prompt in enumerate(prompts)
+        ]
 
     async def _group(
         self, engine: Engine, slot: int, prompt: Prompt, sampling: Sampling, seed: Sequence[int]
     ) -> list[Trajectory]:
-        rollout = self._config.rollout
-        request = functools.partial(
-            Request,
-            prompt.tokens,
-            min(rollout.max_new_tokens, self.max_length - len(prompt.tokens)),
-            sampling.temperature,
-            sampling.top_p,
-            sampling.top_k,
-            () if rollout.ignore_eos else self._chat.stop_tokens,
-        )
-        episodes = [
-            Episode(prompt.task, request(own), self._chat, functools.partial(engine.generate, group=slot))
-            for own in np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
-        ]
-        trajectories = await asyncio.gather(*map(self._play, episodes))
-        await self._rewards.score(prompt.task, trajectories)
-        return trajectories
+        stop_tokens = () if self._config.rollout.ignore_eos else self._chat.stop_tokens
 
-    async def _play(self, episode: Episode) -> Trajectory:
-        place = f"On {episode.task.origin}, the environment `{self._config.env.name}`"
-        try:
-            await self._environment(episode)
-        except (UserError, RunError):
-            raise
-        except Exception as error:
-            raise UserError(f"{place} failed with {plugins.describe(error)}.") from None
-        if episode._trajectory is None:
-            raise UserError(f"{place} never called `await episode.generate()`.")
-        return episode._trajectory
+        async def sample(own_seed: int, tokens: list[int], most: int, turn: int) -> Generation:
+            settings = (sampling.temperature, sampling.top_p, sampling.top_k)
+            return await engine.generate(Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32)), slot)
+
+        seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
+        samplers = [functools.partial(sample, own_seed) for own_seed in seeds]
+        return await prompt.data_set.environment.play(prompt.task, prompt.tokens, samplers)
+
+    def _check(self, data_set: DataSet) -> int:
+        """Returns the tokens of the longest prompt that the engine is likely to get."""
+        tasks, environment = data_set.tasks, data_set.environment
+        for task in tasks[:CHECKED_ROWS]:
+            environment.rewards.check(task)
+        prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(CHECKED_ROWS))))
+        longest = max((len(prompt.tokens) for prompt in prompts), default=environment.prompt_limit)
+        if next(self.prompts(data_set, tasks), None) is None:
+            raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
+        # A later turn's prompt is the whole context so far, which the engine should find in its prefix cache.
+        return min(environment.prompt_limit, environment.context_limit(longest)) if environment.has_turns else longest

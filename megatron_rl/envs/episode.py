@@ -1,38 +1,158 @@
-"""One attempt at a task, as an environment sees it."""
+"""One attempt at a task, as an environment sees it. Its public names are documented in docs/environments.md."""
 
-from collections.abc import Awaitable, Callable
+from __future__ import annotations
 
-import numpy as np
+import copy
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
-from megatron_rl.envs.chat import Chat
-from megatron_rl.records import Task, Trajectory
-from megatron_rl.rollout.protocol import Generation, Request
-from model_bridges.errors import UserError
+from megatron_rl import clock
+from megatron_rl.envs.scores import is_finite_number
+
+if TYPE_CHECKING:  # A reward's process imports this package, and should not wait for transformers.
+    from megatron_rl.envs.environment import Environment
+    from megatron_rl.records import Message, Task
+    from megatron_rl.rollout.protocol import Generation
+
+type Sample = Callable[[list[int], int, int], Awaitable[Generation]]
+"""A prompt, the most tokens to add, and the turn's number -> the reply."""
+
+
+class LimitReached(BaseException):
+    """The episode has no turns or no tokens left. It ends, as truncated, unless the environment catches this.
+
+    As with a cancellation, `except Exception` lets it pass, so that a loop that retries cannot spin on it.
+    """
+
+
+@dataclass
+class Turn:
+    """A reply, and what the model was given between the one before and this."""
+
+    starts_context: bool
+    given: list[int]
+    generation: Generation
+    conversation: list[Message]
+    reward: float = 0.0
+    tool_failures: list[bool] = field(default_factory=list)
 
 
 class Episode:
-    def __init__(
-        self, task: Task, request: Request, chat: Chat, sample: Callable[[Request], Awaitable[Generation]]
-    ) -> None:
+    def __init__(self, task: Task, prompt: list[int], environment: Environment, sample: Sample) -> None:
         self.task = task
-        self._request, self._chat, self._sample = request, chat, sample
-        self._trajectory: Trajectory | None = None
+        self._environment, self._sample = environment, sample
+        self._turns: list[Turn] = []
+        self._cut_short = self._sampling = False
+        self._messages, self._first_prompt = list(task.messages), prompt
+        # The current context as tokens, how many messages they cover, and how long they may grow.
+        self._tokens: list[int] = []
+        self._covered = self._limit = 0
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the current context's conversation."""
+        return copy.deepcopy(self._messages)
+
+    @property
+    def turns_left(self) -> int:
+        return self._environment.config.max_turns - len(self._turns)
 
     async def generate(self) -> str:
-        """Sample the model's reply, and return its text."""
-        if self._trajectory is not None:
-            raise UserError("An episode has one turn, and generate() was called twice.")
-        prompt, generation = self._request.prompt, await self._sample(self._request)
-        self._trajectory = Trajectory(
-            token_ids=np.concatenate([np.array(prompt, dtype=np.int32), generation.token_ids]),
-            loss_mask=np.arange(len(prompt) + len(generation.token_ids)) >= len(prompt),
-            logprobs=np.pad(generation.logprobs, (len(prompt), 0)),
-            truncated=generation.truncated,
-            prompt=self.task.prompt,
-            response=self._chat.text(generation.token_ids.tolist()),
-        )
-        return self._trajectory.response
+        """Sample the model's next reply, and return its text."""
+        self._require_idle()
+        if self._tokens and self._covered == len(self._messages):
+            raise ValueError("the model has just replied; call observe(), call_tools() or restart() before generate()")
+        if not self.turns_left:
+            raise self._cut("env.max_turns")
+        given, limit = self._new_tokens()
+        room = limit - len(self._tokens) - len(given)
+        if room < 1:
+            raise self._cut("rollout.max_new_tokens")
+        self._sampling = True
+        try:
+            with clock.paused():
+                most = min(room, self._environment.config.max_turn_tokens or room)
+                generation = await self._sample(self._tokens + given, most, len(self._turns))
+        finally:
+            self._sampling = False
+        sampled = generation.token_ids.tolist()
+        text = self._environment.chat.text(sampled)
+        self._messages.append({"role": "assistant", "content": text})
+        self._turns.append(Turn(not self._tokens, given, generation, list(self._messages)))
+        self._tokens, self._covered, self._limit = self._tokens + given + sampled, len(self._messages), limit
+        return text
 
+    def observe(self, text: str, role: Literal["user", "tool"] = "user") -> None:
+        """Add a message for the model to read. It carries no loss."""
+        self._require_idle()
+        if not isinstance(text, str) or role not in ("user", "tool"):
+            raise TypeError(
+                f"observe() takes text and the role `user` or `tool`, and got {text!r:.60} and {role!r:.20}"
+            )
+        self._messages.append({"role": role, "content": text})
 
-async def single_turn(episode: Episode) -> None:
-    await episode.generate()
+    async def call_tools(self) -> list[str]:
+        """Run the calls in the last reply and observe their results, which this returns. Without calls it is empty."""
+        turn = self._last_turn("call_tools")
+        if turn.tool_failures:
+            raise ValueError("call_tools() has already run the calls of this reply")
+        reply = turn.conversation[-1]["content"]
+        if turn.generation.truncated or "<tool_call>" not in reply:
+            return []
+        results = await self._environment.tools.run(reply, self.task)
+        turn.tool_failures = [result.failed for result in results]
+        for result in results:
+            self.observe(result.text, "tool")
+        return [result.text for result in results]
+
+    def restart(self, messages: Sequence[Message]) -> None:
+        """Replace the conversation. If the new one only adds to the old, the context goes on as one sequence."""
+        self._require_idle()
+        if not (
+            isinstance(messages, list | tuple)
+            and all(isinstance(m, dict) and isinstance(m.get("role"), str) and "content" in m for m in messages)
+            and messages
+            and messages[-1]["role"] != "assistant"
+        ):
+            raise TypeError(
+                "restart() takes a list of messages with `role` and `content` that does not end in the assistant's, "
+                f"and got {messages!r:.80}"
+            )
+        messages = copy.deepcopy(list(messages))
+        if messages[: self._covered] != self._messages[: self._covered]:
+            self._tokens, self._covered = [], 0
+        self._messages = messages
+
+    def add_reward(self, value: float) -> None:
+        """Reward the last reply."""
+        if not is_finite_number(value):
+            raise TypeError(f"add_reward() takes a finite number, and got {value!r:.60}")
+        self._last_turn("add_reward").reward += float(value)
+
+    def _new_tokens(self) -> tuple[list[int], int]:
+        """What the model has yet to read, and the length that this context may reach."""
+        environment = self._environment
+        if self._tokens:
+            return environment.chat.bridge(self._tokens[-1], self._messages[self._covered :]), self._limit
+        if self._messages == self.task.messages:
+            prompt = self._first_prompt
+        else:
+            prompt = environment.chat.context(self._messages, environment.tools.schemas)
+        if len(prompt) > environment.prompt_limit:
+            raise self._cut("data.max_prompt_tokens")
+        return prompt, environment.context_limit(len(prompt))
+
+    def _last_turn(self, caller: str) -> Turn:
+        self._require_idle()
+        if not self._turns:
+            raise ValueError(f"{caller}() needs a reply; call `await episode.generate()` first")
+        return self._turns[-1]
+
+    def _require_idle(self) -> None:
+        if self._sampling:
+            raise ValueError("generate() is still running; await it before the episode's next call")
+
+    def _cut(self, key: str) -> LimitReached:
+        self._cut_short = True
+        return LimitReached(key)

@@ -8,7 +8,8 @@ from megatron_rl.records import Task, Trajectory
 
 
 class Convention:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], services: dict[str, Any]) -> None:
+        self._services = services
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._names = [p.name for p in named]
@@ -36,11 +37,15 @@ class Convention:
         columns |= {key.lower(): value for key, value in columns.items() if key.lower() in self._names} | columns
         answer = {} if task.answer is None else {"answer": task.answer}
         if self.is_trl:
-            return _trl_arguments(task, answer | columns, trajectories)
+            return _trl_arguments(task, answer | columns, trajectories) | self._services
         columns.pop("answer", None)
-        values = columns | answer | {"prompt": task.prompt}
+        values = columns | answer | {"prompt": task.prompt, **self._services}
+        conversations = [trajectory.conversation for trajectory in trajectories]
         if self.scores_group:
+            values |= {"conversations": conversations} if "conversations" in self._names else {}
             return values | {"responses": responses}
+        if "conversation" in self._names:
+            values["conversation"] = conversations[0] if conversations else []
         if "solution_str" in self._names:
             return values | _verl_arguments(task) | {"solution_str": "".join(responses)}
         return values | {"response": "".join(responses)}

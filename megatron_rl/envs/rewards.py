@@ -2,25 +2,29 @@
 
 import asyncio
 import inspect
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from megatron_rl import plugins
-from megatron_rl.config import RewardConfig
+from megatron_rl.config import RewardConfig, SandboxConfig
 from megatron_rl.envs.builtin_rewards import BUILTINS
+from megatron_rl.envs.code import code_reward, read_cases
 from megatron_rl.envs.reward_arguments import Convention
+from megatron_rl.envs.scores import read_score
+from megatron_rl.envs.services import Services
 from megatron_rl.envs.worker import CallFailed, Worker
 from megatron_rl.records import Task, Trajectory
-from model_bridges.errors import UserError
+from model_bridges.errors import RunError, UserError
 
 
 class Rewards:
-    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+    def __init__(self, configs: Sequence[RewardConfig], services: Services | None = None) -> None:
         self._rewards: dict[str, _Reward] = {}
         for position, config in enumerate(configs, 1):
             name = config.name.rpartition(":")[2]
-            self._rewards[f"{name}_{position}" if name in self._rewards else name] = _Reward(config)
+            self._rewards[f"{name}_{position}" if name in self._rewards else name] = _Reward(
+                config, services or Services(SandboxConfig())
+            )
 
     def check(self, task: Task) -> None:
         """Refuse a task that lacks something that a reward needs."""
@@ -28,10 +32,9 @@ class Rewards:
             reward.check(task)
 
     async def score(self, task: Task, trajectories: list[Trajectory]) -> None:
-        """Set each trajectory's `reward` and `reward_parts` from its `response`."""
+        """Add to each trajectory's `reward` and `reward_parts`, which hold what the environment gave."""
         results = await asyncio.gather(*(reward.score(task, trajectories) for reward in self._rewards.values()))
         for trajectory, *scores in zip(trajectories, *results, strict=True):
-            trajectory.reward, trajectory.reward_parts = 0.0, {}
             for (name, reward), parts in zip(self._rewards.items(), scores, strict=True):
                 trajectory.reward += reward.config.weight * parts.get("score", 0.0)
                 for key, value in parts.items():
@@ -40,14 +43,13 @@ class Rewards:
 
 
 class _Reward:
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, services: Services) -> None:
         self.config = config
-        function = plugins.resolve(config.name, "reward", BUILTINS)
+        function = plugins.resolve(config.name, "reward", BUILTINS | {"code": code_reward})
         if inspect.isclass(function) or inspect.isbuiltin(function):
             raise UserError(f"The reward `{config.name}` is not a Python function. Name a function or an instance.")
-        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        self._call = function if is_async else Worker(config.name)
-        self._convention = Convention(function)
+        self._call = function if plugins.is_async(function) else Worker(config.name)
+        self._convention = Convention(function, services.wanted_by(function, f"The reward `{config.name}`"))
 
     def check(self, task: Task) -> None:
         if missing := self._convention.missing(task):
@@ -59,6 +61,11 @@ class _Reward:
             raise UserError(
                 f"The reward `{self.config.name}` needs `{missing[0]}`, which {task.origin} lacks. {remedy}"
             )
+        if self._call is code_reward:
+            try:
+                read_cases(task.answer or "")
+            except ValueError as error:
+                raise self._error(task, f"cannot read the tests: {error}") from None
 
     async def score(self, task: Task, trajectories: list[Trajectory]) -> list[dict[str, float]]:
         """For each trajectory, `score` and any further numbers; nothing where the reward does not apply."""
@@ -76,6 +83,8 @@ class _Reward:
     async def _run(self, task: Task, arguments: dict[str, Any]) -> Any:
         try:
             return await self._call(**arguments)
+        except RunError:
+            raise
         except (Exception, SystemExit) as error:
             cause = error if isinstance(error, CallFailed) else plugins.describe(error)
             raise self._error(task, f"failed with {cause}. Mend it so that it scores every response.") from None
@@ -83,9 +92,7 @@ class _Reward:
     def _parts(self, task: Task, value: Any) -> dict[str, float]:
         if value is None and self._convention.is_trl:
             return {}
-        items = value.items() if isinstance(value, Mapping) else [("score", value)]
-        parts = {str(key): float(item) for key, item in items if _is_finite_number(item)}
-        if "score" not in parts:
+        if "score" not in (parts := read_score(value)):
             raise self._error(
                 task, f"returned {value!r:.80}. It must be a finite number, or a dict with one in `score`."
             )
@@ -93,10 +100,3 @@ class _Reward:
 
     def _error(self, task: Task, problem: str) -> UserError:
         return UserError(f"On {task.origin}, the reward `{self.config.name}` {problem}")
-
-
-def _is_finite_number(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return False

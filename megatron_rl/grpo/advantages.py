@@ -1,12 +1,13 @@
 """Groups of rewards -> samples with advantages."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.config import AlgorithmConfig
-from megatron_rl.records import Group, Sample
+from megatron_rl.records import Attempt, Group, Sample
 
 
 def with_advantages(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int) -> list[Sample]:
@@ -20,10 +21,26 @@ def with_advantages(groups: Sequence[Group], config: AlgorithmConfig, max_new_to
 
 
 def advantages(group: Group, config: AlgorithmConfig, max_new_tokens: int) -> NDArray[np.float64]:
-    rewards = np.array([trajectory.reward for trajectory in group.trajectories], dtype=np.float64)
+    """One for each of the group's trajectories."""
+    returns = [_returns(attempt, config, max_new_tokens) for attempt in group.attempts]
+    if config.step_advantage == "broadcast":
+        return _compare(np.array([own[0] for own in returns]), config).repeat([len(own) for own in returns])
+    steps, values = np.concatenate([np.arange(len(own)) for own in returns]), np.concatenate(returns)
+    for step in range(steps.max() + 1):
+        values[steps == step] = _compare(values[steps == step], config)
+    return values
+
+
+def _returns(attempt: Attempt, config: AlgorithmConfig, max_new_tokens: int) -> list[float]:
+    """The discounted reward from each step on. The penalty for the longest response comes at the end."""
+    rewards = [float(step.reward) for step in attempt.steps]
     if buffer := config.overlong_buffer:
-        lengths = np.array([trajectory.sampled_tokens for trajectory in group.trajectories])
-        rewards += np.minimum(0, -config.overlong_factor * (lengths - (max_new_tokens - buffer)) / buffer)
+        length = max(step.sampled_tokens + step.observed_tokens for step in attempt.steps)
+        rewards[-1] += min(0, -config.overlong_factor * (length - (max_new_tokens - buffer)) / buffer)
+    return list(itertools.accumulate(reversed(rewards), lambda later, own: own + config.discount * later))[::-1]
+
+
+def _compare(rewards: NDArray[np.float64], config: AlgorithmConfig) -> NDArray[np.float64]:
     if (rewards == rewards[0]).all():
         # Exactly zero: the mean of equal numbers can be off by a rounding error, which the division would magnify.
         return np.zeros_like(rewards)

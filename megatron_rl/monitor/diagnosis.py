@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from megatron_rl.records import Group, Trajectory
+    from megatron_rl.records import Attempt, Group
 
 _NO_ADVANTAGE = {
     "alone": "Most hold one response, which has none to be compared with. Raise rollout.group_size.",
@@ -31,8 +31,15 @@ def diagnose(metrics: Mapping[str, float | None], groups: Sequence[Group]) -> di
             f"{truncated:.0%} of the responses were truncated: they reached the length limit, probably before their "
             "answer. Raise rollout.max_new_tokens, or shorten them with data.enable_thinking=false."
         )
+        if "turns_mean" in metrics:
+            problems["truncated"] += " An episode is also truncated by env.max_turns and env.max_seconds."
+    if (errors := metrics.get("tool_error_frac") or 0) > 0.5:
+        problems["tool_errors"] = (
+            f"{errors:.0%} of the tool calls were malformed, failed or ran out of time. Read their results in "
+            "rollouts/: the tool may be broken, or the model may need `sft` on examples of calls."
+        )
     if (flat := metrics.get("zero_advantage_frac") or 0) > 0.5:
-        causes = [_cause(g.trajectories) for g in groups if len({t.reward for t in g.trajectories}) == 1]
+        causes = [_cause(g.attempts) for g in groups if len({attempt.reward for attempt in g.attempts}) == 1]
         cause = max(causes, key=causes.count, default="unknown")
         problems[f"no_advantage_{cause}"] = (
             f"{flat:.0%} of the groups have no advantage: their responses got the same reward, so they teach nothing. "
@@ -41,10 +48,7 @@ def diagnose(metrics: Mapping[str, float | None], groups: Sequence[Group]) -> di
     return problems
 
 
-def _cause(trajectories: list[Trajectory]) -> str:
-    if len(trajectories) == 1:
+def _cause(attempts: list[Attempt]) -> str:
+    if len(attempts) == 1:
         return "alone"
-    # A reward for correctness says more than the sum, in which a wrong answer earns something for its format.
-    first = trajectories[0]
-    score = next((first.reward_parts[k] for k in ("acc", "math", "exact") if k in first.reward_parts), first.reward)
-    return "right" if score > 0.5 else "wrong"
+    return "right" if attempts[0].outcome > 0.5 else "wrong"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 class MetricsFile:
     def __init__(self, path: Path, first_step: int) -> None:
-        self._path = path
+        self._path, self._next_step = path, first_step
         self._drop_from(first_step)
 
     def append(self, step: int, metrics: Mapping[str, float | None]) -> None:

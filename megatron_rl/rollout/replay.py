@@ -23,6 +23,8 @@ class Line(BaseModel):
     truncated: bool = False
     prompt: str = ""
     response: str = ""
+    episode_step: NonNegativeInt = 0
+    observed_tokens: NonNegativeInt = 0
 
 
 class Replay:
@@ -33,6 +35,11 @@ class Replay:
         for origin, line in _lines(path):
             name = str(line.group)
             group = steps.setdefault(line.step, {}).setdefault(name, Group(name, []))
+            if line.episode_step not in (0, *(last.episode_step + 1 for last in group.trajectories[-1:])):
+                raise UserError(
+                    f"{origin} has episode_step {line.episode_step}, but its group's line before it does not have "
+                    f"{line.episode_step - 1}. Write an episode's lines in order, from 0."
+                )
             group.trajectories.append(_trajectory(origin, line, vocab))
             if None in steps and len(steps) > 1:
                 raise UserError(f"{origin}: some lines have a `step` and some have none. Give it to all or to none.")
@@ -66,7 +73,11 @@ def write_rollouts(path: Path, step: int, groups: Sequence[Group]) -> None:
                     "loss_mask": trajectory.loss_mask.astype(int).tolist(),
                     "logprobs": None if logprobs is None else logprobs.astype(float).round(6).tolist(),
                 }
-                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+                if trajectory.episode_step or trajectory.turns > 1:
+                    line |= {
+                        key: getattr(trajectory, key) for key in ("episode_step", "observed_tokens", "conversation")
+                    }
+                file.write(json.dumps(line, ensure_ascii=False, default=str) + "\n")
     path.with_suffix(".partial").replace(path)
 
 
@@ -97,4 +108,5 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         if not np.isfinite(logprobs).all():
             raise UserError(f"{origin}: `logprobs` needs a finite number wherever loss_mask is 1.")
     ids = np.array(line.token_ids, dtype=np.int32)
-    return Trajectory(ids, mask, logprobs, line.reward, {}, line.truncated, line.prompt, line.response)
+    kept = line.model_dump(include={"reward", "truncated", "prompt", "response", "episode_step", "observed_tokens"})
+    return Trajectory(ids, mask, logprobs, **kept)

@@ -1,0 +1,87 @@
+"""Conversations as sequences with a loss on the replies, laid out as an episode with those replies would be."""
+
+import bisect
+import itertools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from megatron_rl.config import Config
+from megatron_rl.data.conversations import Conversation, read_sft_row
+from megatron_rl.data.rows import RowError
+from megatron_rl.data.sources import Split, open_source
+from megatron_rl.envs.chat import Chat, Schemas
+from megatron_rl.envs.tools import Tool, load_tools
+from megatron_rl.records import Task, Trajectory
+from model_bridges import world
+from model_bridges.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Demonstrations:
+    """Rows are tokenised when they are asked for. Making this checks a share of them; `agree` comes next."""
+
+    def __init__(self, config: Config, split: Split, chat: Chat, max_positions: int) -> None:
+        self._config, self._chat = config, chat
+        self._tools = [tool.schema for tool in load_tools(config.env).values()]
+        self._interpreter = Tool("code_interpreter").schema
+        chat.check_tools(self._tools)
+        self._max_tokens, self.source = min(config.sft.max_tokens, max_positions), getattr(config.data, split)
+        self._tables = open_source(self.source, split, config.data.prompt_key)
+        self._starts = [0, *itertools.accumulate(map(len, self._tables))]
+        self._rows: Sequence[int] = range(self._starts[-1])
+        if not self._rows:
+            raise UserError(f"data.{split}: {self.source} has no rows.")
+        self._overlong = self._scan(self._rows[world.rank() :: world.size()])
+
+    def agree(self) -> None:
+        """All ranks call this together, as each has checked only its share of the rows."""
+        overlong = {row: problem for part in world.gather(self._overlong) for row, problem in part.items()}
+        if len(overlong) == len(self._rows):
+            raise UserError(f"Every conversation in {self.source} is over sft.max_tokens. Raise it.")
+        if overlong:
+            logger.warning("%s. It is one of %d rows that are skipped.", overlong[min(overlong)], len(overlong))
+            self._rows = [row for row in self._rows if row not in overlong]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[str, Trajectory]:
+        return self._read(self._rows[index])
+
+    def _scan(self, rows: Sequence[int]) -> dict[int, str]:
+        overlong = {}
+        for row in rows:
+            origin, trajectory = self._read(row)
+            if (length := len(trajectory.token_ids)) > self._max_tokens:
+                limit = "sft.max_tokens" if self._max_tokens == self._config.sft.max_tokens else "the model's context"
+                overlong[row] = f"{origin} has {length} tokens, over {limit} ({self._max_tokens})"
+                if self._config.data.overlong_prompts == "error":
+                    raise UserError(f"{overlong[row]}. Raise the limit, or set data.overlong_prompts=skip.")
+        return overlong
+
+    def _read(self, row: int) -> tuple[str, Trajectory]:
+        part = bisect.bisect(self._starts, row) - 1
+        table, index = self._tables[part], row - self._starts[part]
+        try:
+            conversation = read_sft_row(table.row(index), self._config.data)
+        except RowError as error:
+            raise UserError(f"{table.origin(index)} {error}") from None
+        tools = conversation.tools or self._tools or [self._interpreter] * conversation.from_retool
+        return table.origin(index), tokenise(self._chat, conversation, tools, table.origin(index))
+
+
+def tokenise(chat: Chat, conversation: Conversation, tools: Schemas, origin: str) -> Trajectory:
+    messages, runs, covered = conversation.messages, list[list[int]](), 0
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            if runs:
+                runs.append(chat.bridge(runs[-1][-1], messages[covered:index]))
+            else:
+                runs.append(chat.prompt(Task(origin, messages[:index]), tools))
+            runs.append(chat.reply(messages[: index + 1], tools, origin))
+            covered = index + 1
+    mask = (np.arange(len(runs)) % 2 == 1).repeat([len(run) for run in runs])
+    return Trajectory(np.fromiter(itertools.chain.from_iterable(runs), np.int32), mask)

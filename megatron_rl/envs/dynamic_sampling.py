@@ -1,0 +1,54 @@
+"""DAPO's dynamic sampling: a step trains on groups whose outcomes differ, and samples until it has enough."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from megatron_rl.config import Config
+from megatron_rl.monitor.summary import describe_rewards
+from megatron_rl.records import Group
+
+logger = logging.getLogger(__name__)
+
+
+class DynamicSampling:
+    """Every rank has the same groups, and so takes the same decisions."""
+
+    def __init__(self, config: Config) -> None:
+        self._wanted, self._rounds = config.rollout.prompts_per_step, config.algorithm.max_sampling_rounds
+        self._max_staleness, self._warned = config.rollout.max_staleness, False
+        self._surplus: list[tuple[int, Group]] = []
+        """With the step that sampled each, oldest first. A resumed run starts without any."""
+
+    async def collect(
+        self, step: int, sample: Callable[[int, int], Awaitable[list[Group]]]
+    ) -> tuple[list[Group], dict[str, float]]:
+        """`sample(count, first)` gives groups for the next prompts, numbered from `first`."""
+        kept = [(born, group) for born, group in self._surplus if step - born <= self._max_staleness]
+        carried, sampled = len(kept), list[Group]()
+        for _ in range(self._rounds):
+            if (missing := self._wanted - len(kept)) <= 0:
+                break
+            # A round lasts as long as its longest episode, so ask for more than this step's yield so far suggests.
+            share = (len(kept) - carried) / len(sampled) if sampled else 0
+            count = min(self._wanted, math.ceil(1.5 * missing / share)) if share else self._wanted
+            sampled += (groups := await sample(count, len(sampled)))
+            kept += [(step, group) for group in groups if len({attempt.outcome for attempt in group.attempts}) > 1]
+        used, self._surplus = kept[: self._wanted], kept[self._wanted :]
+        if len(used) < self._wanted and not self._warned:
+            self._warned = True
+            logger.warning(
+                "At step %d, only %d of %d sampled groups had unequal outcomes, so the step is smaller than "
+                "rollout.prompts_per_step; see groups_kept in metrics.jsonl. The tasks are too hard or too easy. "
+                "Change them, or raise rollout.group_size or algorithm.max_sampling_rounds.",
+                *(step, len(kept) - carried, len(sampled)),
+            )
+        groups = [g if born == step else replace(g, name=f"{g.name} (from step {born})") for born, g in used]
+        metrics: dict[str, float] = {
+            "groups_sampled": len(sampled),
+            "groups_kept": len(used),
+            "staleness_max": max((step - born for born, _ in used), default=0),
+        }
+        # The kept groups' mean reward stays in the middle however much the model learns, so all groups' is reported.
+        return groups or sampled[-self._wanted :], metrics | describe_rewards(sampled or groups)

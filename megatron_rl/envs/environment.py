@@ -1,0 +1,111 @@
+"""An environment's function with its tools and rewards: it plays a group of episodes and checks what they give."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from megatron_rl import clock, plugins
+from megatron_rl.config import Config
+from megatron_rl.envs.chat import Chat
+from megatron_rl.envs.code import code_agent
+from megatron_rl.envs.episode import Episode, LimitReached, Sample
+from megatron_rl.envs.rewards import Rewards
+from megatron_rl.envs.scores import read_score
+from megatron_rl.envs.sequences import to_trajectories
+from megatron_rl.envs.services import Services
+from megatron_rl.envs.tools import Toolbox
+from megatron_rl.records import Task, Trajectory
+from model_bridges.errors import RunError, UserError
+
+logger = logging.getLogger(__name__)
+
+
+async def single_turn(episode: Episode) -> None:
+    await episode.generate()
+
+
+async def tool_use(episode: Episode) -> None:
+    await episode.generate()
+    while await episode.call_tools():
+        await episode.generate()
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {"single_turn": single_turn, "tool_use": tool_use, "code_agent": code_agent}
+
+
+class Environment:
+    def __init__(self, config: Config, chat: Chat, services: Services, max_positions: int) -> None:
+        self.config, self.chat, self._services = config.env, chat, services
+        self._function = plugins.resolve(config.env.name, "environment", BUILTINS)
+        self._title = f"the environment `{config.env.name}`"
+        self._check_function(config)
+        self._arguments = config.env.options | services.wanted_by(self._function, self._title)
+        try:
+            inspect.signature(self._function).bind(None, **self._arguments)
+        except TypeError as error:
+            raise UserError(
+                f"env.options does not fit {self._title}, called as f(episode, **options): {error}."
+            ) from None
+        self.tools, self.rewards = Toolbox(config.env, services), Rewards(config.rewards, services)
+        chat.check_tools(self.tools.schemas)
+        self.has_turns = self._function is not single_turn
+        self._each_turn = config.algorithm.step_advantage == "per_step"
+        self._max_new_tokens, self._timed_out = config.rollout.max_new_tokens, False
+        self.max_length = min(max_positions, config.data.max_prompt_tokens + self._max_new_tokens)
+        self.prompt_limit = min(config.data.max_prompt_tokens, self.max_length - 1)
+
+    def context_limit(self, prompt_tokens: int) -> int:
+        return min(prompt_tokens + self._max_new_tokens, self.max_length)
+
+    async def play(self, task: Task, prompt: list[int], samplers: Sequence[Sample]) -> list[Trajectory]:
+        """An episode for each sampler, all at once. The rewards judge each one's last reply."""
+        episodes = await asyncio.gather(*(self._play(Episode(task, prompt, self, sample)) for sample in samplers))
+        await self.rewards.score(task, [steps[-1] for steps in episodes])
+        self._services.raise_outage()
+        return [step for steps in episodes for step in steps]
+
+    async def _play(self, episode: Episode) -> list[Trajectory]:
+        place, value, limit_key = f"On {episode.task.origin}, {self._title}", None, None
+        try:
+            async with clock.limit(self.config.max_seconds) as limit:
+                value = await self._function(episode, **self._arguments)
+        except LimitReached as error:
+            limit_key = str(error)
+        except (UserError, RunError):
+            raise
+        except (Exception, SystemExit) as error:
+            self._services.raise_outage()
+            raise UserError(f"{place} failed with {plugins.describe(error)}.") from None
+        if limit.expired:
+            limit_key = "env.max_seconds"
+            if not self._timed_out:
+                self._timed_out = True
+                logger.warning("%s ran past env.max_seconds. Such episodes end there, as truncated.", place)
+        if not episode._turns:
+            if limit_key:
+                raise UserError(f"{place} reached {limit_key} before the model's first reply. Raise it.")
+            raise UserError(f"{place} never called `await episode.generate()`.")
+        parts = {} if value is None else read_score(value)
+        if value is not None and "score" not in parts:
+            raise UserError(
+                f"{place} returned {value!r:.80}. "
+                "It must return nothing, a finite number, or a dict with one in `score`."
+            )
+        steps = to_trajectories(episode._turns, episode.task.prompt, self._each_turn)
+        steps[-1].reward += parts.pop("score", 0.0)
+        if self.config.name not in BUILTINS:
+            steps[-1].reward_parts = {"env": sum(step.reward for step in steps)} | parts
+        steps[-1].truncated |= episode._cut_short or limit.expired
+        return steps
+
+    def _check_function(self, config: Config) -> None:
+        if not plugins.is_async(self._function):
+            raise UserError(f"The environment `{config.env.name}` must be `async def name(episode)`.")
+        if config.env.name in BUILTINS and not config.rewards:
+            raise UserError(f"`rewards` is empty, and {self._title} gives none of its own. Name a reward.")
+        if config.env.tools and self._function in (single_turn, code_agent):
+            raise UserError(f"env.tools is set, but {self._title} calls no tools. Set env.name=tool_use.")
+        if self._function is code_agent and all(reward.name != "code" for reward in config.rewards):
+            raise UserError("The environment `code_agent` is scored by the reward `code`. Set rewards=[code].")

@@ -1,0 +1,171 @@
+"""Typed Python functions as tools: their schemas, and running the calls in a reply."""
+
+import ast
+import asyncio
+import contextlib
+import inspect
+import json
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+from transformers.utils.chat_template_utils import parse_google_format_docstring
+
+from megatron_rl import clock, plugins
+from megatron_rl.config import EnvConfig
+from megatron_rl.envs.calls import Call, parse_calls
+from megatron_rl.envs.code import code_interpreter, shorten
+from megatron_rl.envs.services import Services
+from model_bridges.errors import RunError, UserError
+
+HIDDEN = ("sandbox", "task")
+"""Parameters that we fill, and that the model neither sees nor may set."""
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    failed: bool = False
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    def __init__(self, spec: str) -> None:
+        self.function = plugins.resolve(spec, "tool", {"code_interpreter": code_interpreter})
+        self.name = spec.rpartition(":")[2]
+        try:
+            description, described, _ = parse_google_format_docstring(inspect.getdoc(self.function) or "")
+            self._parameters = inspect.signature(self.function).parameters
+            # Numbered, since a parameter may have a name that pydantic keeps for itself, such as `json`.
+            fields: dict[str, Any] = {
+                f"p{index}": self._field(parameter, described.get(name))
+                for index, (name, parameter) in enumerate(self._parameters.items())
+                if name not in HIDDEN
+            }
+            self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
+        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The tool `{spec}` cannot be described to the model: {str(error).splitlines()[0].partition('. ')[0]}. "
+                "Give each parameter a name and a type that JSON has, as in `def add(a: int, b: int)`."
+            ) from None
+        if not description:
+            raise UserError(f"The tool `{spec}` has no docstring. Write one: it tells the model what the tool does.")
+        parameters = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
+        self.schema = {
+            "type": "function",
+            "function": {"name": self.name, "description": description, "parameters": parameters},
+        }
+
+    def arguments(self, given: dict[str, Any], task: Any) -> dict[str, Any]:
+        """XML gives only text, so a value that does not fit as it is gets a second reading, as JSON or Python."""
+        try:
+            checked = self._model.model_validate(given)
+        except ValidationError as error:
+            wrong = {detail["loc"][0] for detail in error.errors() if detail["loc"]}
+            checked = self._model.model_validate({k: _literal(v) if k in wrong else v for k, v in given.items()})
+        names = list(self._parameters)
+        arguments = {names[int(key[1:])]: getattr(checked, key) for key in checked.model_fields_set}
+        return arguments | ({"task": task} if "task" in names else {})
+
+    def _field(self, parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
+        kind = parameter.annotation
+        if kind is parameter.empty or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"`{parameter}` has no type, or cannot be passed by name")
+        if isinstance(kind, str):
+            kind = eval(kind, getattr(inspect.unwrap(self.function), "__globals__", {}))
+        default = ... if parameter.default is parameter.empty else parameter.default
+        extra: dict[str, Any] = {"description": description} if description else {}
+        return kind, Field(default, alias=parameter.name, **extra)
+
+
+def load_tools(config: EnvConfig) -> dict[str, Tool]:
+    tools = {tool.name: tool for tool in map(Tool, config.tools)}
+    if len(tools) < len(config.tools):
+        raise UserError(f"Two of env.tools have the same name: {', '.join(config.tools)}. Rename one.")
+    return tools
+
+
+class Toolbox:
+    def __init__(self, config: EnvConfig, services: Services) -> None:
+        self._config, self._tools = config, load_tools(config)
+        self._services = {name: services.wanted_by(t.function, f"The tool `{name}`") for name, t in self._tools.items()}
+        self._warned: set[str] = set()
+        self.schemas = [tool.schema for tool in self._tools.values()]
+
+    async def run(self, reply: str, task: Any) -> list[ToolResult]:
+        """One result for each call. They run in order, as one may depend on what the last one did."""
+        calls, most = parse_calls(reply), self._config.max_calls_per_turn
+        results = [await self._run(call, task) for call in calls[:most]]
+        if len(calls) > most:
+            results.append(_error(f"only the first {most} calls of a reply are run."))
+        return [ToolResult(shorten(result.text, self._config.max_tool_chars), result.failed) for result in results]
+
+    async def _run(self, call: Call, task: Any) -> ToolResult:
+        if call.problem:
+            return _error(call.problem)
+        if (tool := self._tools.get(call.name)) is None:
+            return _error(f"there is no tool `{call.name}`. The tools are: {', '.join(self._tools) or 'none'}.")
+        try:
+            arguments = tool.arguments(call.arguments, task) | self._services[call.name]
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors())
+            return _error(f"wrong arguments for `{call.name}`. {'; '.join(problems)}.")
+        try:
+            async with clock.limit(self._config.max_tool_seconds):
+                value = await _call(tool.function, arguments)
+                if isinstance(value, str):
+                    return ToolResult(value)
+                return ToolResult(json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False))
+        except (UserError, RunError):
+            raise
+        except (Exception, SystemExit) as error:
+            if call.name not in self._warned:
+                self._warned.add(call.name)
+                cause = plugins.describe(error)
+                logger.warning(
+                    "The tool `%s` raised %s. The model is shown this error and later ones.", call.name, cause
+                )
+            return _error(f"{type(error).__name__}: {error}")
+        return _error(f"`{call.name}` gave no result within {self._config.max_tool_seconds:g} seconds.")
+
+
+def _error(problem: str) -> ToolResult:
+    return ToolResult(f"Error: {problem}", failed=True)
+
+
+async def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A plain function gets a thread of its own: in a pool, slow calls would hold up the rest and the exit."""
+    if plugins.is_async(function):
+        return await function(**arguments)
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function(**arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    value = await asyncio.wrap_future(future)
+    # A plain decorator around an async function hides that it is one.
+    return await value if inspect.isawaitable(value) else value
+
+
+def _literal(value: Any) -> Any:
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(value.strip())
+    return value

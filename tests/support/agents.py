@@ -1,0 +1,85 @@
+"""Chat models and a scripted sampler, for tests of what happens around the engine."""
+
+import asyncio
+import functools
+import json
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from megatron_rl.config import Config
+from megatron_rl.config_file import validate
+from megatron_rl.envs.chat import Chat
+from megatron_rl.envs.environment import Environment
+from megatron_rl.envs.services import Services
+from megatron_rl.records import Task
+from megatron_rl.rollout.protocol import Generation
+from support.models import shared
+
+TASK = Task("a.jsonl line 7", [{"role": "user", "content": "What is 6 * 7?"}], "42", {"level": 3})
+HERMES = (
+    "{% if tools %}<|im_start|>system\nCall these in <tool_call> tags: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_tokenizer(folder, template="hermes"):
+    """Byte-level with merges, so a text has many tokenisations. `template` may be a size of Qwen3.5, such as `4B`."""
+    text = HERMES if template == "hermes" else shared(f"qwen35/Qwen3.5-{template}/chat_template.jinja").read_text()
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    bpe.train_from_iterator([HERMES, "\n\n", "The answer is the function of the parameter."] * 3, trainer)
+    bpe.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    bpe.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|im_end|>", chat_template=text)
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": bpe.token_to_id("<|endoftext|>")}))
+    return folder
+
+
+def make_config(folder, **sections):
+    values = {"model": {"path": str(folder)}, "output_dir": "unused", "data": {"train": "unused"}}
+    return validate(Config, values | sections, (), "test")
+
+
+class Stage:
+    """An environment whose model says its lines, a character at a time, which is not how text is tokenised."""
+
+    def __init__(self, folder, thinking=None, **sections):
+        self.config = make_config(folder, data={"train": "unused", "enable_thinking": thinking}, **sections)
+        self.tokenizer, self.chat = AutoTokenizer.from_pretrained(folder), Chat(folder, self.config, 1000)
+        self.environment = Environment(self.config, self.chat, Services(self.config.sandbox), 100_000)
+        self.requests, self.replies = [], []
+
+    def play(self, *scripts, task=TASK):
+        """A script is one episode's replies."""
+        prompt = self.chat.prompt(task, self.environment.tools.schemas)
+        return asyncio.run(self.environment.play(task, prompt, [functools.partial(self._say, s) for s in scripts]))
+
+    async def _say(self, script, prompt, most, turn):
+        line = script[turn] + ("" if script[turn].endswith("<|endoftext|>") else "<|im_end|>")
+        ids = []
+        for token in self.tokenizer.encode(line):
+            whole = token in self.tokenizer.added_tokens_decoder
+            ids += (
+                [token]
+                if whole
+                else self.tokenizer.convert_tokens_to_ids([*self.tokenizer.convert_ids_to_tokens(token)])
+            )
+        self.requests.append(prompt)
+        self.replies.append(ids[:most])
+        sampled = np.array(ids[:most], np.int32)
+        return Generation(sampled, -sampled.astype(np.float32), len(ids) > most)
+
+
+def xml_call(name, **arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def json_call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
