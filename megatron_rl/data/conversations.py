@@ -10,6 +10,7 @@ from megatron_rl.data.rows import (
     Row,
     RowError,
     as_text,
+    checked_message,
     find_prompt_column,
     lookup,
     message_text,
@@ -56,8 +57,8 @@ def read_sft_row(row: Row, config: DataConfig) -> Conversation:
 def _replies(row: Row, key: str | None) -> list[Message]:
     for name in (key,) if key else REPLY_NAMES:
         value = lookup(row, name)
-        if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
-            return without_nulls(value)
+        if isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value):
+            return without_nulls([checked_message(item) for item in value])
         if text := as_text(value):
             return [{"role": "assistant", "content": text}]
     return []

@@ -77,13 +77,17 @@ def read_conversation(row: Row, column: str) -> list[Message]:
         text = value if isinstance(value, str) else as_text(value)
         value = [{"role": "user", "content": text or ""}]
     has_prompt = False
-    for message in value:
-        if not isinstance(message, dict) or message.get("role") not in _ROLES:
-            raise RowError(f"has the message {message!r:.80}. Each needs `content` and a `role`: {', '.join(_ROLES)}.")
+    for message in map(checked_message, value):
         has_prompt |= bool(message_text(message).strip()) and message["role"] == "user"
     if not has_prompt:
         raise RowError(f"has no prompt: `{column}` is missing, empty or has no user message. Mend or remove the row.")
     return value
+
+
+def checked_message(message: Any) -> Message:
+    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+        raise RowError(f"has the message {message!r:.80}. Each needs `content` and a `role`: {', '.join(_ROLES)}.")
+    return message
 
 
 def message_text(message: Message) -> str:
