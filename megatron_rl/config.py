@@ -11,6 +11,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
 
@@ -131,6 +134,19 @@ class DataConfig(Section):
     """Draw the training rows in a new order each epoch."""
     mix: dict[str, DataSetConfig] = {}
     """Several sets by name, instead of `train` and `eval`. Each may have its own environment and rewards."""
+
+    @field_validator("mix", mode="wrap")
+    @classmethod
+    def _name_the_set(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """A message names only the keys of the schema, and a set's name is not one."""
+        try:
+            return validate(value)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            if not detail["loc"] or detail["type"] == "extra_forbidden":
+                raise
+            problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            raise ValueError(f"{'.'.join(map(str, detail['loc']))}: {problem}") from None
 
 
 class SandboxConfig(Section):

@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_rl.config import Config
 from megatron_rl.data.conversations import Conversation, read_sft_row
-from megatron_rl.data.rows import RowError
+from megatron_rl.data.rows import RowError, without_nulls
 from megatron_rl.data.sources import Split, open_source
 from megatron_rl.envs.chat import Chat, Schemas
 from megatron_rl.envs.tools import Tool, load_tools
@@ -65,8 +65,10 @@ class Demonstrations:
     def _read(self, row: int) -> tuple[str, Trajectory]:
         part = bisect.bisect(self._starts, row) - 1
         table, index = self._tables[part], row - self._starts[part]
+        # In JSON a null is meant, as a tool call's argument for one. In Arrow it stands for a key of another row.
+        values = table.row(index) if table.arrow is None else without_nulls(table.row(index))
         try:
-            conversation = read_sft_row(table.row(index), self._config.data)
+            conversation = read_sft_row(values, self._config.data)
         except RowError as error:
             raise UserError(f"{table.origin(index)} {error}") from None
         tools = conversation.tools or self._tools or [self._interpreter] * conversation.from_retool

@@ -82,7 +82,8 @@ def test_gigabytes_of_output_are_cut_off(kind, stream):
 
 
 @needs_bubblewrap
-def test_forks_are_limited_and_none_outlives_the_program():
+@pytest.mark.parametrize(("ending", "status"), [("", "ok"), ("time.sleep(15)", "timeout")])
+def test_forks_are_limited_and_none_outlives_the_program(ending, status):
     name = uuid.uuid4().hex[:12]
     code = f"""
 import ctypes, os, time
@@ -94,8 +95,9 @@ for count in range(40):
     except BlockingIOError:
         break
 print(count)
+{ending}
 """
-    assert run(code, max_processes=5) == Result("ok", "4\n", "")
+    assert run(code, max_processes=5, seconds=2) == Result(status, "4\n", "")
     assert subprocess.run(["grep", "-qs", name, *map(str, Path("/proc").glob("[0-9]*/comm"))]).returncode != 0
 
 

@@ -40,7 +40,7 @@ CONVERSATIONS = [
 ]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 RETOOL = chat(
-    "Write code in <code> tags.\n*user question:*\nWhat is 6 * 7? End with <answer>\n\\boxed{}\n</answer>",
+    "Write <code> and read <interpreter>.\n*user question:*\nWhat is 6 * 7? End with <answer>\n\\boxed{}\n</answer>",
     "First:\n<code>\n```python\nx = 6\nprint(x)\n```\n</code>\n<interpreter>6</interpreter>\nThen\n<code>\n```python\n"
     "print(6 * 7)\n```\n</code>\n<interpreter>\n42\n</interpreter>\nSo:\n<answer>\n\\boxed{42}\n</answer>",
 )
@@ -165,6 +165,22 @@ def test_shapes_of_rows(row):
     assert read_sft_row(row, DataConfig()).messages == chat("Q", "A")
 
 
+def test_a_prompt_that_only_resembles_retools_is_left_whole():
+    messages = chat("Context.\n**user question:** Q", "<answer><code>x</code></answer>")
+    assert read_sft_row({"messages": messages}, DataConfig()).messages == messages
+
+
+def test_a_null_argument_is_kept_unless_parquet_made_it_up(tmp_path):
+    def row(**arguments):
+        return {"messages": [*chat("Q"), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]}
+
+    pq.write_table(pa.Table.from_pylist([row(a=1), row(b=2)]), tmp_path / "a.parquet")
+    ranks.write_lines(tmp_path / "a.jsonl", [row(a=1, b=None)])
+    for name, expected in (("a.parquet", {"a": 1}), ("a.jsonl", {"a": 1, "b": None})):
+        tokenizer, trajectory = read(tmp_path, tmp_path / name, "hermes")
+        assert parse_calls(tokenizer.decode(trajectory.token_ids[trajectory.loss_mask]))[0].arguments == expected
+
+
 def test_calls_and_tools_may_be_json_text():
     as_text = CALL | {"function": {"name": "add", "arguments": '{"a": 1}'}, "id": "x"}
     reply = {"role": "assistant", "content": None, "tool_calls": [as_text]}
@@ -181,6 +197,7 @@ def test_calls_and_tools_may_be_json_text():
         ({"messages": chat("Q", "<think>Hm.</think>A")}, "data.enable_thinking=true"),
         ({"messages": chat("Q", "<code>1</code><interpreter>1")}, "</interpreter> is missing"),
         ({"messages": [*chat("Q"), {"role": "assistant", "tool_calls": [{}]}]}, "needs a `name`"),
+        ({"messages": [*chat("Q"), {"role": "assistant", "text": "A"}]}, "neither `content` nor"),
         ({"messages": chat("Q", "A"), "tools": "[add"}, "tools that are not JSON"),
         ({"prompt": "Q", "completion": [{"role": "bot", "content": "A"}]}, "role"),
     ],

@@ -15,7 +15,6 @@ from megatron_rl.data.rows import (
     lookup,
     message_text,
     read_conversation,
-    without_nulls,
 )
 from megatron_rl.records import Message
 
@@ -34,9 +33,9 @@ class Conversation:
 
 
 def read_sft_row(row: Row, config: DataConfig) -> Conversation:
-    messages = without_nulls(read_conversation(row, config.prompt_key or find_prompt_column(row)))
+    messages = read_conversation(row, config.prompt_key or find_prompt_column(row))
     if messages[-1]["role"] != "assistant":
-        messages += _replies(row, config.answer_key)
+        messages = messages + _replies(row, config.answer_key)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         raise RowError(
@@ -58,7 +57,7 @@ def _replies(row: Row, key: str | None) -> list[Message]:
     for name in (key,) if key else REPLY_NAMES:
         value = lookup(row, name)
         if isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value):
-            return without_nulls([checked_message(item) for item in value])
+            return [checked_message(item) for item in value]
         if text := as_text(value):
             return [{"role": "assistant", "content": text}]
     return []
@@ -76,12 +75,15 @@ def _with_parsed_calls(message: Message) -> Message:
     calls, given = [], _parsed(message.get("tool_calls") or [], "tool calls")
     for call in given if isinstance(given, list) else [given]:
         function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
             raise RowError(f"has the tool call {call!r:.80}. Each needs a `name` and `arguments`.")
         if not isinstance(arguments := _parsed(function.get("arguments") or {}, "a tool call's arguments"), dict):
             raise RowError(f"has a tool call whose arguments are {arguments!r:.80}. They must be an object.")
         calls.append(_call(function["name"], arguments))
-    plain = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": message_text(message)}
+    plain = {key: value for key, value in message.items() if key != "tool_calls" and value is not None}
+    if "content" not in plain and not calls:
+        raise RowError(f"has the message {message!r:.80}, with neither `content` nor `tool_calls`. Mend it.")
+    plain = {"content": ""} | plain
     return plain | {"tool_calls": calls} if calls else plain
 
 
@@ -90,20 +92,24 @@ def _call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tools(row: Row) -> list[dict[str, Any]]:
-    tools = without_nulls(_parsed(lookup(row, "tools") or [], "tools"))
+    tools = _parsed(lookup(row, "tools") or [], "tools")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise RowError(f"has the tools {tools!r:.80}. They must be a list of JSON schemas.")
     return tools
 
 
 def _is_retool(question: str, reply: str) -> bool:
-    return _RETOOL_QUESTION in question or _RETOOL_ROUND.search(reply) is not None
+    return _without_instructions(question) != question or _RETOOL_ROUND.search(reply) is not None
+
+
+def _without_instructions(prompt: str) -> str:
+    instructions, marker, question = prompt.partition(_RETOOL_QUESTION)
+    return question.lstrip("*") if marker and "<interpreter>" in instructions else prompt
 
 
 def _from_retool(question: str, reply: str) -> list[Message]:
     """ReTool's blocks become the model's own tool calls, so the prompt's instructions for those blocks go."""
-    question = _untagged(question.rpartition(_RETOOL_QUESTION)[2])
-    messages: list[Message] = [{"role": "user", "content": question}]
+    messages: list[Message] = [{"role": "user", "content": _untagged(_without_instructions(question))}]
     while found := _RETOOL_ROUND.search(reply):
         text, opened, code = reply[: found.start()].rpartition("<code>")
         output, closed, reply = reply[found.end() :].partition("</interpreter>")

@@ -73,7 +73,8 @@ class Episode:
         try:
             with clock.paused():
                 most = min(room, self._environment.config.max_turn_tokens or room)
-                generation = await self._sample(self._tokens + given, most, len(self._turns))
+                # A group's requests share one list for their prompt, which then travels to the engine once.
+                generation = await self._sample(self._tokens + given if self._tokens else given, most, len(self._turns))
         finally:
             self._sampling = False
         sampled = generation.token_ids.tolist()
