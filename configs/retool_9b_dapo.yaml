@@ -1,0 +1,21 @@
+# ReTool, step 3 of 3: DAPO with a Python interpreter, from the merged model of retool_9b_sft.yaml.
+model: {path: runs/retool_9b_merged}
+data:
+  train: BytedTsinghua-SIA/DAPO-Math-17k
+  eval: "Maxwell-Jia/AIME_2024:train"
+  # The reward reads a box, while these prompts ask for a line that starts with `Answer:`.
+  system_prompt: 'Put the final answer in \boxed{}.'
+  enable_thinking: false
+  max_prompt_tokens: 2048
+  overlong_prompts: skip
+env: {name: tool_use, tools: [code_interpreter], max_turns: 8}
+sandbox: {seconds: 30, memory_mb: 1024}
+rewards: [retool]
+rollout: {prompts_per_step: 512, group_size: 16, max_new_tokens: 16384}
+algorithm: {preset: dapo}
+optimizer: {lr: 1e-6}
+parallel: {tp: 4}
+train: {steps: 150, updates_per_step: 8}
+eval: {every: 10, samples: 32, temperature: 1.0, top_p: 0.7}
+checkpoint: {every: 10}
+output_dir: runs/retool_9b_dapo
