@@ -34,6 +34,7 @@ class Demonstrations:
         self._rows: Sequence[int] = range(self._starts[-1])
         if not self._rows:
             raise UserError(f"data.{split}: {self.source} has no rows.")
+        logger.info("Checking the %d conversations in %s.", len(self._rows), self.source)
         self._overlong = self._scan(self._rows[world.rank() :: world.size()])
 
     def agree(self) -> None:

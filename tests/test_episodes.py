@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from support import ranks
 from support.agents import TASK, Stage, write_tokenizer, xml_call
 
 from megatron_rl.data.conversations import Conversation
@@ -168,6 +169,14 @@ def test_a_slow_episode_holds_up_no_other_and_is_ended(stage):
     episodes = played.play(["60"], *[["0.3"]] * 20)
     assert [(episode.reward, episode.truncated) for episode in episodes] == [(0, True)] + [(1, False)] * 20
     assert time.monotonic() - start < 4
+
+
+def test_the_environment_in_the_manual(stage):
+    source = (ranks.ROOT / "docs" / "environments.md").read_text().split("```python")[1].partition("```")[0]
+    played = stage(f"{source}\nf = guess", env={"max_turns": 3, "options": {"hints": True}})
+    won, lost = played.play(["Hm.", "50", "42"], ["1"] * 3)
+    assert [m["content"] for m in won.conversation[2::2]] == ["End your reply with a number.", "Lower."]
+    assert (won.reward, lost.reward, lost.truncated) == (1, 0, False)
 
 
 def test_a_reward_reads_the_conversation(stage, tmp_path):

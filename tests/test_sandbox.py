@@ -144,6 +144,14 @@ def test_a_bubblewrap_that_cannot_start_is_an_outage_and_not_a_result(monkeypatc
         run("print(1)")
 
 
+def test_a_blocked_event_loop_does_not_turn_a_result_into_a_timeout(kind):
+    async def main():
+        asyncio.get_running_loop().call_later(0.4, time.sleep, 2)
+        return await Sandbox(SandboxConfig(kind=kind, seconds=1.5)).run("import time; time.sleep(0.6); print(1)")
+
+    assert asyncio.run(main()) == Result("ok", "1\n", "")
+
+
 def test_waiting_for_the_sandbox_uses_up_no_time_limit():
     async def main():
         sandbox = Sandbox(SandboxConfig(kind="unsafe_no_isolation", concurrency=1))

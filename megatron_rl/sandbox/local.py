@@ -88,7 +88,10 @@ class Local:
             raise Unavailable(f"{self._config.kind} did not start Python ({cause}). {REMEDY}")
         if watcher.overflowed:
             return Result("output_limit", stdout, stderr)
-        return Result("timeout" if not in_time else "ok" if exit_status == 0 else "error", stdout, stderr)
+        # A busy event loop may notice an exit late, so a timeout also needs our signal to be what ended the program.
+        if not in_time and exit_status in (None, -signal.SIGKILL):
+            return Result("timeout", stdout, stderr)
+        return Result("ok" if exit_status == 0 else "error", stdout, stderr)
 
     def _job(self, code: str, pid: int) -> bytes:
         config = self._config
