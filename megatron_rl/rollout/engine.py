@@ -73,7 +73,7 @@ class Engine:
             )
             for wrong in filter(None, await asyncio.gather(*commits)):
                 raise RunError(
-                    f"After the weight sync, {len(wrong)} of the engine's parameters do not hold the trainer's weights: "
+                    f"After the weight sync, {len(wrong)} of the engine's parameters differ from the trainer's: "
                     f"{', '.join(wrong[:5])}. Sampling from them would train the wrong policy. Check rollout.vllm for "
                     "an option that stores weights in another form, such as quantization."
                 )

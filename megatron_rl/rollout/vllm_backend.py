@@ -30,6 +30,8 @@ FIXED = {
     "disable_log_stats": True,
     "worker_extension_cls": "megatron_rl.rollout.vllm_worker.Extension",
 }
+OWN_SAMPLING = {"logits_processors", "logprobs_mode", "speculative_config"}
+"""With any of these options, sampling is left to vLLM."""
 ON_CPU = {
     "enforce_eager": True,
     "mamba_ssm_cache_dtype": "float32",
@@ -59,6 +61,8 @@ class VllmBackend:
         self._core = self._engine.engine_core
         self._running: dict[str, tuple[list[int], list[float]]] = {}
         self._on_workers("scale_logits", self._scale)
+        if torch.cuda.is_available() and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
+            self._on_workers("fuse_sampling")
 
     def add(self, requests: Mapping[int, Request]) -> None:
         for key, request in requests.items():

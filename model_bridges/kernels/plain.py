@@ -45,7 +45,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def convolve(x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tensor:
-    """SiLU of the causal convolution of `[tokens, heads, dim]` by `[heads * dim, width]`; then unit length, if asked."""
+    """SiLU of the causal convolution of `[tokens, heads, dim]` by `[heads * dim, width]`, of unit length if asked."""
     # Tap -1 reads this row of zeros.
     padded = F.pad(x.float().flatten(1), (0, 0, 0, 1))
     taps = forest.taps.long() % len(padded)

@@ -9,29 +9,29 @@ from torch import Tensor
 
 from model_bridges.forest import Forest
 
-type Pointer = Any
-
 TOKENS = 32
 """A program works on this many tokens of one head."""
 
 
 @triton.jit
-def _tile(DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def _tile(DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, tl.program_id(1) * DIM + tl.arange(0, COLUMNS)[None, :], tl.arange(0, COLUMNS)[None, :] < DIM
 
 
 @triton.jit
-def _tap(x: Pointer, stride: int, taps: Pointer, rows: Any, channels: Any, real: Any, tokens: int) -> Any:
+def _tap(
+    x: tl.tensor, stride: int, taps: tl.tensor, rows: tl.tensor, channels: tl.tensor, real: tl.tensor, tokens: int
+) -> tl.tensor:
     source = tl.load(taps + rows, rows < tokens, -1).to(tl.int64)[:, None]
     return tl.load(x + source * stride + channels, (source >= 0) & real, 0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _activate(
-    x: Pointer, weight: Pointer, taps: Pointer, out: Pointer, dy: Pointer, d_weight: Pointer, stride: int, tokens: int,
-    NORMALISE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, taps: tl.tensor, out: tl.tensor, dy: tl.tensor, d_weight: tl.tensor, stride: int,
+    tokens: int, NORMALISE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the output; or, given `dy`, the gradients of the convolution's sum and of the weight."""
     rows, channels, real = _tile(DIM, ROWS, COLUMNS)
@@ -60,8 +60,8 @@ def _activate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _input_gradient(
-    d_total: Pointer, weight: Pointer, taps: Pointer, dx: Pointer, tokens: int,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    d_total: tl.tensor, weight: tl.tensor, taps: tl.tensor, dx: tl.tensor, tokens: int, CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Covers the readers that lie just behind a token in the batch."""
     rows, channels, real = _tile(DIM, ROWS, COLUMNS)

@@ -7,11 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-type Pointer = Any
-
 
 @triton.jit
-def _swiglu(x: Pointer, y: Pointer, dx: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _swiglu(x: tl.tensor, y: tl.tensor, dx: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Writes `y`. Given `dx`, it first reads the gradient from there."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
@@ -50,7 +48,7 @@ def swiglu_gradient(gate_up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def _rotate(
-    x: Pointer, cos: Pointer, sin: Pointer, y: Pointer, x_token: int, x_head: int, direction: float,
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, y: tl.tensor, x_token: int, x_head: int, direction: float,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)

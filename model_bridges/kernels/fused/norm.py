@@ -7,22 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-type Pointer = Any
-
 BACKWARD_PROGRAMS = 1056
 """Each sums the weight's gradient over its rows; this many fill a GPU and leave little to add up."""
 
 
 @triton.jit
-def _load(pointer: Pointer, rows: Any, columns: Any, mask: Any, token: int, head: int, HEADS: tl.constexpr) -> Any:
+def _load(
+    pointer: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, token: int, head: int, HEADS: tl.constexpr
+) -> tl.tensor:
     return tl.load(pointer + (rows // HEADS * token + rows % HEADS * head)[:, None] + columns, mask, 0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _forward(
-    x: Pointer, residual: Pointer, gate: Pointer, weight: Pointer, y: Pointer, total: Pointer,
-    count: int, x_token: int, x_head: int, gate_token: int, gate_head: int, eps: float, offset: float,
-    HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, residual: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, total: tl.tensor, count: int,
+    x_token: int, x_head: int, gate_token: int, gate_head: int, eps: float, offset: float, HEADS: tl.constexpr,
+    DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
@@ -43,9 +43,9 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    x: Pointer, gate: Pointer, weight: Pointer, dy: Pointer, d_total: Pointer, dx: Pointer, d_gate: Pointer,
-    d_weight: Pointer, count: int, x_token: int, x_head: int, gate_token: int, gate_head: int, eps: float,
-    offset: float, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_total: tl.tensor, dx: tl.tensor,
+    d_gate: tl.tensor, d_weight: tl.tensor, count: int, x_token: int, x_head: int, gate_token: int, gate_head: int,
+    eps: float, offset: float, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, COLUMNS)[None, :]
     scale = tl.load(weight + columns, columns < DIM, 0).to(tl.float32) + offset

@@ -1,20 +1,17 @@
 """The output head's two passes over a chunk of logits."""
 
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-type Pointer = Any
-
 BLOCK = 4096
 
 
 @triton.jit
 def _statistics(
-    logits: Pointer, normaliser: Pointer, mean: Pointer, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, normaliser: tl.tensor, mean: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     peak, mass, moment = -1e30, 0.0, 0.0
@@ -36,8 +33,8 @@ def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
 
 @triton.jit(do_not_specialize_on_alignment=["targets", "normaliser", "mean", "d_logprob", "d_entropy"])
 def _gradient(
-    logits: Pointer, targets: Pointer, normaliser: Pointer, mean: Pointer, d_logprob: Pointer, d_entropy: Pointer,
-    scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, targets: tl.tensor, normaliser: tl.tensor, mean: tl.tensor, d_logprob: tl.tensor,
+    d_entropy: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

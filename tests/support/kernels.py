@@ -1,0 +1,84 @@
+"""Each Triton kernel against its definition in plain torch. As a program it runs under Triton's interpreter."""
+
+import functools
+
+import numpy as np
+import torch
+
+from megatron_rl.rollout import sampling_kernel
+from model_bridges import world
+from model_bridges.forest import Forest, Segment
+from model_bridges.kernels import plain
+
+SEGMENTS = [Segment(70), Segment(1), Segment(2, 0), Segment(37, 0), Segment(65, 1), Segment(1, 2), Segment(9, 2)]
+TOKENS = sum(segment.length for segment in SEGMENTS)
+
+
+def error(fused, reference, inputs, dtype):
+    """The worst relative error of the outputs and of the inputs' gradients. The reference runs in float32."""
+    results = []
+    for function, own in ((fused, dtype), (reference, torch.float32)):
+        torch.manual_seed(0)
+        leaves = [x.to(dtype).to(own).detach().requires_grad_() for x in inputs]
+        outputs = function(*leaves)
+        outputs = [x for x in outputs if x is not None] if isinstance(outputs, tuple) else [outputs]
+        loss = sum((x.float() * torch.randn(x.shape, device=x.device)).sum() for x in outputs)
+        results.append([*outputs, *(torch.autograd.grad(loss, leaves) if loss.requires_grad else ())])
+    return max(float(((a.float() - b).norm() / b.norm()).detach()) for a, b in zip(*results, strict=True))
+
+
+def cases(kernels):
+    """By name: a function of a kernel module and tensors, and those tensors. Slices check the strides."""
+    torch.manual_seed(1)
+    random = functools.partial(torch.randn, device=world.device())
+    forest = Forest(np.zeros(TOKENS), SEGMENTS, conv_width=4)
+    angles, targets = random(TOKENS, 12), torch.tensor([0, 4999, -3, 5000, 77], device=world.device())
+    d_logprob, d_entropy = random(2, 5)
+
+    def head(k, logits):
+        statistics = k.softmax_statistics(logits.detach(), 1.3)
+        return *statistics, k.softmax_gradient(logits.detach().clone(), 1.3, targets, *statistics, d_logprob, d_entropy)
+
+    def heads(x, start=16):
+        return x[:, start : start + 3 * 48].unflatten(1, (3, 48))
+
+    wide = random(TOKENS, 320)
+    found = {
+        "norm": (lambda k, x, w: k.rms_norm(heads(x)[..., :40], w, 1e-6, 1.0), [wide, random(40)]),
+        "gated norm": (lambda k, x, w: k.rms_norm(heads(x), w, 1e-6, 0.0, heads(x, 160)), [wide, random(48)]),
+        "add and norm": (lambda k, *x: k.add_rms_norm(*x, 1e-6, 1.0), [*random(2, 9, 1, 2560), random(2560)]),
+        "swiglu": (lambda k, x: k.swiglu(x.detach()), [random(5, 1, 2 * 1100)]),
+        "swiglu gradient": (
+            lambda k, x, d: k.swiglu_gradient(x.detach(), d.detach().clone()),
+            [random(5, 1, 2200), random(5, 1, 1100)],
+        ),
+        "rotate": (lambda k, x: k.rotate(heads(x), angles.cos(), angles.sin()), [wide]),
+        "convolve": (lambda k, x, w: k.convolve(heads(x), w, forest, False), [wide, random(144, 4)]),
+        "convolve and norm": (lambda k, x, w: k.convolve(heads(x), w, forest, True), [wide, random(144, 4)]),
+        "head": (head, [3 * random(5, 5000)]),
+    }
+    if world.device().type == "cuda":
+        found["attend"] = (lambda k, *x: k.attend(*x, forest), [random(TOKENS, 8, 256), *random(2, TOKENS, 2, 256)])
+    return {name: (functools.partial(f, kernels), functools.partial(f, plain), x) for name, (f, x) in found.items()}
+
+
+def sampling_errors(rows, vocab, block):
+    """How many deviations the counts' chi-square is from its mean, and the largest log-prob error."""
+    torch.manual_seed(0)
+    np.random.seed(0)
+    logits = torch.randn(vocab, device=world.device()).bfloat16()
+    logits[3] = -torch.inf
+    expected = (logits.float() / 1.5).log_softmax(0)
+    tokens, logprobs = sampling_kernel.sample(logits.expand(rows, -1), expected.new_full([rows], 1.5), block)
+    counts, wanted = tokens.flatten().bincount(minlength=vocab), rows * expected.exp()
+    chi_square = ((counts - wanted).square() / wanted.clamp(min=1e-9)).sum()
+    return abs(float(chi_square) - vocab) / (2 * vocab) ** 0.5, float((logprobs - expected[tokens.long()]).abs().max())
+
+
+if __name__ == "__main__":
+    from model_bridges.kernels import fused
+
+    for name, case in cases(fused).items():
+        print(f"{name}={error(*case, torch.float32)}")
+    deviations, logprob_error = sampling_errors(rows=500, vocab=20, block=8)
+    print(f"deviations={deviations}\nsampled log-prob={logprob_error}")

@@ -1,0 +1,140 @@
+"""`pytest -m gpu`, on one GPU of 80 GB or more. Ranks share it over real NCCL.
+
+GSM8K and a tokenizer with a chat template come from `$ASSETS/gsm8k/train.jsonl` and `$ASSETS/tokenizer` if that is
+set, and otherwise from the hub. `$VLLM_OPTIONS` may name a JSON file of engine arguments.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from benchmarks.models import write_config
+from support import kernels, models, trainers
+from support.ranks import cli, program, read_lines, write_lines
+from transformers import AutoTokenizer
+
+from megatron_rl.records import Sample
+from megatron_rl.rollout.replay import Replay
+from megatron_rl.verification.comparison import trainer_logprobs
+from model_bridges.random_weights import RandomTensors
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+ASSETS = os.environ.get("ASSETS")
+VLLM = json.loads(Path(os.environ["VLLM_OPTIONS"]).read_text()) if "VLLM_OPTIONS" in os.environ else {}
+LOAD_IN_VLLM = """
+import json, sys, vllm
+folder, options, ids = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
+engine = vllm.LLM(folder, language_model_only=True, max_model_len=1024, max_num_seqs=8, gpu_memory_utilization=0.01,
+                  kv_cache_memory_bytes=1 << 30, **options)
+(output,) = engine.generate({"prompt_token_ids": ids}, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
+print("\\nRESULT", [choices[token].logprob for token, choices in zip(ids[1:], output.prompt_logprobs[1:])])
+"""
+
+
+def random_model(folder, **changes):
+    write_config(folder, "2B", **changes)
+    RandomTensors(folder).write()
+    torch.cuda.empty_cache()
+    return folder
+
+
+def test_kernels_equal_plain_torch():
+    from model_bridges.kernels import fused
+
+    errors = {name: kernels.error(*case, torch.bfloat16) for name, case in kernels.cases(fused).items()}
+    assert max(errors.values()) < 1e-2, errors
+    total, (a, b) = torch.ones(64, 64, device="cuda"), torch.randn(2, 64, 64, device="cuda").bfloat16()
+    fused.accumulate_product(total, a.T, b)
+    torch.testing.assert_close(total, 1 + a.T.float() @ b.float(), atol=1e-4, rtol=1e-4)
+    deviations, logprob_error = kernels.sampling_errors(rows=200_000, vocab=20_000, block=8192)
+    assert deviations < 4
+    assert logprob_error < 1e-4
+
+
+def gaps_to_first_rollouts(run):
+    """The final model against the first step's engine, which is what an engine without sync would still be."""
+    first = [t for group in Replay(run / "rollouts", 248320).groups(1) for t in group.trajectories]
+    trainer = trainers.make_trainer(run / "hf", "model.dtype=bfloat16")
+    logprobs = trainer_logprobs(trainer, [Sample(trajectory, 0.0, 0) for trajectory in first])
+    gap = np.abs(np.concatenate([own - t.logprobs[t.loss_mask] for own, t in zip(logprobs, first, strict=True)])).mean()
+    return gap, first[0].token_ids.tolist(), logprobs[0]
+
+
+def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
+    model, run = random_model(tmp_path / "model"), tmp_path / "run"
+    tokenizer = f"{ASSETS}/tokenizer" if ASSETS else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(model)
+    settings = [
+        *(f"model.path={model}", f"output_dir={run}", "data.eval=null", "rewards=support.rewards:letters"),
+        *([f"data.train={ASSETS}/gsm8k/train.jsonl"] if ASSETS else []),
+        *("rollout.max_new_tokens=256", "rollout.sleep=true", f"rollout.vllm={json.dumps(VLLM)}"),
+        *("train.steps=6", "optimizer.lr=2e-5"),
+    ]
+    output = program(sys.executable, "-m", "megatron_rl", "train", "configs/gsm8k_2b.yaml", *settings).succeeded().output
+    steps = read_lines(run / "metrics.jsonl")
+    print(output, *steps, sep="\n")
+    assert "FLA" in output
+    assert "vLLM" in output
+    assert len(steps) == 6
+    assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in steps)
+
+    stale_gap, ids, expected = on_ranks(1, gaps_to_first_rollouts, run)
+    print(f"gap without sync: {stale_gap}")
+    assert stale_gap > 0.2
+    eager = VLLM | {"compilation_config": {"custom_ops": ["none"]}, "enforce_eager": True}
+    eager["ir_op_priority"] = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
+    command = sys.executable, "-c", LOAD_IN_VLLM, run / "hf", json.dumps(eager), json.dumps(ids)
+    output = program(*command, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}).succeeded().output
+    served = json.loads(output.partition("\nRESULT")[2].splitlines()[0])[-len(expected) :]
+    print(f"gap of the export in vLLM: {np.abs(served - expected).mean()}")
+    assert np.abs(served - expected).mean() < 0.05
+
+
+def test_layouts_over_nccl_train_as_one_rank_does(tmp_path, model_folder):
+    replay = write_lines(tmp_path / "replay.jsonl", models.replay_rows())
+    layouts = {"one": (1, "parallel.tp=1"), "tp": (2, "parallel.tp=2"), "pp": (2, "parallel.pp=2")}
+    layouts |= {"cp": (2, "parallel.cp=2"), "dp": (2, "optimizer.offload=true")}
+    for name, (ranks, setting) in layouts.items():
+        settings = (
+            *(f"model.path={model_folder('tied')}", f"output_dir={tmp_path / name}", setting, "train.steps=3"),
+            *("rollout.engine=replay", f"rollout.replay_path={replay}", "optimizer.lr=1e-3", "optimizer.eps=1e-4"),
+        )
+        assert "cuda" in cli("train", "configs/quickstart.yaml", *settings, ranks=ranks).succeeded().output
+        for own, one in zip(*(read_lines(tmp_path / run / "metrics.jsonl") for run in (name, "one")), strict=True):
+            assert own["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-3), name
+        weights, expected = (models.stored_tensors(tmp_path / run / "hf") for run in (name, "one"))
+        torch.testing.assert_close(weights, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["tp", "pp", "cp"])
+def test_fused_kernels_over_nccl_are_as_exact_as_transformers(tmp_path, layout):
+    model = random_model(tmp_path, num_hidden_layers=4, vocab_size=8192, intermediate_size=1024)
+    print(cli("verify", model, "model.dtype=bfloat16", f"parallel.{layout}=2", ranks=2).succeeded().output)
+
+
+def test_fused_2b_is_as_exact_as_transformers(tmp_path):
+    print(cli("verify", random_model(tmp_path), "model.dtype=bfloat16").succeeded().output)
+
+
+def syncs_in_a_micro_batch(folder):
+    from unittest import mock
+
+    from megatron_rl.training import policy
+
+    trainer = trainers.make_trainer(folder, "model.dtype=bfloat16")
+    trainer.warm_up()
+    (mini,) = policy.prepare(trainer, models.awkward_samples())
+    trainer.backward(mini.work, mini.finish)
+    # From the stage's first kernel to the gradients' reduction, a wait for the device raises.
+    trainer.model.stages[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    with mock.patch.object(trainer.optimizer, "reduce_gradients", lambda: torch.cuda.set_sync_debug_mode("default")):
+        trainer.backward(mini.work, mini.finish)
+    return len(mini.work.batches)
+
+
+def test_a_micro_batch_never_waits_for_the_device(tmp_path, on_ranks):
+    assert on_ranks(1, syncs_in_a_micro_batch, random_model(tmp_path, num_hidden_layers=4, vocab_size=8192)) == 1

@@ -1,0 +1,127 @@
+#!/usr/bin/env python
+"""Time megatron-rl and its peer on one GPU. They start up together, and are then timed in turn."""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import pkgutil
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from benchmarks.workload import Figures, Setting, Workload
+from rich.console import Console
+from rich.table import Table
+
+from megatron_rl.monitor.console import setup_logging
+from model_bridges.optional import hide_unusable_packages
+
+ROWS = {
+    "pass-2b": (Workload("2B", 2, 1, 1, 4095), "forward_backward"),
+    "pass-9b": (Workload("9B", 1, 1, 1, 4095), "forward_backward"),
+    "step": (Workload("2B", 32, 8, 256, 512, peer_batch=16), "steps"),
+    "long-prompt": (Workload("2B", 8, 8, 4096, 512, peer_batch=4), "steps"),
+    "long-tail": (Workload("2B", 32, 8, 256, 2048, long_tail=True, peer_batch=4), "steps"),
+    "offload-4b": (Workload("4B", 1, 2, 8192, 16384), "offloaded_update"),
+    "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
+}
+WITH_PEER = ("forward_backward", "steps")
+
+
+def main(
+    row: Annotated[str, typer.Argument(help=f"One of {', '.join(ROWS)}.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for our side.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+    vllm: Annotated[Path | None, typer.Option(help="A JSON file of vLLM engine arguments for both sides.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed steps, after one that does not count.")] = 3,
+    peer: Annotated[bool, typer.Option(help="Also time the peer. Step rows need `pip install trl`.")] = True,
+    profile: Annotated[bool, typer.Option(help="Add our kernels' times to the JSON.")] = False,
+    tiny: Annotated[bool, typer.Option(help="Shrink the model and the work, to try the benchmark itself.")] = False,
+    commit: Annotated[str | None, typer.Option(help="The commit to record, where there is no git folder.")] = None,
+) -> None:
+    if row not in ROWS:
+        raise typer.BadParameter(f"{row} is not one of {', '.join(ROWS)}")
+    workload, function = ROWS[row]
+    if tiny:
+        lengths = {"prompt_tokens": -(-workload.prompt_tokens // 128), "new_tokens": -(-workload.new_tokens // 128)}
+        workload = dataclasses.replace(workload, size="tiny", prompts=2, **lengths)
+    with tempfile.TemporaryDirectory() as folder:
+        options = json.loads(vllm.read_text()) if vllm else {}
+        setting = Setting(workload, Path(folder), repeats, options, overrides or [], profile)
+        _write_model(setting, with_weights=function == "steps")
+        sides = _run_sides(["ours", "peers"] if peer and function in WITH_PEER else ["ours"], function, setting)
+    if "peers" in sides:
+        sides["ours"]["speed_over_peer"] = sides["peers"]["seconds"] / sides["ours"]["seconds"]
+    commit = commit or subprocess.getoutput("git describe --always --dirty")
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    header = {"row": row, "card": card, "commit": commit, "workload": dataclasses.asdict(workload)}
+    _print(f"{row} on {card} at {commit}", sides)
+    if out:
+        out.write_text(json.dumps(header | {"overrides": overrides, "vllm": options} | sides, indent=1) + "\n")
+
+
+def _write_model(setting: Setting, with_weights: bool) -> None:
+    hide_unusable_packages()
+    from benchmarks import models
+
+    from model_bridges.random_weights import RandomTensors
+
+    models.write_config(setting.folder, setting.workload.size)
+    if with_weights:
+        models.write_tokenizer(setting.folder, setting.workload.size)
+        RandomTensors(setting.folder).write()
+        torch.cuda.empty_cache()
+
+
+def _run_sides(names: list[str], function: str, setting: Setting) -> dict[str, Figures]:
+    context, sides, figures = multiprocessing.get_context("spawn"), {}, {}
+    for name in names:
+        connection, theirs = context.Pipe()
+        sides[name] = connection, context.Process(target=_side, args=(f"benchmarks.{name}:{function}", setting, theirs))
+        sides[name][1].start()
+        theirs.close()
+    try:
+        for connection, _ in sides.values():
+            connection.recv()
+        for name, (connection, process) in sides.items():
+            connection.send("go")
+            figures[name] = connection.recv()
+            print(name, {key: value for key, value in figures[name].items() if key != "kernels_ms"}, file=sys.stderr)
+            process.join()
+    except EOFError:
+        sys.exit("One side failed; its error is above.")
+    finally:
+        for _, process in sides.values():
+            process.kill()
+    return figures
+
+
+def _side(function: str, setting: Setting, connection: Connection) -> None:
+    def turn() -> None:
+        torch.cuda.empty_cache()
+        connection.send("ready")
+        connection.recv()
+
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", TRITON_CACHE_AUTOTUNING="1")
+    setup_logging(rank=0)
+    hide_unusable_packages()
+    connection.send(pkgutil.resolve_name(function)(setting, turn))
+    os._exit(0)
+
+
+def _print(title: str, sides: dict[str, Figures]) -> None:
+    table = Table("", *sides, title=title)
+    for key in dict.fromkeys(key for figures in sides.values() for key in figures if key != "kernels_ms"):
+        values = [figures.get(key, "") for figures in sides.values()]
+        table.add_row(key, *(f"{value:,.3f}" if isinstance(value, float) else str(value) for value in values))
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,1 @@
+"""The parts of tools/benchmark.py. docs/performance.md gives the method."""

@@ -1,0 +1,169 @@
+"""Our side of each row, with the defaults that a user gets."""
+
+import asyncio
+import dataclasses
+import json
+import random
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.workload import GIB, Figures, Setting, Turn, Workload, medians, peak_gib, profiled, timed
+from megatron_rl import loop
+from megatron_rl.config import Config
+from megatron_rl.config_file import validate
+from megatron_rl.experience import Sampled
+from megatron_rl.grpo.aggregation import Normaliser
+from megatron_rl.records import Sample, Trajectory
+from megatron_rl.run import open_run
+from megatron_rl.training import costs, passes, policy
+from megatron_rl.training.batching import micro_batches
+from megatron_rl.training.trainer import Trainer
+from model_bridges import world
+from model_bridges.layout import Layout
+from model_bridges.model import arrange_ranks
+from model_bridges.pretrained import Pretrained
+from model_bridges.random_weights import RandomTensors
+from model_bridges.sharded import ShardedModel
+
+MEMORY_LIMIT = 76 * GIB
+
+
+async def coin(response: str) -> float:
+    return random.random()
+
+
+def forward_backward(setting: Setting, turn: Turn) -> Figures:
+    """The GRPO loss on every token, with float32 gradients and no optimizer."""
+    config, samples = _config(setting), _samples(setting.workload)
+    arrange_ranks(Layout())
+    model = ShardedModel(_source(setting), Layout(), torch.bfloat16)
+    for shard in model.shards:
+        vars(shard.parameter)["main_grad"] = torch.zeros_like(shard.parameter, dtype=torch.float32)
+    model.kernels.warm_up(model.architecture.delta_net, 1)
+    work = micro_batches(samples, model, config.train)
+    mini = policy.MiniBatch(config, Normaliser.over(samples, "token-mean", 1), work)
+
+    def run() -> None:
+        passes.run(model, work.batches, 1.0, mini.finish)
+
+    run()
+    turn()
+    figures = timed(run, 3 * setting.repeats)
+    figures["tokens_per_second"] = work.tokens / figures["seconds"]
+    figures["mfu"] = work.flops / figures["seconds"] / costs.peak_flops(torch.bfloat16)
+    if setting.profile:
+        with profiled(figures):
+            run()
+    return figures
+
+
+def steps(setting: Setting, turn: Turn) -> Figures:
+    return asyncio.run(_steps(setting, turn))
+
+
+async def _steps(setting: Setting, turn: Turn) -> Figures:
+    workload, data, start = setting.workload, setting.folder / "prompts.ndjson", time.perf_counter()
+    prompts = workload.prompt_ids(setting.repeats + 1)
+    data.write_text("".join(json.dumps({"prompt": " ".join(map(str, ids))}) + "\n" for ids in prompts))
+    config = _config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
+    # Entered and never left: a benchmark has no use for the final checkpoint.
+    run = await (opened := open_run(config, Sampled)).__aenter__()
+    engine: Any = vars(run.experience)["engine"]
+    generate, lengths = engine.generate, workload.lengths()
+    engine.generate = lambda request, group: generate(dataclasses.replace(request, max_new_tokens=next(lengths)), group)
+    await loop.sync(run, 0)
+    # vLLM tunes its own kernels on its first prompt.
+    await run.experience.collect(0)
+    startup = time.perf_counter() - start
+    turn()
+    measured = []
+    for step in range(1, setting.repeats + 2):
+        start = time.perf_counter()
+        await loop.take_step(run, step)
+        seconds = time.perf_counter() - start
+        line = json.loads((config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
+        names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
+        measured.append({"seconds": seconds} | {name: line[name] for name in names})
+    figures = medians(measured) | {"peak_gib": peak_gib(), "startup": startup, "engine": run.experience.description}
+    if workload.prompt_tokens > workload.new_tokens:
+        run.trainer.config = config.model_copy(
+            update={"train": config.train.model_copy(update={"share_prefixes": False})}
+        )
+        figures["time_train_unshared"] = _update(run.trainer, workload, 1)["seconds"]
+        figures["gain_from_sharing"] = figures["time_train_unshared"] / figures["time_train"]
+        run.trainer.config = config
+    if setting.profile:
+        await run.experience.rest()
+        with profiled(figures):
+            policy.update(run.trainer, _samples(workload), 1e-6)
+    engine.__exit__(opened)
+    return figures
+
+
+def offloaded_update(setting: Setting, turn: Turn) -> Figures:
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_LIMIT / torch.cuda.mem_get_info()[1]))
+    trainer = _trainer(setting, "optimizer.offload=true")
+    turn()
+    figures = _update(trainer, setting.workload, setting.repeats) | {"layers_recomputed": trainer.recomputed}
+    figures["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_available() else 0.0
+    figures["optimizer_seconds"] = timed(lambda: trainer.step(1e-6, 1.0), 1)["seconds"]
+    return figures
+
+
+def tenfold(setting: Setting, turn: Turn) -> Figures:
+    trainer, small = _trainer(setting), setting.workload
+    turn()
+    few, many = (
+        _update(trainer, w, setting.repeats) for w in (small, dataclasses.replace(small, prompts=10 * small.prompts))
+    )
+    return few | {f"tenfold_{key}": value for key, value in many.items()} | {"ratio": many["seconds"] / few["seconds"]}
+
+
+def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
+    samples, metrics = _samples(workload), {}
+    figures = timed(lambda: metrics.update(policy.update(trainer, samples, 1e-6)), repeats)
+    return figures | {name: metrics[name] for name in ("tokens_computed", "mfu")}
+
+
+def _trainer(setting: Setting, *overrides: str) -> Trainer:
+    world.join()
+    trainer = Trainer(_config(setting, *overrides), Layout(), _source(setting))
+    trainer.warm_up()
+    return trainer
+
+
+def _source(setting: Setting) -> Pretrained:
+    return Pretrained(setting.folder, RandomTensors(setting.folder))
+
+
+def _samples(workload: Workload) -> list[Sample]:
+    generator, lengths, samples = np.random.default_rng(1), workload.lengths(), []
+    for group, prompt in enumerate(workload.prompt_ids(1)):
+        for _ in range(workload.group):
+            ids = np.concatenate([prompt, generator.integers(10, 900, next(lengths))]).astype(np.int32)
+            samples.append(Sample(Trajectory(ids, np.arange(len(ids)) >= len(prompt)), generator.normal(), group))
+    return samples
+
+
+def _config(setting: Setting, *overrides: str) -> Config:
+    workload = setting.workload
+    values = {
+        "model": {"path": str(setting.folder)},
+        "data": {"train": "unused"},
+        "rewards": [f"{__name__}:coin"],
+        "rollout": {
+            "engine": "vllm",
+            "prompts_per_step": workload.prompts,
+            "group_size": workload.group,
+            "max_new_tokens": workload.new_tokens,
+            "ignore_eos": True,
+            "vllm": setting.vllm,
+        },
+        "eval": {"every": 0},
+        "output_dir": setting.folder / "run",
+    }
+    return validate(Config, values, [*overrides, *setting.overrides], "benchmark")
