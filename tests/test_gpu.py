@@ -15,12 +15,11 @@ import torch
 from benchmarks.models import write_config
 from support import kernels, models, trainers
 from support.ranks import cli, program, read_lines, write_lines
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from megatron_rl.records import Sample
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.verification.comparison import trainer_logprobs
-from model_bridges.random_weights import RandomTensors
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ASSETS = os.environ.get("ASSETS")
@@ -37,7 +36,9 @@ print("\\nRESULT", [choices[token].logprob for token, choices in zip(ids[1:], ou
 
 def random_model(folder, **changes):
     write_config(folder, "2B", **changes)
-    RandomTensors(folder).write()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
     return folder
 
@@ -72,7 +73,7 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
         *(f"model.path={model}", f"output_dir={run}", "data.eval=null", "rewards=support.rewards:letters"),
         *([f"data.train={ASSETS}/gsm8k/train.jsonl"] if ASSETS else []),
         *("rollout.max_new_tokens=256", "rollout.sleep=true", f"rollout.vllm={json.dumps(VLLM)}"),
-        *("train.steps=6", "optimizer.lr=2e-5"),
+        *("train.steps=6", "optimizer.lr=1e-4"),
     ]
     output = program(sys.executable, "-m", "megatron_rl", "train", "configs/gsm8k_2b.yaml", *settings).succeeded().output
     steps = read_lines(run / "metrics.jsonl")
