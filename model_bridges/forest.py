@@ -71,8 +71,8 @@ class Forest:
         self.taps = world.upload(taps)
         """`[width, tokens]`: the token `lag` places back along each token's path, or -1."""
         lags, readers = np.nonzero((taps >= 0) & (taps != np.arange(len(tokens)) - np.arange(conv_width)[:, None]))
-        self.far_taps = world.upload(np.stack([lags, readers, taps[lags, readers]]))
-        """`[3, n]`: lag, reader and source of the taps that jump to a segment elsewhere in the batch."""
+        self.far_taps = world.upload(np.stack([conv_width - 1 - lags, readers, taps[lags, readers]]))
+        """`[3, n]`: the filter's column, reader and source of the taps that jump to a segment elsewhere."""
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -38,7 +38,9 @@ def random_model(folder, **changes):
     write_config(folder, "2B", **changes)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).save_pretrained(folder)
+        AutoModelForImageTextToText.from_config(
+            AutoConfig.from_pretrained(folder), dtype=torch.bfloat16
+        ).save_pretrained(folder)
     torch.cuda.empty_cache()
     return folder
 
@@ -75,7 +77,9 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
         *("rollout.max_new_tokens=256", "rollout.sleep=true", f"rollout.vllm={json.dumps(VLLM)}"),
         *("train.steps=6", "optimizer.lr=1e-4"),
     ]
-    output = program(sys.executable, "-m", "megatron_rl", "train", "configs/gsm8k_2b.yaml", *settings).succeeded().output
+    output = (
+        program(sys.executable, "-m", "megatron_rl", "train", "configs/gsm8k_2b.yaml", *settings).succeeded().output
+    )
     steps = read_lines(run / "metrics.jsonl")
     print(output, *steps, sep="\n")
     assert "FLA" in output

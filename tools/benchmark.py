@@ -2,6 +2,7 @@
 """Time megatron-rl and its peer on one GPU. They start up together, and are then timed in turn."""
 
 import dataclasses
+import gc
 import json
 import multiprocessing
 import os
@@ -23,11 +24,11 @@ from megatron_rl.monitor.console import setup_logging
 from model_bridges.optional import hide_unusable_packages
 
 ROWS = {
-    "pass-2b": (Workload("2B", 2, 1, 1, 4095), "forward_backward"),
-    "pass-9b": (Workload("9B", 1, 1, 1, 4095), "forward_backward"),
-    "step": (Workload("2B", 32, 8, 256, 512, peer_batch=16), "steps"),
-    "long-prompt": (Workload("2B", 8, 8, 4096, 512, peer_batch=4), "steps"),
-    "long-tail": (Workload("2B", 32, 8, 256, 2048, long_tail=True, peer_batch=4), "steps"),
+    "pass-2b": (Workload("2B", 8, 1, 1, 4095, batch=2), "forward_backward"),
+    "pass-9b": (Workload("9B", 4, 1, 1, 4095, batch=1), "forward_backward"),
+    "step": (Workload("2B", 32, 8, 256, 512, batch=16), "steps"),
+    "long-prompt": (Workload("2B", 8, 8, 4096, 512, batch=4), "steps"),
+    "long-tail": (Workload("2B", 32, 8, 256, 2048, long_tail=True, batch=4), "steps"),
     "offload-4b": (Workload("4B", 1, 2, 8192, 16384), "offloaded_update"),
     "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
 }
@@ -105,6 +106,7 @@ def _run_sides(names: list[str], function: str, setting: Setting) -> dict[str, F
 def _side(function: str, setting: Setting, connection: Connection) -> None:
     def turn() -> None:
         torch.cuda.empty_cache()
+        gc.freeze()
         connection.send("ready")
         connection.recv()
 

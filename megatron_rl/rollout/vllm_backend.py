@@ -15,7 +15,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.v1.engine import FinishReason
 
-from megatron_rl.rollout import proof
+from megatron_rl.rollout import proof, vllm_scheduling
 from megatron_rl.rollout.protocol import Entry, Generation, Launch, Request
 from model_bridges.errors import UserError
 from model_bridges.kernels import compiling
@@ -59,6 +59,7 @@ class VllmBackend:
             arguments = EngineArgs(**{"model": str(_servable(launch.folder, Path(scratch))), **options})
             self._engine = LLMEngine.from_engine_args(arguments)
         self._core = self._engine.engine_core
+        vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         self._running: dict[str, tuple[list[int], list[float]]] = {}
         self._on_workers("scale_logits", self._scale)
         if torch.cuda.is_available() and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):

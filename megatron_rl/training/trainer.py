@@ -1,6 +1,7 @@
 """A sharded model with its optimizer: gradients of any loss on packed batches, and the update."""
 
 import contextlib
+import gc
 import logging
 import math
 from collections.abc import Sequence
@@ -85,6 +86,8 @@ class Trainer:
         mask = np.arange(128) >= 64
         samples = [Sample(Trajectory((mask * token).astype(np.int32), mask), 0.0, 0) for token in (1, 2)]
         self.backward(self.prepare(samples), lambda _, head: (head.loss(lambda _, x, __: x.sum()), torch.zeros(1)))
+        # A full collection walks all of the libraries' objects, while the GPU runs out of work.
+        gc.freeze()
 
     def _choose_recomputation(self, batches: Sequence[PackedBatch]) -> int:
         setting = self.config.train.recompute

@@ -21,6 +21,7 @@ from megatron_rl.verification.comparison import Errors
 from megatron_rl.verification.reference import Reference
 from model_bridges import world
 from model_bridges.errors import RunError, UserError
+from model_bridges.kernels import compiling
 
 LOGPROB_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
@@ -65,6 +66,7 @@ def _verify(config: Config) -> None:
         expected = reference.differentiate(samples, temperature)
         reference.model.cpu()
         if not exact:
+            compiling.tune_in_parallel()
             outcome = Reference(source.folder, torch.bfloat16, world.device()).differentiate(samples, temperature)
             peer = comparison.between(outcome, expected)
     peer = world.gather(peer)[0]

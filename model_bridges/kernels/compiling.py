@@ -13,7 +13,7 @@ from triton.runtime import Autotuner
 
 from model_bridges import world
 
-_run = Autotuner.run
+_run, _bench = Autotuner.run, Autotuner._bench
 
 
 class _Untuned(Exception):
@@ -30,16 +30,14 @@ def compile_only() -> Iterator[None]:
 
 def tune_in_parallel() -> None:
     """For a process whose launches we cannot rehearse: each kernel's candidates compile when it is first reached."""
-    seen = set()
 
-    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        if tuner not in seen:
-            seen.add(tuner)
+    def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        if config is tuner.prune_configs(kwargs)[0]:
             with _pool():
-                _queue(tuner, *args, **kwargs)
-        return _run(tuner, *args, **kwargs)
+                _queue_candidates(tuner, args, kwargs)
+        return _bench(tuner, *args, config=config, **kwargs)
 
-    Autotuner.run = run
+    Autotuner._bench = bench
 
 
 @contextmanager
@@ -51,10 +49,13 @@ def _pool() -> Iterator[None]:
 
 
 def _queue(tuner: Any, *args: Any, **kwargs: Any) -> None:
-    rehearsal = kwargs | {"warmup": True}
     try:
         with mock.patch.object(tuner, "_bench", side_effect=_Untuned):
-            _run(tuner, *args, **rehearsal)
+            _run(tuner, *args, **(kwargs | {"warmup": True}))
     except _Untuned:
-        for candidate in tuner.prune_configs(kwargs):
-            tuner.fn.run(*args, **(rehearsal | candidate.all_kwargs()))
+        _queue_candidates(tuner, args, kwargs)
+
+
+def _queue_candidates(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for candidate in tuner.prune_configs(kwargs):
+        tuner.fn.run(*args, **(kwargs | candidate.all_kwargs() | {"warmup": True}))

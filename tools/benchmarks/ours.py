@@ -37,7 +37,12 @@ async def coin(response: str) -> float:
 
 def forward_backward(setting: Setting, turn: Turn) -> Figures:
     """The GRPO loss on every token, with float32 gradients and no optimizer."""
-    config, samples = _config(setting), _samples(setting.workload)
+    workload = setting.workload
+    budget = workload.batch * (workload.prompt_tokens + workload.new_tokens)
+    config, samples = (
+        _config(setting, f"train.max_tokens_per_microbatch={budget}", "train.share_prefixes=false"),
+        _samples(workload),
+    )
     arrange_ranks(Layout())
     model = ShardedModel(_source(setting), Layout(), torch.bfloat16)
     for shard in model.shards:
@@ -51,7 +56,7 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
 
     run()
     turn()
-    figures = timed(run, 3 * setting.repeats)
+    figures = timed(run, 2 * setting.repeats)
     figures["tokens_per_second"] = work.tokens / figures["seconds"]
     figures["mfu"] = work.flops / figures["seconds"] / costs.peak_flops(torch.bfloat16)
     if setting.profile:

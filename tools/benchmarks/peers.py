@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+import triton
 
 from benchmarks.workload import GIB, Figures, Setting, Turn, medians, peak_gib, timed
 from model_bridges import world
@@ -18,7 +19,7 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
     ids = torch.randint(10, 900, shape, device=world.device())
     _differentiate(model, ids[:1, :1024])
     turn()
-    figures = timed(lambda: _differentiate(model, ids), 3 * setting.repeats)
+    figures = timed(lambda: [_differentiate(model, part) for part in ids.split(workload.batch)], 2 * setting.repeats)
     return figures | {"tokens_per_second": ids.numel() / figures["seconds"]}
 
 
@@ -44,8 +45,8 @@ def steps(setting: Setting, turn: Turn) -> Figures:
         max_steps=setting.repeats + 1,
         num_generations=workload.group,
         max_completion_length=workload.new_tokens,
-        per_device_train_batch_size=workload.peer_batch,
-        gradient_accumulation_steps=workload.prompts * workload.group // workload.peer_batch,
+        per_device_train_batch_size=workload.batch,
+        gradient_accumulation_steps=workload.prompts * workload.group // workload.batch,
         generation_kwargs={"ignore_eos": True},
         use_vllm=True,
         vllm_max_model_length=workload.prompt_tokens + workload.new_tokens,
@@ -102,10 +103,22 @@ def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
 
 def _model(setting: Setting) -> Any:
     if torch.cuda.is_available():
-        tune_in_parallel()
+        _prepare_fla()
     config = transformers.AutoConfig.from_pretrained(setting.folder)
     with world.device():
         return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).train()
+
+
+def _prepare_fla() -> None:
+    """The peer gets the settings that we do, and so does not tune itself again at each new batch size."""
+    from model_bridges.kernels.fused import hopper
+
+    tune_in_parallel()
+    if hopper.is_hopper():
+        norms = {
+            f"modules.l2norm:l2norm_{way}_kernel": triton.Config({"BT": 16}, num_warps=4) for way in ("fwd", "bwd")
+        }
+        hopper.fix_settings(hopper.SETTINGS | norms)
 
 
 def _differentiate(model: Any, ids: torch.Tensor) -> None:

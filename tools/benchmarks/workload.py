@@ -28,8 +28,8 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     long_tail: bool = False
-    peer_batch: int = 8
-    """The sequences in one of TRL's micro-batches."""
+    batch: int = 8
+    """The sequences in a micro-batch: the peer's, and in the `pass` rows ours too."""
 
     def prompt_ids(self, steps: int) -> list[list[int]]:
         return np.random.default_rng(0).integers(10, 900, (steps * self.prompts, self.prompt_tokens)).tolist()

@@ -1,6 +1,7 @@
 """FLA's gated delta rule."""
 
 import contextlib
+import functools
 import itertools
 
 import torch
@@ -15,6 +16,7 @@ from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
 from model_bridges.forest import Forest, Spans
 from model_bridges.kernels.compiling import compile_only
+from model_bridges.kernels.fused import hopper
 
 CHUNK = 64
 
@@ -34,13 +36,21 @@ def delta_rule(
 
 
 def prepare(forest: Forest) -> None:
-    """FLA uploads its chunk table with a blocking copy and then caches it, so ask for it between micro-batches."""
-    for level in forest.levels:
-        prepare_chunk_indices(level.spans.offsets, CHUNK, cu_seqlens_cpu=level.spans.host_offsets)
+    """FLA uploads its chunk table with a blocking copy and then caches it. On an idle stream that waits for nothing."""
+    working = torch.cuda.current_stream()
+    with torch.cuda.stream(_idle_stream()):
+        for level in forest.levels:
+            table = prepare_chunk_indices(level.spans.offsets, CHUNK, cu_seqlens_cpu=level.spans.host_offsets)
+            table.record_stream(working)
+
+
+@functools.cache
+def _idle_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def check_installation() -> None:
-    if torch.cuda.get_device_capability()[0] == 9 and Version("3.4") <= Version(triton.__version__) < Version("3.7.1"):
+    if hopper.is_hopper() and Version("3.4") <= Version(triton.__version__) < Version("3.7.1"):
         raise UserError(
             f"Triton {triton.__version__} computes wrong delta-rule gradients on Hopper GPUs. "
             "Run `pip install triton==3.7.1`; pip's warning that torch wants another version can be ignored."
@@ -49,6 +59,8 @@ def check_installation() -> None:
 
 def warm_up(shape: DeltaNetShape, ranks: int) -> None:
     """Compile and tune FLA's kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
+    if hopper.is_hopper() and shape.key_dim == shape.value_dim == hopper.HEAD_DIM:
+        hopper.fix_settings(hopper.SETTINGS)
     spans, keys, values = Spans.of([1024] * 8), shape.key_heads // ranks, shape.value_heads // ranks
 
     def differentiate(with_state: bool, keep: bool) -> None:

@@ -1,6 +1,5 @@
 """The output head's two passes over a chunk of logits."""
 
-
 import torch
 import triton
 import triton.language as tl
