@@ -1,0 +1,195 @@
+"""The engines in their own processes: transformers, and the real vLLM on the CPU."""
+
+import asyncio
+import os
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import formulas, models, runs
+from support.ranks import ROOT, read_lines
+from support.trainers import make_config
+from transformers import AutoModelForImageTextToText
+
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.rollout import staging
+from megatron_rl.rollout.engine import Engine
+from megatron_rl.rollout.placement import Demand, place
+from megatron_rl.rollout.protocol import Request
+from megatron_rl.training.memory import Footprint
+from model_bridges.errors import RunError
+from model_bridges.weights import StoredWeights
+
+PLUGIN = ROOT / "tests" / "support" / "vllm_plugin"
+PROMPT = list(range(20, 90))
+
+
+@pytest.fixture(autouse=True)
+def vllm_on_the_cpu(monkeypatch):
+    monkeypatch.syspath_prepend(PLUGIN)
+
+
+class Scaled(StoredWeights):
+    """The stored model after a large update."""
+
+    def __init__(self, folder, factor):
+        source = open_model(str(folder))
+        read = source.tensors.read
+        source.tensors.read = lambda name, box: read(name, box) * factor
+        super().__init__(source, torch.float32)
+
+
+def engine_for(folder, logs, settings):
+    source = open_model(str(folder))
+    demand = Demand(sequences=8, prompt_tokens=1000, max_length=1024)
+    return Engine(place(make_config(folder, settings), folder, source.architecture, demand, Footprint()), logs)
+
+
+def reference_logits(folder, factor, ids):
+    model = AutoModelForImageTextToText.from_pretrained(folder) if folder.name == "tied" else formulas.load(folder)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter *= factor
+        return model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def check(folder, factor, request, generation, temperature):
+    """The mean error of the log-probs, and each sampled token's rank."""
+    ids = request.prompt + generation.token_ids.tolist()
+    every = (reference_logits(folder, factor, ids)[len(request.prompt) - 1 : -1] / temperature).log_softmax(-1)
+    own = every.gather(1, torch.tensor(generation.token_ids[:, None]).long())
+    return np.abs(own[:, 0].numpy() - generation.logprobs).mean(), (every > own).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("engine", "model", "top_k", "tolerance"),
+    [("transformers", "tied", 3, 1e-4), ("vllm", "tied", 0, 0.05), ("vllm", "qwen2", 3, 0.05)],
+)
+def test_an_engine_samples_from_the_weights_of_the_last_sync(tmp_path, model_folder, engine, model, top_k, tolerance):
+    folder = model_folder(model)
+    request = Request(PROMPT * 6, 12, temperature=0.5, top_p=1.0, top_k=top_k, stop_tokens=(), seed=0)
+
+    async def exercise():
+        with engine_for(
+            folder, tmp_path, f"rollout.engine={engine} rollout.temperature=0.5 rollout.top_k={top_k}"
+        ) as own:
+            # The same long prompt both times, so that a prefix cache that outlived the sync would show.
+            for factor in (1.0, -1.0):
+                await own.load_weights(Scaled(folder, factor), 0, 0)
+                requests = [request, replace(request, prompt=PROMPT[:1], max_new_tokens=140, seed=1)]
+                for asked, got in zip(
+                    requests, await asyncio.gather(*(own.generate(r, 0) for r in requests)), strict=True
+                ):
+                    error, ranks = check(folder, factor, asked, got, 0.5)
+                    assert error < tolerance
+                    assert check(folder, -factor, asked, got, 0.5)[0] > 0.5
+                    assert (len(got.token_ids), got.truncated) == (asked.max_new_tokens, True)
+                    assert not top_k or (ranks < top_k).float().mean() > 0.9
+
+            greedy = await own.generate(replace(request, temperature=0.0), 0)
+            stopped = await own.generate(
+                replace(request, temperature=0.0, stop_tokens=(130, int(greedy.token_ids[0]))), 0
+            )
+            assert (stopped.token_ids.tolist(), stopped.truncated) == ([greedy.token_ids[0]], False)
+
+            for name in [
+                name for name in Scaled(folder, 1).shapes if name.endswith(("v_proj.weight", "up_proj.weight"))
+            ][:2]:
+                await faults_are_caught(own, folder, name)
+
+    asyncio.run(exercise())
+
+
+async def faults_are_caught(engine, folder, name):
+    """`name` is a part of a fused parameter, where vLLM's own report of what it loaded would hide the fault."""
+    layer = name.partition("layers")[2].rsplit(".", 2)[0]
+    await engine.load_weights(Scaled(folder, 1.0), 0, 0)
+    call = engine._call
+
+    async def skipping(method, *arguments):
+        await call(method, *([[e for e in arguments[0] if e.name != name]] if method == "load" else arguments))
+
+    async def corrupting(method, *arguments):
+        if method == "load":
+            staging.views(engine._staging.buffer, arguments[0])[name][3, 5] *= 1.01
+        await call(method, *arguments)
+
+    for fault in (skipping, corrupting):
+        with mock.patch.object(engine, "_call", fault), pytest.raises(RunError, match=f"1 of the engine's.*{layer}"):
+            await engine.load_weights(Scaled(folder, 0.5), 0, 0)
+
+
+def on_path():
+    import sys
+
+    sys.path.insert(0, str(PLUGIN))
+    staging.BUCKET_BYTES = 1
+
+
+def skip_a_tensor_after_the_first_step():
+    on_path()
+    load = Engine.load_weights
+
+    async def faulty(engine, weights, seed, version):
+        if version:
+            engine._staging.buckets[3].pop()
+        await load(engine, weights, seed, version)
+
+    Engine.load_weights = faulty
+
+
+def sync_only_once():
+    load = Engine.load_weights
+    Engine.load_weights = lambda engine, weights, seed, version: (
+        load(engine, weights, seed, 0) if not version else asyncio.sleep(0)
+    )
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(2, "parallel.tp=2"), (4, "parallel.pp=2 rollout.tp=4")])
+def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
+    settings = "rollout.engine=vllm", "train.steps=4", "optimizer.lr=1e-2", *layout.split()
+    assert "Engine: vLLM" in runs.quickstart(tmp_path, *settings, ranks=ranks, prepare=on_path).succeeded().output
+    assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(tmp_path))
+    # What vLLM sampled last, it did not sample from the first weights.
+    first = formulas.load(tmp_path / "initial_model")
+    drift = [
+        formulas.score(first, row)[0].detach() - torch.tensor(row["logprobs"])[torch.tensor(row["loss_mask"]).bool()]
+        for row in read_lines(tmp_path / "rollouts" / "step_4.jsonl")
+    ]
+    assert torch.cat(drift).abs().mean() > 0.2
+
+
+def test_a_tensor_that_vllm_never_gets_stops_the_run(tmp_path):
+    finished = runs.quickstart(tmp_path, "rollout.engine=vllm", prepare=skip_a_tensor_after_the_first_step)
+    finished.refused("After the weight sync", "layers.0", status=1)
+
+
+def test_an_engine_that_falls_behind_stops_the_run(tmp_path):
+    finished = runs.quickstart(tmp_path, "optimizer.lr=3e-2", "train.steps=5", prepare=sync_only_once)
+    finished.refused("log-probs differ", "Likely causes", status=1)
+
+
+def test_a_dead_engine_is_reported_with_its_log(tmp_path, model_folder):
+    async def exercise():
+        with engine_for(model_folder("qwen2"), tmp_path, "") as engine:
+            os.kill(engine._processes[0].process.pid, 9)
+            await engine.started()
+
+    with pytest.raises(RunError, match=r"process ended.*engine_0_0\.log"):
+        asyncio.run(exercise())
+
+
+def test_tokens_that_are_not_text_do_no_harm(tmp_path, model_folder):
+    """The embedding has 131 rows, four of them image placeholders, and the tokenizer has 16 tokens."""
+    settings = f"model.path={model_folder('released')}", "rollout.max_new_tokens=60"
+    runs.quickstart(tmp_path, *settings).succeeded()
+    sampled = {
+        t
+        for step in (1, 2)
+        for row in read_lines(tmp_path / "rollouts" / f"step_{step}.jsonl")
+        for t in row["token_ids"]
+    }
+    assert models.PLACEHOLDERS["image_token_id"] in sampled
+    assert all(step["logprob_gap"] < 1e-4 for step in runs.metrics(tmp_path))

@@ -1,0 +1,120 @@
+"""Whole runs on recorded trajectories, against the formulas on transformers."""
+
+import numpy as np
+import pytest
+import torch
+from support import formulas, models, runs
+from support.ranks import cli
+
+from megatron_rl.config import AlgorithmConfig, OptimizerConfig
+from megatron_rl.config_file import load_config
+from megatron_rl.grpo.advantages import advantages, with_advantages
+from megatron_rl.records import Group, Trajectory
+from megatron_rl.training.optimizer import learning_rate
+
+TWO_UPDATES = "train.updates_per_step=2 optimizer.lr=3e-3"
+CASES = [
+    (1, "algorithm.preset=grpo optimizer.weight_decay=0.5 optimizer.warmup_steps=2"),
+    (1, f"algorithm.preset=dapo {TWO_UPDATES} rollout.temperature=0.8 optimizer.clip_grad=0"),
+    (1, "algorithm.preset=dr_grpo rollout.max_new_tokens=70 algorithm.kl_coef=0.5 algorithm.kl_estimator=k2"),
+    (1, f"algorithm.preset=gspo {TWO_UPDATES} algorithm.clip_low=0.02 algorithm.clip_high=0.02"),
+    (1, f"algorithm.preset=cispo {TWO_UPDATES} algorithm.correction=truncate algorithm.correction_high=1.05"),
+    (1, f"algorithm.dual_clip=1.05 {TWO_UPDATES} algorithm.correction=mask algorithm.correction_high=1.1"),
+    (
+        1,
+        "algorithm.preset=rloo algorithm.aggregation=seq-mean-token-sum algorithm.kl_coef=0.1 algorithm.kl_estimator=k1",
+    ),
+    (2, f"algorithm.kl_coef=0.5 algorithm.entropy_coef=0.1 {TWO_UPDATES} train.max_tokens_per_microbatch=90"),
+    (2, "algorithm.kl_coef=0.5 parallel.pp=2 optimizer.offload=true train.offload_reference=true"),
+    (2, "algorithm.correction=mask algorithm.correction_level=sequence parallel.tp=2 algorithm.entropy_coef=0.1"),
+    (4, f"algorithm.preset=gspo {TWO_UPDATES} algorithm.clip_low=1 algorithm.clip_high=1 parallel.cp=2"),
+]
+
+
+def recorded_rows(model):
+    """Two groups that teach, one whose rewards are equal, and a group of one; from a slightly different engine."""
+    rows, random, reference = models.replay_rows(), np.random.default_rng(0), formulas.load(model)
+    rows = rows[:5] + [row | {"group": "flat", "reward": 0.1} for row in rows[2:5]] + rows[5:]
+    for row in rows:
+        logprobs = np.zeros(len(row["token_ids"]))
+        own = formulas.score(reference, row)[0].detach().numpy()
+        logprobs[np.flatnonzero(row["loss_mask"])] = own + random.normal(0, 0.1, len(own))
+        row["logprobs"] = logprobs.tolist()
+    return rows
+
+
+@pytest.mark.parametrize(("ranks", "settings"), CASES)
+def test_two_steps_equal_the_formulas(tmp_path, model_folder, ranks, settings):
+    model = model_folder("text")
+    rows = recorded_rows(model)
+    path = runs.replay_config(tmp_path, model, rows)
+    cli("train", path, *settings.split(), ranks=ranks).succeeded()
+
+    config = load_config(path, settings.split())
+    rates = [config.optimizer.lr / (2 if config.optimizer.warmup_steps else 1), config.optimizer.lr]
+    batches = [range(11)] if config.train.updates_per_step == 1 else [range(8), range(8, 11)]
+    expected, weights = formulas.train(model, rows, config, rates, batches)
+    for own, wanted in zip(runs.metrics(config.output_dir), expected, strict=True):
+        assert {key: own[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+        assert own["clipped_frac"] > 0 or len(batches) == 1 or "clip_low=1" in settings
+    start, trained = models.stored_tensors(model), models.stored_tensors(config.output_dir / "hf")
+    for name, tensor in trained.items():
+        assert (tensor - weights[name]).norm() < 2e-3 * (start[name] - weights[name]).norm(), name
+
+
+def test_samples_without_advantage_are_counted_and_not_computed(tmp_path, model_folder):
+    row = {"token_ids": list(range(30)), "loss_mask": [0] * 20 + [1] * 10}
+    other = row | {"token_ids": list(range(20)) + [40] * 10}
+    rows = [row | {"group": 1, "reward": 1}, other | {"group": 1, "reward": 0}]
+    rows += [{"group": 2, "reward": 1, "token_ids": [9, 8, 7], "loss_mask": [0, 1, 1]}] * 2
+    for share, computed in (("true", 40), ("false", 60)):
+        settings = f"train.share_prefixes={share}", f"output_dir={tmp_path / share}"
+        cli("train", runs.replay_config(tmp_path, model_folder("text"), rows), *settings).succeeded()
+        step = runs.metrics(tmp_path / share)[0]
+        assert (step["tokens"], step["tokens_computed"], step["zero_advantage_frac"]) == (66, computed, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "words"),
+    [
+        (lambda row: {"reward": 1e38 * row["reward"] * 100}, ["algorithm.preset=dr_grpo"], "not finite"),
+        (lambda row: {"truncated": True}, ["algorithm.mask_truncated=true"], "truncated"),
+    ],
+)
+def test_a_step_that_cannot_update_leaves_the_weights(tmp_path, model_folder, change, settings, words):
+    path = runs.replay_config(tmp_path, model_folder("text"), [row | change(row) for row in models.replay_rows()])
+    assert words in cli("train", path, "optimizer.weight_decay=1", *settings, ranks=2).succeeded().output
+    trained, start = models.stored_tensors(tmp_path / "run" / "hf"), models.stored_tensors(model_folder("text"))
+    torch.testing.assert_close(trained, start, atol=0, rtol=0)
+
+
+def group_of(*rewards, lengths=None, truncated=()):
+    masks = [np.arange(1 + length) > 0 for length in lengths or [1] * len(rewards)]
+    members = enumerate(zip(masks, rewards, strict=True))
+    return Group("g", [Trajectory(m.astype(np.int32), m, reward=r, truncated=i in truncated) for i, (m, r) in members])
+
+
+def test_equal_rewards_have_exactly_no_advantage():
+    assert not advantages(group_of(0.1, 0.1, 0.1), AlgorithmConfig(), 8).any()
+
+
+def test_overlong_penalty_grows_through_the_buffer():
+    config = AlgorithmConfig(advantage="dr_grpo", overlong_buffer=4, overlong_factor=2)
+    penalties = np.array([0, 0, -1, -2])
+    assert advantages(group_of(1, 1, 1, 1, lengths=[2, 6, 8, 10]), config, 10) == pytest.approx(penalties + 0.75)
+
+
+def test_masked_samples_count_only_in_the_baseline():
+    samples = with_advantages(
+        [group_of(0, 1, 2, truncated=[0])], AlgorithmConfig(advantage="dr_grpo", mask_truncated=True), 8
+    )
+    assert [sample.advantage for sample in samples] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [("constant", [5, 10, 10, 10, 10, 10]), ("linear", [5, 10, 10, 8, 6, 4]), ("cosine", [5, 10, 10, 8.828, 6, 3.172])],
+)
+def test_learning_rate(schedule, expected):
+    config = OptimizerConfig(lr=10, min_lr=2, warmup_steps=2, schedule=schedule)
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-3)

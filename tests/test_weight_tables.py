@@ -1,0 +1,76 @@
+"""The tables against the released configs and tensor lists. Nothing is allocated."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from support.models import shared
+
+from model_bridges import boxes
+from model_bridges.layout import Layout
+from model_bridges.pretrained import Blueprint, Pretrained
+from model_bridges.tensor_files import TensorSpec
+
+SIZES = ["0.8B", "2B", "4B", "9B", "27B"]
+
+
+class Listed:
+    def __init__(self, tensors):
+        self.specs = {name: TensorSpec(tuple(shape), dtype, "unread") for name, (shape, dtype) in tensors.items()}
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_table_is_transformers_language_model(size):
+    folder = shared(f"qwen35/Qwen3.5-{size}")
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
+    source = Pretrained(folder, Listed({name: (p.shape, "BF16") for name, p in model.named_parameters()}))
+    assert all(name.startswith("model.visual.") for name in source.passed_through)
+    assert source.architecture.tied == (size in ("0.8B", "2B", "4B"))
+
+
+@pytest.mark.parametrize("size", ["0.8B"])
+def test_every_released_tensor_is_mapped_or_passed_through(size):
+    folder = shared(f"qwen35/Qwen3.5-{size}")
+    listed = json.loads((folder / "tensors.derived.json").read_text())
+    source = Pretrained(folder, Listed({name: (entry["shape"], entry["dtype"]) for name, entry in listed.items()}))
+    assert set(source.shapes) == {name for name in listed if not name.startswith(("model.visual.", "mtp."))}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("tp", [2, 8])
+def test_the_ranks_pieces_tile_every_tensor(size, tp):
+    blueprint = Blueprint.read(shared(f"qwen35/Qwen3.5-{size}"))
+    Layout(tp=tp).check(blueprint.architecture, tp)
+    pieces, shapes = {}, {}
+    for rule in blueprint.table():
+        shapes |= {source.name: source.shape for source in rule.sources}
+        for rank in range(0 if rule.duplicate else 1 if rule.dim is None else tp):
+            for piece in rule.pieces(rank, tp):
+                pieces.setdefault(piece.name, []).append(piece.box)
+    for name, shape in shapes.items():
+        own = pieces[name]
+        assert sum(map(boxes.volume, own)) == boxes.volume(boxes.whole(shape)), name
+        assert not any(boxes.overlap(a, b) for i, a in enumerate(own) for b in own[:i]), name
+
+
+def elements_read(folder, settings):
+    from unittest import mock
+
+    from support import trainers
+
+    from model_bridges import world
+    from model_bridges.tensor_files import SafetensorsFolder
+
+    with mock.patch.object(SafetensorsFolder, "read", autospec=True, side_effect=SafetensorsFolder.read) as read:
+        trainer = trainers.make_trainer(folder, settings)
+    held = sum(shard.parameter.numel() for shard in trainer.model.shards)
+    whole = sum(boxes.volume(boxes.whole(shape)) for shape in trainer.weights.shapes.values())
+    return world.gather((sum(boxes.volume(call.args[2]) for call in read.call_args_list) / whole, held / whole))
+
+
+def test_a_rank_reads_and_holds_only_its_shard(on_ranks, model_folder):
+    for read, held in on_ranks(4, elements_read, model_folder("untied"), "parallel.tp=2 parallel.pp=2"):
+        assert read == pytest.approx(0.25, abs=0.01)
+        assert held == pytest.approx(0.25, abs=0.01)
