@@ -42,6 +42,8 @@ class Trajectory:
     truncated: bool = False
     prompt: str = ""
     response: str = ""
+    routes: NDArray[np.int16] | None = None
+    """`[tokens, blocks, top_k]`: the experts that the engine sent each token to, or -1."""
 
     @property
     def sampled_tokens(self) -> int:

@@ -27,13 +27,19 @@ def starting_model(config: Config) -> Pretrained:
 
 
 def checked_layout(config: Config, model: Architecture, ranks: int) -> Layout:
-    if config.model.lora_rank:
-        raise UserError("model.lora_rank must be 0: LoRA is not available.")
+    if model.experts and config.model.lora_rank % 8 and world.device().type == "cuda":
+        raise UserError("model.lora_rank must be a multiple of 8 for experts, whose grouped products need that.")
+    if config.train.replay_routes and not model.experts:
+        raise UserError("train.replay_routes needs a model with experts. Remove it.")
+    layout = layout_of(config)
+    layout.check(model, ranks)
+    return layout
+
+
+def layout_of(config: Config) -> Layout:
     parallel = config.parallel
-    layout = Layout(
+    return Layout(
         **parallel.model_dump(include={"tp", "pp", "cp", "ep", "interleave"}),
         sequence=parallel.tp > 1 and parallel.sequence is not False,
         stage_layers=tuple(parallel.stage_layers) if parallel.stage_layers else None,
     )
-    layout.check(model, ranks)
-    return layout

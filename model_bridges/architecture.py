@@ -1,5 +1,6 @@
 """What the layers and the weight tables need to know about a model, whichever family it is from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -49,10 +50,18 @@ class DeltaNetShape:
 
 
 @dataclass(frozen=True)
+class ExpertsShape:
+    count: int
+    top_k: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab: int
     hidden: int
     mlp: int
+    """The width of the MLP, or of the shared expert."""
     mixers: str
     """A letter a block, in Megatron's notation: `*` is attention and `G` is Gated DeltaNet."""
     attention: AttentionShape
@@ -62,10 +71,15 @@ class Architecture:
     centred_norms: bool = False
     """The norms multiply by `1 + weight`."""
     delta_net: DeltaNetShape | None = None
+    experts: ExpertsShape | None = None
 
     @property
     def blocks(self) -> int:
         return len(self.mixers)
+
+    def layers(self, blocks: Iterable[int]) -> str:
+        """A block is two of Megatron's layers: its mixer, then `-` for an MLP or `E` for experts."""
+        return "".join(self.mixers[block] + ("E" if self.experts else "-") for block in blocks)
 
     def padded_vocab(self, tp: int) -> int:
         return -(-self.vocab // tp) * tp

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from megatron.core.transformer.moe import token_dispatcher
 
 
 class _Idle(contextlib.nullcontext[None]):
@@ -42,6 +43,11 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return make
 
 
+def _already_on_cpu(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """Megatron converts the experts' token counts only while it copies them from a GPU."""
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
 _TORCH = _StandIn(
     torch,
     cuda=_StandIn(
@@ -63,6 +69,7 @@ def constructing() -> Iterator[None]:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _TORCH
+    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     original = torch.Tensor.type
 
     def type_(tensor: torch.Tensor, *target: Any) -> Any:

@@ -59,13 +59,19 @@ class Layout:
             return "parallel.interleave needs parallel.pp above 1"
         if self.stage_layers and (len(self.stage_layers) != stages or sum(self.stage_layers) != model.blocks):
             return f"parallel.stage_layers must be {stages} numbers that add up to the model's {model.blocks} layers"
-        if self.ep > 1:
+        if self.ep > 1 and not model.experts:
             return f"parallel.ep={self.ep} needs a model with experts"
+        if model.experts and model.experts.count % self.ep:
+            return f"parallel.ep={self.ep} does not divide the {model.experts.count} experts"
+        if model.experts and self.tp > 1 and not self.sequence:
+            return "a model with experts needs parallel.sequence when parallel.tp is above 1"
         if ranks % self.model_ranks:
             return (
                 f"parallel.tp x pp x cp = {self.model_ranks} does not divide the {ranks} rank(s) that were started "
                 f"(start a multiple of it, as with `torchrun --nproc-per-node {self.model_ranks}`)"
             )
+        if ranks // self.pp % self.ep:
+            return f"parallel.ep={self.ep} does not divide the {ranks // self.pp} rank(s) of each pipeline stage"
         return None
 
     def alternatives(self, ranks: int) -> list["Layout"]:

@@ -65,9 +65,6 @@ class Rule:
                 yield Piece(source.name, box, local)
             filled += size
 
-    def local_size(self, ranks: int) -> int:
-        return sum(boxes.volume(piece.local) for piece in self.pieces(0, ranks))
-
     def under(self, parameter_prefix: str, source_prefix: str) -> Self:
         sources = tuple(replace(source, name=source_prefix + source.name) for source in self.sources)
         return replace(self, parameter=parameter_prefix + self.parameter, sources=sources)
@@ -85,10 +82,20 @@ class RowParallel(Rule):
     dim = 1
 
 
+class ExpertParallel(Rule):
+    """`[experts, ...]`, cut over expert-parallel ranks and not over tensor-parallel ones."""
+
+    dim = 0
+
+
 class TiedCopy(ColumnParallel):
     """The last pipeline stage's copy of a tied embedding."""
 
     duplicate = True
+
+
+def is_experts(name: str) -> bool:
+    return ".experts." in name
 
 
 def source_shapes(table: Iterable[Rule]) -> dict[str, tuple[int, ...]]:

@@ -1,7 +1,8 @@
 """Megatron's HybridModel with our layers, reading a forest."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +16,21 @@ from torch import Tensor, nn
 from model_bridges import cpu_support, kernels, world
 from model_bridges.architecture import Architecture
 from model_bridges.forest import Forest
+from model_bridges.layers.adapters import adapter_for
 from model_bridges.layers.attention import Attention
-from model_bridges.layers.base import Batch, Build
+from model_bridges.layers.base import Adaptable, Batch, Build
 from model_bridges.layers.context import own_part
 from model_bridges.layers.delta_net import GatedDeltaNet
 from model_bridges.layers.head import Head
 from model_bridges.layers.linear import embed
 from model_bridges.layers.mlp import MLP
+from model_bridges.layers.moe import MixtureOfExperts
 from model_bridges.layers.norm import StreamNorm
 from model_bridges.layers.rotary import Rotary
 from model_bridges.layers.stack import Layer, Stack
 from model_bridges.layout import Layout
+from model_bridges.lora import Lora, is_adapted
+from model_bridges.mapping import Rule
 
 
 class Stage(HybridModel):
@@ -35,12 +40,13 @@ class Stage(HybridModel):
         model, stages = build.architecture, layout.stages(build.architecture.blocks)
 
         def layer(body: type[nn.Module]) -> ModuleSpec:
-            return ModuleSpec(Layer, params={"build": build, "body": body})
+            return ModuleSpec(Layer, params={"build": build, "body": lambda _number: body(build)})
 
         layers = HybridStackSubmodules(
             gdn_layer=layer(GatedDeltaNet),
             attention_layer=layer(Attention),
             mlp_layer=layer(MLP),
+            moe_layer=ModuleSpec(Layer, params={"build": build, "body": functools.partial(MixtureOfExperts, build)}),
             final_norm=ModuleSpec(StreamNorm, params={"build": build}),
         )
         super().__init__(
@@ -48,7 +54,7 @@ class Stage(HybridModel):
             ModuleSpec(Stack, submodules=layers),
             vocab_size=model.padded_vocab(layout.tp),
             max_sequence_length=model.max_positions,
-            hybrid_layer_pattern="|".join("".join(model.mixers[block] + "-" for block in stage) for stage in stages),
+            hybrid_layer_pattern="|".join(map(model.layers, stages)),
             pre_process=index == 0,
             post_process=index == len(stages) - 1,
             share_embeddings_and_output_weights=model.tied,
@@ -57,14 +63,26 @@ class Stage(HybridModel):
         )
         self.build, self.rotary = build, Rotary(model.attention.rotary)
 
-    def forward(self, forest: Forest, recompute: int = 0) -> Tensor:
+    def forward(self, forest: Forest, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
         """This rank's hidden states after the stage. The forest's length must be a multiple of TP x CP."""
         cp = self.build.groups.cp
         if self.pre_process:
             stream = embed(own_part(forest.tokens, cp), self.embedding.word_embeddings.weight, self.build)
         else:
             stream = self.decoder.input_tensor
-        return self.decoder(stream, Batch(forest, *self.rotary(own_part(forest.positions, cp))), recompute)
+        if routes is not None:
+            routes = own_part(routes, cp)
+            routes = own_part(routes, self.build.groups.tp) if self.config.sequence_parallel else routes
+        return self.decoder(stream, Batch(forest, *self.rotary(own_part(forest.positions, cp)), routes), recompute)
+
+    def add_adapters(self, lora: Lora, rules: Mapping[str, Rule]) -> None:
+        """And freeze everything else."""
+        self.requires_grad_(False)
+        layers = {module.weight: module for module in self.modules() if isinstance(module, Adaptable)}
+        for name, weight in list(self.global_parameters()):
+            if is_adapted(rules[name]):
+                layers[weight].adapter = adapter_for(rules[name], weight, self.build, lora)
+                layers[weight].adapting = True
 
     def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Head:
         tied = self.share_embeddings_and_output_weights
@@ -95,6 +113,9 @@ def arrange_ranks(layout: Layout) -> None:
 
 def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype) -> list[Stage]:
     """This rank's stages: one, or several when they are interleaved."""
+    experts = {}
+    if shape := model.experts:
+        experts = {"num_moe_experts": shape.count, "moe_router_topk": shape.top_k, "moe_ffn_hidden_size": shape.width}
     config = TransformerConfig(
         num_layers=2 * model.blocks,
         hidden_size=model.hidden,
@@ -123,6 +144,7 @@ def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype) -> lis
         moe_token_dispatcher_type="alltoall",
         # Gradients are summed and never rescaled: the loss is already normalised over the global batch.
         calculate_per_token_loss=True,
+        **experts,
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
     build = Build(model, config, groups, kernels.select(world.device(), dtype))

@@ -16,6 +16,7 @@ from model_bridges.errors import UserError
 from model_bridges.families import FAMILIES
 from model_bridges.families.common import HEAD, Family
 from model_bridges.mapping import Rule, source_shapes
+from model_bridges.separate_experts import Fused
 from model_bridges.tensor_files import Tensors, read_json
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
@@ -49,14 +50,15 @@ class Blueprint:
 
 
 class Pretrained:
-    def __init__(self, folder: Path, tensors: Tensors) -> None:
+    def __init__(self, folder: Path, stored: Tensors) -> None:
         """`folder` has the config and the tokenizer."""
-        self.folder, self.tensors = folder, tensors
+        self.folder, self.stored = folder, stored
         blueprint = Blueprint.read(folder)
         self.config, self.architecture = blueprint.config, blueprint.architecture
-        self.table = blueprint.table(tensors.specs)
+        self.table = blueprint.table(stored.specs)
         self.shapes = source_shapes(self.table)
         """The tensors that the model is made of."""
+        self.tensors = tensors = Fused(stored, self.shapes)
         embedding = self.table[0].sources[0].name
         self.aliases = {HEAD: embedding} if self.architecture.tied and HEAD in tensors.specs else {}
         """Some tied checkpoints store the embedding twice."""

@@ -1,6 +1,7 @@
 """This rank's part of a pretrained model, with each parameter tied to the Hugging Face tensors that it comes from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,13 +9,13 @@ from torch import Tensor, nn
 
 from model_bridges import boxes
 from model_bridges.boxes import Box
+from model_bridges.layers.base import Adaptable
 from model_bridges.layout import Layout
-from model_bridges.mapping import Piece
+from model_bridges.lora import Lora, initial_adapter
+from model_bridges.mapping import ExpertParallel, Piece, source_shapes
 from model_bridges.model import build_stages
 from model_bridges.pretrained import Pretrained
-from model_bridges.tensor_files import CHUNK
-
-type Reader = Callable[[str, Box], Tensor]
+from model_bridges.tensor_files import CHUNK, Reader
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,41 @@ class Shard:
 
 
 class ShardedModel:
-    def __init__(self, source: Pretrained, layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: Pretrained, layout: Layout, dtype: torch.dtype, lora: Lora | None = None, seed: int = 0
+    ) -> None:
         """Build this rank's stages and read only their shards. The ranks must be arranged for the layout."""
-        self.source, self.layout, self.dtype = source, layout, dtype
+        self.source, self.layout, self.dtype, self.lora, self._seed = source, layout, dtype, lora, seed
         self.architecture = source.architecture
         self.stages = build_stages(source.architecture, layout, dtype)
         self.groups, self.kernels = self.stages[0].build.groups, self.stages[0].build.kernels
-        rules, tp = {rule.parameter: rule for rule in source.table}, self.groups.tp
+        adapters = list(lora.table(source.table)) if lora else []
+        self.trained_shapes = source_shapes(adapters) or source.shapes
+        rules = {rule.parameter: rule for rule in (*source.table, *adapters)}
         self.shards: list[Shard] = []
         for stage in self.stages:
+            if lora:
+                stage.add_adapters(lora, rules)
             for name, parameter in stage.global_parameters():
                 rule = rules[name]
-                primary = not rule.duplicate and (rule.dim is not None or tp.rank() == 0)
-                self.shards.append(Shard(parameter, list(rule.pieces(tp.rank(), tp.size())), primary))
+                group = self.groups.ep if isinstance(rule, ExpertParallel) else self.groups.tp
+                primary = not rule.duplicate and (rule.dim is not None or group.rank() == 0)
+                self.shards.append(Shard(parameter, list(rule.pieces(group.rank(), group.size())), primary))
         for shard in self.shards:
-            shard.fill(shard.parameter.detach().view(-1), source.tensors.read)
+            shard.fill(shard.parameter.detach().view(-1), self.read_initial)
+
+    def read_initial(self, name: str, box: Box) -> Tensor:
+        if name in self.source.shapes:
+            return self.source.tensors.read(name, box)
+        return initial_adapter(name, self.trained_shapes[name], self._seed)[boxes.slices(box)]
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        layers = [module for stage in self.stages for module in stage.modules() if isinstance(module, Adaptable)]
+        try:
+            for layer in layers:
+                layer.adapting = False
+            yield
+        finally:
+            for layer in layers:
+                layer.adapting = self.lora is not None

@@ -23,6 +23,8 @@ DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F
 CHUNK = 1 << 24
 """The most elements that are in memory at once when tensors are streamed."""
 
+type Reader = Callable[[str, Box], torch.Tensor]
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -87,7 +89,7 @@ class SafetensorsFolder:
             raise UserError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
 
 
-def write_safetensors(folder: Path, specs: Mapping[str, TensorSpec], read: Callable[[str, Box], torch.Tensor]) -> None:
+def write_safetensors(folder: Path, specs: Mapping[str, TensorSpec], read: Reader) -> None:
     """The safetensors library writes only from tensors that are all in memory, so this writes the format itself."""
     files: dict[str, list[str]] = defaultdict(list)
     # Wide types first keeps every tensor aligned.

@@ -1,8 +1,10 @@
-"""A model's current weights as whole Hugging Face tensors, from a sharded model or from files."""
+"""A model's current weights under their Hugging Face names, from a sharded model or from files."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -10,6 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from model_bridges import boxes, world
+from model_bridges.boxes import Box
+from model_bridges.lora import Lora, adapter_names
+from model_bridges.mapping import is_experts
 from model_bridges.tensor_files import CHUNK
 
 if TYPE_CHECKING:  # Evaluation and the engines use this module without Megatron.
@@ -17,6 +22,24 @@ if TYPE_CHECKING:  # Evaluation and the engines use this module without Megatron
     from model_bridges.sharded import ShardedModel
 
 MODULUS = 1 << 32
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A whole tensor, or a run of its experts, in a vector of bytes."""
+
+    name: str
+    box: Box
+    dtype: torch.dtype
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.ceil(boxes.volume(self.box) * self.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+
+    def view(self, buffer: Tensor) -> Tensor:
+        return buffer[self.offset : self.end].view(self.dtype)[: boxes.volume(self.box)].view(boxes.shape_of(self.box))
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
@@ -24,26 +47,41 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
     sums = []
     for tensor in tensors:
         parts = tensor.detach().split(max(1, 4 * CHUNK * len(tensor) // max(1, tensor.numel())))
-        sums.append(sum(x.bfloat16().view(torch.int16).int().square_().sum(dtype=torch.int32) for x in parts))
-    return [value % MODULUS for value in torch.stack(sums).tolist()] if sums else []  # type: ignore[arg-type]
+        first, *rest = (x.bfloat16().view(torch.int16).int().square_().sum(dtype=torch.int32) for x in parts)
+        sums.append(sum(rest, first))
+    return [value % MODULUS for value in torch.stack(sums).tolist()] if sums else []
 
 
 class Weights(Protocol):
-    shapes: Mapping[str, tuple[int, ...]]
-
-    def fill(self, bucket: Tensor, views: Mapping[str, Tensor]) -> None:
-        """Write the named tensors into their views of `bucket`, a vector of bytes. All ranks call this together."""
-
-    def checksums(self) -> dict[str, int]:
-        """All ranks call this together, after the last `fill`."""
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
     def dtype(self, name: str) -> torch.dtype: ...
 
+    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
+        """Write the entries, all of experts or none, and return their checksums. All ranks call this together."""
+
+
+class StoredWeights:
+    def __init__(self, source: Pretrained, dtype: torch.dtype) -> None:
+        self.shapes, self._source, self._dtype = source.shapes, source, dtype
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if len(self.shapes[name]) == 1 else self._dtype
+
+    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
+        for entry in entries:
+            for box in boxes.cut(entry.box, CHUNK):
+                entry.view(buffer)[boxes.within(box, entry.box)].copy_(self._source.tensors.read(entry.name, box))
+        return checksums(entry.view(buffer) for entry in entries)
+
 
 class ShardedWeights:
+    """The parameters as they are, with adapters apart."""
+
     def __init__(self, model: ShardedModel) -> None:
-        self.shapes, self._model = model.source.shapes, model
-        self._parts: dict[str, list[tuple[boxes.Box, Tensor]]] = {}
+        self.shapes, self._groups = model.source.shapes, model.groups
+        self._parts: dict[str, list[tuple[Box, Tensor]]] = {}
         for shard in model.shards:
             if shard.primary:
                 for name, box, view in shard.views(shard.parameter.detach().view(-1)):
@@ -54,41 +92,47 @@ class ShardedWeights:
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes[name]
 
-    def fill(self, bucket: Tensor, views: Mapping[str, Tensor]) -> None:
-        group = self._model.groups.mp
+    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
+        group = self._groups.tp_ep_pp if is_experts(entries[0].name) else self._groups.mp
+        used, copied = buffer[: entries[-1].end], []
         if group.size() > 1:
-            bucket.zero_()
-        for name, whole in views.items():
-            for box, part in self._parts.get(name, ()):
-                whole[boxes.slices(box)].copy_(part)
-        if group.size() > 1:
-            # Each byte has one writer, so the sum is a gather that suits any layout.
-            dist.all_reduce(bucket.view(torch.int32), group=group)
+            used.zero_()
+        for index, entry in enumerate(entries):
+            for box, part in self._parts.get(entry.name, ()):
+                if common := boxes.overlap(box, entry.box):
+                    copied.append((index, part[boxes.within(common, box)]))
+                    entry.view(buffer)[boxes.within(common, entry.box)].copy_(copied[-1][1])
+        # From the shards, so that a fault in gathering them shows too.
+        sums = [0] * len(entries)
+        for (index, _), value in zip(copied, checksums(part for _, part in copied), strict=True):
+            sums[index] += value
+        if group.size() == 1:
+            return sums
+        # Each byte has one writer, so the sum is a gather that suits any layout.
+        dist.all_reduce(used.view(torch.int32), group=group)
+        dist.all_reduce(summed := torch.tensor(sums, device=buffer.device), group=group)
+        return summed.tolist()
 
-    def checksums(self) -> dict[str, int]:
-        """From the shards, so that a fault in gathering them shows too."""
-        totals = dict.fromkeys(self.shapes, 0)
-        parts = [(name, part) for name, held in self._parts.items() for _, part in held]
-        for (name, _), value in zip(parts, checksums(part for _, part in parts), strict=True):
-            totals[name] += value
-        summed = torch.tensor(list(totals.values()), device=world.device())
-        dist.all_reduce(summed, group=self._model.groups.mp)
-        return dict(zip(totals, (summed % MODULUS).tolist(), strict=True))
 
+class MergedWeights(ShardedWeights):
+    """With the adapters merged in, so that an engine runs at the plain model's speed."""
 
-class StoredWeights:
-    def __init__(self, source: Pretrained, dtype: torch.dtype) -> None:
-        self.shapes, self._source, self._dtype = source.shapes, source, dtype
-        self._checksums: dict[str, int] = {}
+    def __init__(self, model: ShardedModel, lora: Lora) -> None:
+        super().__init__(model)
+        self._lora = lora
 
-    def dtype(self, name: str) -> torch.dtype:
-        return torch.float32 if len(self.shapes[name]) == 1 else self._dtype
-
-    def fill(self, bucket: Tensor, views: Mapping[str, Tensor]) -> None:
-        for name, whole in views.items():
-            for box in boxes.cut(boxes.whole(whole.shape), CHUNK):
-                whole[boxes.slices(box)].copy_(self._source.tensors.read(name, box))
-        self._checksums.update(zip(views, checksums(views.values()), strict=True))
-
-    def checksums(self) -> dict[str, int]:
-        return self._checksums
+    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
+        super().fill(buffer, entries)
+        adapted = [entry for entry in entries if adapter_names(entry.name)[0] in self._dtypes]
+        adapters: list[Entry] = []
+        for entry in adapted:
+            for name, box in zip(adapter_names(entry.name), self._lora.adapter_boxes(entry.box), strict=True):
+                adapters.append(Entry(name, box, self.dtype(name), adapters[-1].end if adapters else 0))
+        if adapters:
+            super().fill(held := buffer.new_empty(adapters[-1].end), adapters)
+        for entry, a, b in zip(adapted, adapters[::2], adapters[1::2], strict=True):
+            for box in boxes.cut(entry.box, CHUNK):
+                base, (a_box, b_box) = entry.view(buffer)[boxes.within(box, entry.box)], self._lora.adapter_boxes(box)
+                factors = a.view(held)[boxes.within(a_box, a.box)], b.view(held)[boxes.within(b_box, b.box)]
+                base.copy_(self._lora.merge(entry.name, box, base, *factors, base.dtype))
+        return checksums(entry.view(buffer) for entry in entries)

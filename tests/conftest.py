@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from model_bridges.optional import hide_unusable_packages
 
 hide_unusable_packages()
+# The models are tiny, and idle threads would spin on the cores that the ranks need.
+torch.set_num_threads(1)
 
 from support import models, ranks  # noqa: E402
 

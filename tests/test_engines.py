@@ -48,7 +48,7 @@ def engine_for(folder, logs, settings):
 
 
 def reference_logits(folder, factor, ids):
-    model = AutoModelForImageTextToText.from_pretrained(folder) if folder.name == "tied" else formulas.load(folder)
+    model = formulas.load(folder) if folder.name == "qwen2" else AutoModelForImageTextToText.from_pretrained(folder)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= factor
@@ -113,7 +113,8 @@ async def faults_are_caught(engine, folder, name):
 
     async def corrupting(method, *arguments):
         if method == "load":
-            staging.views(engine._staging.buffer, arguments[0])[name][3, 5] *= 1.01
+            for entry in (entry for entry in arguments[0] if entry.name == name):
+                entry.view(engine._staging.buffer).flatten()[35] *= 1.01
         await call(method, *arguments)
 
     for fault in (skipping, corrupting):

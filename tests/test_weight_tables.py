@@ -12,7 +12,7 @@ from model_bridges.layout import Layout
 from model_bridges.pretrained import Blueprint, Pretrained
 from model_bridges.tensor_files import TensorSpec
 
-SIZES = ["0.8B", "2B", "4B", "9B", "27B"]
+SIZES = ["0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"]
 
 
 class Listed:
@@ -30,7 +30,7 @@ def test_the_table_is_transformers_language_model(size):
     assert source.architecture.tied == (size in ("0.8B", "2B", "4B"))
 
 
-@pytest.mark.parametrize("size", ["0.8B"])
+@pytest.mark.parametrize("size", ["0.8B", "35B-A3B"])
 def test_every_released_tensor_is_mapped_or_passed_through(size):
     folder = shared(f"qwen35/Qwen3.5-{size}")
     listed = json.loads((folder / "tensors.derived.json").read_text())

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
 
 from model_bridges.errors import UserError
+from model_bridges.lora import Lora
 from model_bridges.tensor_files import TensorSpec, is_file_name, read_json
 
 NAME = "checkpoint.json"
@@ -49,6 +50,8 @@ class Manifest(BaseModel):
     specs: dict[str, TensorSpec]
     """The source model's tensors, as an export writes them."""
     aliases: dict[str, str]
+    lora: Lora | None = None
+    """With LoRA the chunks are the adapters', and all of the source's tensors are untrained."""
     chunks: dict[str, list[Chunk]]
     """By `<state>/<tensor name>`."""
     sizes: dict[str, NonNegativeInt]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from megatron_rl.checkpoint.adapters import write_peft
 from megatron_rl.checkpoint.folders import building, require_unused
 from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint
 from model_bridges import world
@@ -9,18 +10,24 @@ from model_bridges.errors import UserError
 from model_bridges.tensor_files import write_safetensors
 
 
-def export(checkpoint: Checkpoint, folder: Path) -> None:
+def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
     """Rank 0 does the work, a piece of a tensor at a time."""
+    lora = checkpoint.manifest.lora
+    if adapter and lora is None:
+        raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
     with building(folder) as partial:
-        if world.rank() == 0:
-            checkpoint.model().copy_assets(partial)
-            write_safetensors(partial, checkpoint.specs, checkpoint.read)
+        if world.rank() == 0 and adapter and lora:
+            write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)
+        elif world.rank() == 0:
+            model = checkpoint.merged_model()
+            model.copy_assets(partial)
+            write_safetensors(partial, model.stored.specs, model.stored.read)
 
 
-def export_command(path: Path, folder: Path) -> None:
+def export_command(path: Path, folder: Path, adapter: bool = False) -> None:
     if (found := find_checkpoint(path)) is None:
         raise UserError(f"{path} is not a checkpoint. Name a folder such as runs/gsm8k/checkpoints/step_100.")
     require_unused(folder)
     if world.size() > 1:
         world.join()
-    export(Checkpoint(found), folder)
+    export(Checkpoint(found), folder, adapter)

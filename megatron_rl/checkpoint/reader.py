@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from megatron_rl.checkpoint import manifest
+from megatron_rl.checkpoint.adapters import Merged
 from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
 from model_bridges import boxes
 from model_bridges.boxes import Box
 from model_bridges.errors import UserError
 from model_bridges.pretrained import Pretrained, locate
+from model_bridges.separate_experts import place_in_fused
 from model_bridges.tensor_files import SafetensorsFolder
 
 
@@ -25,14 +27,19 @@ class Checkpoint:
         self._load = functools.lru_cache(maxsize=2)(self._load_chunk)
 
     def model(self) -> Pretrained:
+        """Without adapters."""
         return Pretrained(self.folder / manifest.SOURCE, self)
 
-    def holds(self, state: str) -> bool:
-        return any(key.startswith(f"{state}/") for key in self.manifest.chunks)
+    def merged_model(self) -> Pretrained:
+        base, lora = self.model(), self.manifest.lora
+        return base if lora is None else Pretrained(base.folder, Merged(base, lora, self.read))
 
     def read(self, name: str, box: Box, state: str = "weights") -> Tensor:
         key = f"{state}/{self.manifest.aliases.get(name, name)}"
-        if state == "weights" and key not in self.manifest.chunks and name in self._untrained.specs:
+        if key not in self.manifest.chunks and name in self.specs and state == "weights":
+            piece = place_in_fused(name, self.specs[name].shape)
+            if piece and f"weights/{piece.name}" in self.manifest.chunks:
+                return self.read(piece.name, (piece.box[0], *boxes.carry(box, piece.local, piece.box[1:])))[0]
             return self._untrained.read(name, box)
         result, filled = None, 0
         for index, chunk in enumerate(self.manifest.chunks.get(key, ())):
@@ -84,7 +91,7 @@ def open_model(name: str) -> Pretrained:
     """A Hugging Face folder or hub id, or one of our checkpoints."""
     folder = locate(name)
     if checkpoint := find_checkpoint(folder):
-        return Checkpoint(checkpoint).model()
+        return Checkpoint(checkpoint).merged_model()
     if not (folder / "config.json").exists():
         raise UserError(f"{folder} has no config.json or {manifest.NAME}. Name a model's folder or a checkpoint.")
     return Pretrained(folder, SafetensorsFolder(folder))

@@ -2,8 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -16,29 +15,43 @@ from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.manifest import Chunk, Manifest, Progress
 from model_bridges import boxes, world
 from model_bridges.boxes import Box
+from model_bridges.lora import Lora
+from model_bridges.mapping import source_shapes
 from model_bridges.pretrained import Pretrained
-from model_bridges.tensor_files import CHUNK, SINGLE, write_safetensors
+from model_bridges.tensor_files import CHUNK, write_safetensors
 
 type Part = tuple[str, str, Box, Tensor]
 """A state such as `weights`, a tensor's name, a box of it, and the values there."""
 
 
 def write_checkpoint(
-    folder: Path, source: Pretrained, parts: Iterable[Part], progress: Progress, previous: Path | None = None
+    folder: Path,
+    source: Pretrained,
+    parts: Iterable[Part],
+    progress: Progress,
+    previous: Path | None = None,
+    lora: Lora | None = None,
 ) -> None:
     """All ranks call this together, and each element is in one rank's parts. `previous` is from the same source."""
+    shapes = source_shapes(lora.table(source.table)) if lora else source.shapes
     with building(folder) as partial:
         try:
-            dist_checkpointing.save(dict(_sharded(source, parts)), str(partial), validate_access_integrity=False)
+            dist_checkpointing.save(dict(_sharded(shapes, parts)), str(partial), validate_access_integrity=False)
         except CheckpointException as error:
             raise OSError(f"writing failed ({next(iter(error.failures.values()))[0]})") from None
         if world.rank() == 0:
-            _write_source(partial / manifest.SOURCE, source, previous)
+            _write_source(
+                partial / manifest.SOURCE,
+                source,
+                list(source.stored.specs) if lora else source.passed_through,
+                previous,
+            )
             files = sorted(path for path in partial.rglob("*") if path.is_file())
             content = Manifest(
                 format=1,
                 progress=progress,
-                specs=source.tensors.specs,
+                specs=source.stored.specs,
+                lora=lora,
                 aliases=source.aliases,
                 chunks=_chunks(partial),
                 sizes={str(path.relative_to(partial)): path.stat().st_size for path in files},
@@ -57,12 +70,14 @@ def import_model(source: Pretrained, folder: Path) -> None:
     write_checkpoint(folder, source, parts(), Progress())
 
 
-def _sharded(source: Pretrained, parts: Iterable[Part]) -> Iterator[tuple[str, dist_checkpointing.ShardedTensor]]:
+def _sharded(
+    shapes: Mapping[str, tuple[int, ...]], parts: Iterable[Part]
+) -> Iterator[tuple[str, dist_checkpointing.ShardedTensor]]:
     for state, name, box, values in parts:
         for part in boxes.cut(box, CHUNK):
             data, corner = _own_storage(values[boxes.within(part, box)]), tuple(side.start for side in part)
             tensor = dist_checkpointing.ShardedTensor(
-                f"{state}/{name}", data, data.dtype, data.shape, source.shapes[name], corner, axis_fragmentations=None
+                f"{state}/{name}", data, data.dtype, data.shape, shapes[name], corner, axis_fragmentations=None
             )
             yield f"{state}/{name}{corner}", tensor
 
@@ -86,7 +101,7 @@ def _chunks(folder: Path) -> dict[str, list[Chunk]]:
     return chunks
 
 
-def _write_source(folder: Path, source: Pretrained, previous: Path | None) -> None:
+def _write_source(folder: Path, source: Pretrained, untrained: list[str], previous: Path | None) -> None:
     if previous is not None and (previous / manifest.SOURCE).is_dir():
         try:
             shutil.copytree(previous / manifest.SOURCE, folder, copy_function=os.link)
@@ -96,6 +111,5 @@ def _write_source(folder: Path, source: Pretrained, previous: Path | None) -> No
         return
     folder.mkdir()
     source.copy_assets(folder)
-    if source.passed_through:
-        specs = {name: replace(source.tensors.specs[name], file=SINGLE) for name in source.passed_through}
-        write_safetensors(folder, specs, source.tensors.read)
+    if untrained:
+        write_safetensors(folder, {name: source.stored.specs[name] for name in untrained}, source.stored.read)

@@ -61,11 +61,12 @@ class Engine:
             # The other ranks must have freed their memory too.
             world.barrier()
             await self._call("wake", "weights")
+        checksums = dict.fromkeys(weights.shapes, 0)
         for entries in self._staging.buckets:
-            weights.fill(self._staging.buffer, staging.views(self._staging.buffer, entries))
+            for entry, checksum in zip(entries, weights.fill(self._staging.buffer, entries), strict=True):
+                checksums[entry.name] += checksum
             world.synchronize()
             await self._call("load", entries)
-        checksums = weights.checksums()
         seeds = np.random.SeedSequence([seed, version, world.rank()]).generate_state(len(self._processes)).tolist()
         with world.sharing_errors():
             commits = (

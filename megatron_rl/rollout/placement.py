@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config import Config
 from megatron_rl.rollout.protocol import Launch
 from megatron_rl.training.costs import GIB, parameters
-from megatron_rl.training.memory import Footprint
+from megatron_rl.training.memory import USABLE, Footprint, device_bytes
 from model_bridges import world
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
@@ -54,6 +54,28 @@ class Demand:
     max_length: int
 
 
+@dataclass(frozen=True)
+class EngineMemory:
+    """On one GPU."""
+
+    processes: int = 0
+    sequences: int = 0
+    weights: float = 0
+    cache: float = 0
+    """Those three are each process's."""
+    cache_share: float = 1
+    """Of what all of the sequences would take at their full length."""
+    sleeps: bool = False
+
+    @property
+    def total(self) -> float:
+        return self.processes * (PROCESS_BYTES + self.weights + self.cache)
+
+    @property
+    def while_training(self) -> float:
+        return self.processes * PROCESS_BYTES if self.sleeps else self.total
+
+
 def place(config: Config, folder: Path, model: Architecture, demand: Demand, trainer: Footprint) -> Placement:
     rollout, on_gpu = config.rollout, torch.cuda.is_available()
 
@@ -62,61 +84,75 @@ def place(config: Config, folder: Path, model: Architecture, demand: Demand, tra
         return Launch(kind, folder.absolute(), config.model.dtype, rollout.temperature, truncates, options)
 
     if rollout.engine == "transformers" or (rollout.engine == "auto" and not on_gpu):
-        if rollout.tp > 1:
-            raise UserError("rollout.tp is for vLLM. Set rollout.engine=vllm, or rollout.tp=1.")
+        if rollout.tp > 1 or config.train.replay_routes:
+            raise UserError("rollout.tp and train.replay_routes are for vLLM. Set rollout.engine=vllm, or remove them.")
         return Placement(launch("transformers"), sleeps=on_gpu)
-    _check_vllm(rollout, model)
-    weights = 2 * parameters(model) / rollout.tp
-    sequences = -(-demand.sequences * rollout.tp // world.size())
-    processes = (
-        _processes(rollout, weights, sequences) if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
-    )
-    # vLLM caches a hybrid's prefixes in blocks as large as a recurrent state, which short prompts never fill.
-    caching = model.delta_net is None or demand.prompt_tokens >= 2 * _block_tokens(model)
-    concurrent = min(MAX_SEQUENCES, -(-sequences // processes))
-    wanted = max(
-        concurrent * _cache_bytes(model, rollout.tp, demand.prompt_tokens + rollout.max_new_tokens, caching),
-        least := max(GIB / 8, 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching)),
-    )
-    cache, sleeps = min(wanted, max(least, GIB)), False
-    if on_gpu:
-        memory = 0.95 * torch.cuda.get_device_properties(world.device()).total_memory / world.ranks_per_device()
-        room = memory - processes * (weights + PROCESS_BYTES)
-        sleeps = room - trainer.peak < processes * wanted if rollout.sleep == "auto" else rollout.sleep
-        room -= trainer.idle if sleeps else trainer.least
-        cache = max(least, min(wanted, room / processes))
+    if importlib.util.find_spec("vllm") is None:
+        raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
+    if problem := engine_tp_problem(rollout.tp, model, world.local_size()):
+        raise UserError(problem)
+    share = engine_memory(config, model, demand, trainer, world.size(), device_bytes())
+    processes, sleeps = share.processes, share.sleeps
     options = {
         # vLLM's Gated DeltaNet kernels have no float32.
         "dtype": "bfloat16" if model.delta_net or not on_gpu else config.model.dtype,
         "tensor_parallel_size": rollout.tp,
         "max_model_len": min(demand.max_length, model.max_positions),
-        "max_num_seqs": concurrent,
+        "max_num_seqs": share.sequences,
         "max_num_batched_tokens": 8192,
-        "kv_cache_memory_bytes": int(cache),
+        "kv_cache_memory_bytes": int(share.cache),
         # Given the cache's size, vLLM uses this only to check that as much is free.
         "gpu_memory_utilization": 0.01,
-        "enable_prefix_caching": caching,
+        "enable_prefix_caching": _caches_prefixes(model, demand),
         "enable_sleep_mode": sleeps,
     }
+    if model.experts:
+        # The other backends rearrange the experts after loading, which a second load would corrupt.
+        options |= {"moe_backend": "triton"} if on_gpu else {}
+        options["enable_return_routed_experts"] = config.train.replay_routes
     return Placement(launch("vllm", **(options | rollout.vllm)), rollout.tp, processes, sleeps)
 
 
-def _check_vllm(rollout: RolloutConfig, model: Architecture) -> None:
-    if importlib.util.find_spec("vllm") is None:
-        raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
-    counts = {"attention heads": model.attention.heads, "ranks on this node": world.local_size()}
+def engine_memory(
+    config: Config, model: Architecture, demand: Demand, trainer: Footprint, ranks: int, memory: float | None
+) -> EngineMemory:
+    """`memory` is a GPU's, and None on a CPU."""
+    rollout, caching = config.rollout, _caches_prefixes(model, demand)
+    weights, sequences = 2 * parameters(model) / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
+    automatic = _processes(weights, sequences) if memory and rollout.tp == 1 else 1
+    processes = automatic if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
+    concurrent = min(MAX_SEQUENCES, -(-sequences // processes))
+    least = max(GIB / 8, 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching))
+    wanted = max(
+        least, concurrent * _cache_bytes(model, rollout.tp, demand.prompt_tokens + rollout.max_new_tokens, caching)
+    )
+    room, sleeps = processes * float(GIB), False
+    if memory:
+        room = USABLE * memory - processes * (weights + PROCESS_BYTES)
+        sleeps = room - trainer.peak < processes * wanted if rollout.sleep == "auto" else rollout.sleep
+        room -= trainer.idle if sleeps else trainer.least
+    cache = rollout.vllm.get("kv_cache_memory_bytes") or max(least, min(wanted, room / processes))
+    return EngineMemory(processes, concurrent, weights, cache, min(1, cache / wanted), sleeps)
+
+
+def engine_tp_problem(tp: int, model: Architecture, local_ranks: int) -> str | None:
+    counts = {"attention heads": model.attention.heads, "ranks on this node": local_ranks}
     counts |= {"Gated DeltaNet key heads": model.delta_net.key_heads} if model.delta_net else {}
     for name, count in counts.items():
-        if count % rollout.tp:
-            raise UserError(f"rollout.tp={rollout.tp} does not divide the {count} {name}. Choose a divisor.")
+        if count % tp:
+            return f"rollout.tp={tp} does not divide the {count} {name}. Choose a divisor."
+    return None
 
 
-def _processes(rollout: RolloutConfig, weights: float, sequences: int) -> int:
+def _processes(weights: float, sequences: int) -> int:
     """vLLM's Python takes longer for a step of many sequences than a small model's kernels do."""
-    if not torch.cuda.is_available() or rollout.tp > 1:
-        return 1
     cores = len(os.sched_getaffinity(0)) // world.local_size()
     return max(1, min(MAX_PROCESSES, cores // 2, sequences // 128, int(SMALL_MODEL_BYTES / weights)))
+
+
+def _caches_prefixes(model: Architecture, demand: Demand) -> bool:
+    """vLLM caches a hybrid's prefixes in blocks as large as a recurrent state, which short prompts never fill."""
+    return model.delta_net is None or demand.prompt_tokens >= 2 * _block_tokens(model)
 
 
 def _block_tokens(model: Architecture) -> int:

@@ -21,8 +21,14 @@ def bare_name(name: str) -> str:
 
 
 def parameter_checksums(model: torch.nn.Module) -> dict[str, int]:
-    parameters = dict(model.named_parameters())
-    return dict(zip(map(bare_name, parameters), checksums(parameters.values()), strict=True))
+    parameters = {source_name(name): value for name, value in model.named_parameters()}
+    return dict(zip(parameters, checksums(parameters.values()), strict=True))
+
+
+def source_name(name: str) -> str:
+    """An engine's parameter under the bare name of what it holds, as far as that is one tensor."""
+    name = re.sub(r"experts\.(routed_experts\.)?w13_weight$", "experts.gate_up_proj", bare_name(name))
+    return re.sub(r"experts\.(routed_experts\.)?w2_weight$", "experts.down_proj", name)
 
 
 def mismatches(expected: Mapping[str, int], ranks: Sequence[Mapping[str, int]], kv_heads: int) -> list[str]:
@@ -30,7 +36,7 @@ def mismatches(expected: Mapping[str, int], ranks: Sequence[Mapping[str, int]], 
     expected = {bare_name(name): value for name, value in expected.items()}
     wrong, placed = [], set()
     for name in ranks[0]:
-        fused = next((word for word in name.split(".") if word in FUSED), None)
+        fused = next((word for word in name.split(".") if word in FUSED and name not in expected), None)
         sources = [name.replace(fused, part) for part in FUSED[fused]] if fused else [name]
         placed.update(sources)
         if not expected.keys() >= set(sources):

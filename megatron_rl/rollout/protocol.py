@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from model_bridges.weights import Entry
+
 
 @dataclass(frozen=True)
 class Request:
@@ -29,6 +31,8 @@ class Generation:
     logprobs: NDArray[np.float32]
     """At the training temperature, before top-p and top-k."""
     truncated: bool
+    routes: NDArray[np.int16] | None = None
+    """`[prompt and sampled tokens, blocks, top_k]`; -1 for the last, which the model never read."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +46,6 @@ class Launch:
     truncates: bool
     """Whether training samples with top-p or top-k."""
     options: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A tensor in the staging buffer."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: Any
-    offset: int
 
 
 class Backend(Protocol):

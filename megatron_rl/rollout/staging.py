@@ -1,39 +1,35 @@
 """The buffer through which weights reach the engines: CUDA IPC on a GPU, shared memory elsewhere. Never a disk."""
 
-import math
 import os
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from megatron_rl.rollout.protocol import Entry
-from model_bridges import world
-from model_bridges.weights import Weights
+from model_bridges import boxes, world
+from model_bridges.mapping import is_experts
+from model_bridges.weights import Entry, Weights
 
 BUCKET_BYTES = 1 << 29
-ALIGNMENT = 256
 
 
 class Staging:
-    """The tensors in buckets. A bucket grows to the largest tensor, since engines load only whole ones."""
+    """The tensors in buckets. Experts go a few at a time; any other tensor goes whole, however large."""
 
     def __init__(self, weights: Weights) -> None:
-        sizes = {
-            name: _padded(math.prod(shape) * weights.dtype(name).itemsize) for name, shape in weights.shapes.items()
-        }
-        capacity = max(*sizes.values(), min(BUCKET_BYTES, sum(sizes.values())))
-        self.buckets: list[list[Entry]] = [[]]
-        used = 0
-        for name, size in sizes.items():
-            if used + size > capacity:
-                self.buckets.append([])
-                used = 0
-            self.buckets[-1].append(Entry(name, weights.shapes[name], weights.dtype(name), used))
-            used += size
+        self.buckets: list[list[Entry]] = []
+        for name in sorted(weights.shapes, key=is_experts):
+            dtype, whole = weights.dtype(name), boxes.whole(weights.shapes[name])
+            for box in boxes.cut(whole, BUCKET_BYTES // dtype.itemsize) if is_experts(name) else [whole]:
+                last = self.buckets[-1][-1] if self.buckets else None
+                entry = Entry(name, box, dtype, last.end if last else 0)
+                if last and entry.end <= BUCKET_BYTES and is_experts(last.name) == is_experts(name):
+                    self.buckets[-1].append(entry)
+                else:
+                    self.buckets.append([Entry(name, box, dtype, 0)])
+        capacity = max(bucket[-1].end for bucket in self.buckets)
         if world.device().type == "cuda":
             self.buffer = torch.empty(capacity, dtype=torch.uint8, device=world.device())
         else:
@@ -52,14 +48,3 @@ def attach(handle: Any) -> Tensor:
     rebuild, arguments = handle
     # The trainer's GPU is the first that an engine sees.
     return rebuild(*arguments[:6], 0, *arguments[7:])
-
-
-def views(buffer: Tensor, entries: Sequence[Entry]) -> dict[str, Tensor]:
-    return {
-        entry.name: buffer[entry.offset :].view(entry.dtype)[: math.prod(entry.shape)].view(entry.shape)
-        for entry in entries
-    }
-
-
-def _padded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from megatron_rl.rollout import proof, staging
-from megatron_rl.rollout.protocol import Entry, Generation, Launch, Request
-from model_bridges import world
+from megatron_rl.rollout.protocol import Generation, Launch, Request
+from model_bridges import boxes, world
 from model_bridges.pretrained import Blueprint
+from model_bridges.weights import Entry
 
 BATCH_TOKENS = 1 << 15
 
@@ -47,8 +48,8 @@ class TransformersBackend:
         self._buffer = staging.attach(handle)
 
     def load(self, entries: Sequence[Entry]) -> None:
-        for name, tensor in staging.views(self._buffer, entries).items():
-            self._parameters[proof.bare_name(name)].copy_(tensor)
+        for entry in entries:
+            self._parameters[proof.bare_name(entry.name)][boxes.slices(entry.box)].copy_(entry.view(self._buffer))
         world.synchronize()
 
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:

@@ -16,10 +16,11 @@ from vllm.inputs import tokens_input
 from vllm.v1.engine import FinishReason
 
 from megatron_rl.rollout import proof, vllm_scheduling
-from megatron_rl.rollout.protocol import Entry, Generation, Launch, Request
+from megatron_rl.rollout.protocol import Generation, Launch, Request
 from model_bridges.errors import UserError
 from model_bridges.kernels import compiling
 from model_bridges.tensor_files import read_json
+from model_bridges.weights import Entry
 
 FIXED = {
     "load_format": "dummy",
@@ -32,6 +33,7 @@ FIXED = {
 }
 OWN_SAMPLING = {"logits_processors", "logprobs_mode", "speculative_config"}
 """With any of these options, sampling is left to vLLM."""
+WRAPPERS = {"qwen3_5_text": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration"}
 ON_CPU = {
     "enforce_eager": True,
     "mamba_ssm_cache_dtype": "float32",
@@ -60,7 +62,7 @@ class VllmBackend:
             self._engine = LLMEngine.from_engine_args(arguments)
         self._core = self._engine.engine_core
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
-        self._running: dict[str, tuple[list[int], list[float]]] = {}
+        self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
         self._on_workers("scale_logits", self._scale)
         if torch.cuda.is_available() and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
             self._on_workers("fuse_sampling")
@@ -79,7 +81,7 @@ class VllmBackend:
             )
             prompt, tasks = tokens_input(request.prompt), self._engine.get_supported_tasks()
             self._core.add_request(self._engine.input_processor.process_inputs(str(key), prompt, parameters, tasks))
-            self._running[str(key)] = ([], [])
+            self._running[str(key)] = ([], [], [])
 
     def busy(self) -> bool:
         return bool(self._running)
@@ -87,10 +89,12 @@ class VllmBackend:
     def step(self) -> dict[int, Generation]:
         finished = {}
         for output in self._core.get_output().outputs:
-            tokens, logprobs = self._running[output.request_id]
+            tokens, logprobs, routes = self._running[output.request_id]
             tokens += output.new_token_ids
             if output.new_logprobs is not None:
                 logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            if output.routed_experts is not None:
+                routes.append(output.routed_experts.astype(np.int16))
             if (reason := output.finish_reason) is not None:
                 if reason not in (FinishReason.STOP, FinishReason.LENGTH) or len(tokens) != len(logprobs):
                     raise RuntimeError(
@@ -98,7 +102,8 @@ class VllmBackend:
                     )
                 del self._running[output.request_id]
                 arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
-                finished[int(output.request_id)] = Generation(*arrays, truncated=reason == FinishReason.LENGTH)
+                taken = np.concatenate([*routes, np.full_like(routes[0][:1], -1)]) if routes else None
+                finished[int(output.request_id)] = Generation(*arrays, reason == FinishReason.LENGTH, taken)
         if not self._running:
             self._drain()
         return finished
@@ -135,11 +140,11 @@ class VllmBackend:
 def _servable(folder: Path, stand_in: Path) -> Path:
     """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
     text = read_json(folder / "config.json")
-    if text["model_type"] != "qwen3_5_text":
+    if text["model_type"] not in WRAPPERS:
         return folder
     wrapper = {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
+        "architectures": [WRAPPERS[text["model_type"]]],
+        "model_type": text["model_type"].removesuffix("_text"),
         "text_config": {key: value for key, value in text.items() if key != "architectures"},
         "tie_word_embeddings": text.get("tie_word_embeddings", False),
     }

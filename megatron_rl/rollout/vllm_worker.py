@@ -1,6 +1,7 @@
 """Methods that vLLM adds to each of its workers."""
 
 import pickle
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.sampler import Sampler
 
 from megatron_rl.rollout import proof, sampling_kernel, staging
-from megatron_rl.rollout.protocol import Entry
+from model_bridges.mapping import is_experts
+from model_bridges.weights import Entry
 
 
 class Extension:
@@ -43,14 +45,18 @@ class Extension:
         self._staging = staging.attach(pickle.loads(handle))
 
     def load_bucket(self, entries: Sequence[Entry]) -> None:
-        model, tensors = self.model_runner.get_model(), staging.views(self._staging, entries)
-        if hasattr(model, "language_model"):
+        model = self.model_runner.get_model()
+        if is_experts(entries[0].name):
+            parameters = {proof.source_name(name): value for name, value in model.named_parameters()}
+            for entry in entries:
+                _load_experts(parameters[proof.bare_name(entry.name)], entry, entry.view(self._staging))
+        else:
             # A text-only checkpoint lacks the wrapper's names.
-            tensors = {
-                f"model.language_model.{proof.bare_name(name)}" if name.startswith("model.") else name: tensor
-                for name, tensor in tensors.items()
-            }
-        model.load_weights(tensors.items())
+            prefix = "model.language_model." if hasattr(model, "language_model") else "model."
+            model.load_weights(
+                (re.sub(r"^model\.(language_model\.)?", prefix, entry.name), entry.view(self._staging))
+                for entry in entries
+            )
         if self._staging.is_cuda:
             torch.cuda.synchronize()
 
@@ -58,3 +64,11 @@ class Extension:
         torch.manual_seed(seed)
         np.random.seed(seed)
         return proof.parameter_checksums(self.model_runner.get_model())
+
+
+def _load_experts(parameter: Any, entry: Entry, values: torch.Tensor) -> None:
+    """The model's own loader takes a fused tensor only whole, so this calls the one that it would."""
+    shards, name = (("w1", "w3"), "w13_weight") if entry.name.endswith("gate_up_proj") else (("w2",), "w2_weight")
+    for expert, matrix in zip(entry.box[0], values, strict=True):
+        for shard, part in zip(shards, matrix.chunk(len(shards)), strict=True):
+            parameter.weight_loader(parameter, part, name, shard_id=shard, expert_id=expert)

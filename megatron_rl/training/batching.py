@@ -50,5 +50,5 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
         *world.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(flops, trees)))), strict=True
     )
     filled += [[]] * (layout.micro_batches(max(counts)) - len(filled))
-    batches = [packing.pack(batch, layout.tp * layout.cp) for batch in filled]
+    batches = [packing.pack(batch, layout.tp * layout.cp, config.replay_routes) for batch in filled]
     return Work(batches, sum(tokens) // layout.model_ranks, sum(work) / layout.model_ranks)

@@ -2,38 +2,61 @@
 
 import functools
 import time
-from collections.abc import Sequence
 
 import torch
 
+from megatron_rl.config import Config
 from megatron_rl.training.prefixes import Tree
 from model_bridges import world
 from model_bridges.architecture import Architecture
 from model_bridges.layout import Layout
+from model_bridges.lora import Lora
 
 GIB = 1 << 30
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "B200": 2250}
 """Dense bf16, by a part of the device's name."""
 
 
-def layer_weights(model: Architecture, kind: str) -> int:
-    """The matrix elements of one layer: `*` is attention, `G` is Gated DeltaNet and `-` is the MLP."""
+def lora_of(config: Config) -> Lora | None:
+    rank = config.model.lora_rank
+    return Lora(rank, config.model.lora_alpha or 2 * rank) if rank else None
+
+
+def matrices(model: Architecture, kind: str) -> list[tuple[int, int]]:
+    """The shapes in one layer, but for routed experts: `*` is attention, `G` is Gated DeltaNet, the rest the MLP."""
     attention, delta_net = model.attention, model.delta_net
+    widths = [model.mlp] * 3
     if kind == "*":
-        return model.hidden * (attention.query_rows + 2 * attention.kv_rows + attention.heads * attention.head_dim)
-    if kind == "G" and delta_net:
-        return model.hidden * (2 * delta_net.key_rows + 3 * delta_net.value_rows + 2 * delta_net.value_heads)
-    return 3 * model.hidden * model.mlp
+        widths = [attention.query_rows, attention.kv_rows, attention.kv_rows, attention.heads * attention.head_dim]
+    elif kind == "G" and delta_net:
+        widths = [2 * delta_net.key_rows + delta_net.value_rows, *[delta_net.value_rows, delta_net.value_heads] * 2]
+    return [(model.hidden, width) for width in widths]
 
 
-def layers(model: Architecture, blocks: Sequence[int]) -> str:
-    return "".join(model.mixers[block] + "-" for block in blocks)
+def expert_matrices(model: Architecture, kind: str) -> list[tuple[int, int]]:
+    """The shapes in one routed expert."""
+    shape = model.experts
+    return [(model.hidden, 2 * shape.width), (model.hidden, shape.width)] if shape and kind == "E" else []
 
 
-def parameters(model: Architecture) -> int:
-    """Of the language model, without its few vectors."""
+def elements(model: Architecture, kinds: str, experts: float, lora_rank: int = 0) -> tuple[float, float]:
+    """Of these layers' dense matrices, and of so many experts in each; or, given a rank, of their adapters."""
+    dense, routed = (
+        sum(lora_rank * (a + b) or a * b for kind in kinds for a, b in shapes(model, kind))
+        for shapes in (matrices, expert_matrices)
+    )
+    return dense, routed * experts
+
+
+def parameters(model: Architecture) -> float:
+    """Of the language model, without its few vectors and routers."""
     tables = (1 if model.tied else 2) * model.vocab * model.hidden
-    return tables + sum(layer_weights(model, kind) for kind in layers(model, range(model.blocks)))
+    return tables + sum(elements(model, model.layers(range(model.blocks)), model.experts.count if model.experts else 0))
+
+
+@functools.cache
+def _active_weights(model: Architecture) -> float:
+    return sum(elements(model, model.layers(range(model.blocks)), model.experts.top_k if model.experts else 0))
 
 
 def flops(model: Architecture, tree: Tree) -> float:
@@ -41,7 +64,7 @@ def flops(model: Architecture, tree: Tree) -> float:
     lengths = [len(sample.trajectory.token_ids) for sample in tree.samples]
     pairs = sum(length**2 - shared**2 for length, shared in zip(lengths, tree.shared, strict=True)) / 2
     return (
-        6 * tree.tokens * sum(layer_weights(model, kind) for kind in layers(model, range(model.blocks)))
+        6 * tree.tokens * _active_weights(model)
         + 6 * model.vocab * model.hidden * sum(sample.trajectory.sampled_tokens for sample in tree.samples)
         + 12 * pairs * model.attention.heads * model.attention.head_dim * model.mixers.count("*")
     )
@@ -62,7 +85,7 @@ def peak_flops(dtype: torch.dtype) -> float:
     return 2 * len(matrix) ** 3 / min(times)
 
 
-def kept_elements(model: Architecture, layout: Layout, kind: str, context: float) -> float:
+def kept_elements(model: Architecture, layout: Layout, kind: str, context: float, adapted: bool) -> float:
     """What a layer keeps of each token for the backward pass, on one rank.
 
     `context` is the keys that are gathered for attention over the tokens: above 1 when prefixes are shared.
@@ -74,7 +97,9 @@ def kept_elements(model: Architecture, layout: Layout, kind: str, context: float
     elif kind == "G" and delta_net:
         inner = 4 * delta_net.key_rows + 5 * delta_net.value_rows + 70 * delta_net.value_heads
     else:
-        inner = 2 * model.mlp
+        inner = (3 if adapted else 2) * model.mlp
+    if kind == "E" and model.experts:
+        inner += model.hidden + model.experts.top_k * (model.hidden + 4 * model.experts.width) + 2 * model.experts.count
     return 2 * stream_elements(model, layout) + inner / layout.tp / layout.cp
 
 

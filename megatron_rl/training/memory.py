@@ -11,6 +11,8 @@ from model_bridges.architecture import Architecture
 from model_bridges.kernels import chunk_rows
 from model_bridges.layout import Layout
 
+USABLE = 0.95
+"""Of a GPU's memory. The rest is for CUDA's context and NCCL."""
 SLACK = 1.1
 """For the allocator's fragments."""
 
@@ -19,16 +21,16 @@ SLACK = 1.1
 class Activations:
     """The memory that passes take on one pipeline rank, beyond weights, gradients and optimizer."""
 
+    config: Config
     model: Architecture
     layout: Layout
-    itemsize: int
     pp_rank: int
 
     def bytes(self, tokens: int, context: float, recompute: int) -> float:
         model, layout = self.model, self.layout
         stages = layout.stages(model.blocks)[self.pp_rank :: layout.pp]
-        kinds = costs.layers(model, max(stages, key=len))
-        kept = [costs.kept_elements(model, layout, kind, context) for kind in kinds]
+        kinds = model.layers(max(stages, key=len))
+        kept = [costs.kept_elements(model, layout, kind, context, self.config.model.lora_rank > 0) for kind in kinds]
         stream = costs.stream_elements(model, layout)
         in_flight = layout.pp - self.pp_rank
         if layout.interleave > 1:
@@ -39,7 +41,7 @@ class Activations:
         if self.pp_rank == layout.pp - 1:
             vocab = model.padded_vocab(layout.tp) // layout.tp
             working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
-        return (held + working) * self.itemsize
+        return (held + working) * getattr(torch, self.config.model.dtype).itemsize
 
     def layers_to_recompute(self, tokens: int, context: float, available: float) -> int:
         """The fewest that fit, or all."""
@@ -78,20 +80,28 @@ def footprint(config: Config, model: Architecture, layout: Layout, ranks: int, t
     """On the fullest pipeline rank, for micro-batches of `tokens`."""
     itemsize, table = getattr(torch, config.model.dtype).itemsize, model.vocab * model.hidden
     stages, footprints = layout.stages(model.blocks), []
+    experts, lora_rank = model.experts.count if model.experts else 0, config.model.lora_rank
     for pp_rank in range(layout.pp):
-        kinds = "".join(costs.layers(model, stage) for stage in stages[pp_rank :: layout.pp])
+        kinds = "".join(map(model.layers, stages[pp_rank :: layout.pp]))
         tables = 1 if model.tied and layout.pp == 1 else (pp_rank == 0) + (pp_rank == layout.pp - 1)
-        count = (sum(costs.layer_weights(model, kind) for kind in kinds) + tables * table) / layout.tp
+        dense, routed = costs.elements(model, kinds, experts)
+        count = (dense + tables * table) / layout.tp + routed / layout.ep
+        # What a rank trains, and what all ranks of the stage do, whose optimizer state they divide evenly.
+        trained, of_stage = count, dense + tables * table + routed
+        if lora_rank:
+            dense, routed = costs.elements(model, kinds, experts, lora_rank)
+            trained, of_stage = dense + routed / layout.ep, dense * layout.tp + routed
+            count += trained
         # Weights in float32 are their own masters.
         state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
-        has_reference = config.algorithm.kl_coef and not config.train.offload_reference
-        activations = Activations(model, layout, itemsize, pp_rank)
-        least = SLACK * activations.bytes(tokens, context=2, recompute=len(kinds))
+        has_reference = config.algorithm.kl_coef and not (config.train.offload_reference or lora_rank)
+        activations = Activations(config, model, layout, pp_rank)
+        least = SLACK * activations.bytes(tokens, 2, recompute=len(kinds) if config.train.recompute else 0)
         footprints.append(
             Footprint(
                 weights=itemsize * count,
-                gradients=4 * count,
-                optimizer=state * count / (ranks // (layout.tp * layout.pp)),
+                gradients=4 * trained,
+                optimizer=state * of_stage / (ranks // layout.pp),
                 reference=itemsize * count if has_reference else 0,
                 staging=0 if config.rollout.engine == "replay" else itemsize * table,
                 activations=least if config.train.recompute is True else SLACK * activations.bytes(tokens, 2, 0),
@@ -99,6 +109,14 @@ def footprint(config: Config, model: Architecture, layout: Layout, ranks: int, t
             )
         )
     return max(footprints, key=lambda own: own.least)
+
+
+def device_bytes() -> float | None:
+    """This rank's share of its GPU's memory, and None on a CPU."""
+    if not torch.cuda.is_available():
+        return None
+    total = torch.cuda.get_device_properties(world.device()).total_memory
+    return total * torch.cuda.get_per_process_memory_fraction() / world.ranks_per_device()
 
 
 def available_bytes() -> float:

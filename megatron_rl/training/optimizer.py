@@ -17,8 +17,8 @@ from megatron_rl.config import OptimizerConfig
 from megatron_rl.training.offload import host_zeros
 from model_bridges import cpu_support, world
 from model_bridges.boxes import Box
-from model_bridges.sharded import Reader, Shard, ShardedModel
-from model_bridges.tensor_files import CHUNK
+from model_bridges.sharded import Shard, ShardedModel
+from model_bridges.tensor_files import CHUNK, Reader
 
 STATES = ("weights", "exp_avg", "exp_avg_sq")
 
@@ -79,6 +79,13 @@ class Optimizer:
         for slot in filter(wanted, self.slots):
             slot.shard.fill(slot.state[state], read, slot.start)
 
+    def load_weights(self, read: Reader) -> None:
+        """Into the master weights, and from them into the model."""
+        self.load("weights", read)
+        for slot in self.slots:
+            slot.parameter.copy_(slot.state["weights"])
+        self._gather_parameters()
+
     def zero_gradients(self) -> None:
         for chunk in self._chunks:
             chunk.restore_grad_buffers(synchronize=False)
@@ -110,6 +117,9 @@ class Optimizer:
                     self._update(slot, slice(start, start + size), lr, scale, done.clone())
         world.synchronize()
         self.updates += 1
+        self._gather_parameters()
+
+    def _gather_parameters(self) -> None:
         for chunk in self._chunks:
             chunk.start_param_sync(force_sync=True)
 

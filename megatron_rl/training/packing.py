@@ -24,6 +24,8 @@ class PackedBatch:
     positions: NDArray[np.int64]
     """`[predictions]`: the token whose hidden state makes each."""
     targets: NDArray[np.int64]
+    routes: NDArray[np.int16] | None
+    """`[tokens, blocks, top_k]`: the experts to replay, or -1."""
 
     @property
     def context(self) -> float:
@@ -69,7 +71,7 @@ def fill(trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
     return batches
 
 
-def pack(trees: Sequence[Tree], multiple: int) -> PackedBatch:
+def pack(trees: Sequence[Tree], multiple: int, replay_routes: bool = False) -> PackedBatch:
     """Lay the trees out level by level. A segment of its own pads the length to a multiple, and is never empty."""
     samples = [sample for tree in trees for sample in tree.samples]
     shared = [count for tree in trees for count in tree.shared]
@@ -96,4 +98,16 @@ def pack(trees: Sequence[Tree], multiple: int) -> PackedBatch:
     masks, none = [sample.trajectory.loss_mask for sample in samples], np.empty(0, dtype=np.int64)
     positions = np.concatenate([none, *(place[:-1][mask[1:]] for place, mask in zip(places, masks, strict=True))])
     targets = np.concatenate([none, *(tokens[1:][mask[1:]] for tokens, mask in zip(ids, masks, strict=True))])
-    return PackedBatch(np.concatenate(runs), segments, samples, positions, targets)
+    routes = _routes(samples, places, used) if replay_routes else None
+    return PackedBatch(np.concatenate(runs), segments, samples, positions, targets, routes)
+
+
+def _routes(samples: list[Sample], places: list[NDArray[np.int64]], length: int) -> NDArray[np.int16] | None:
+    """A shared token takes the route of one of the samples in which the engine read it."""
+    routes = None
+    for sample, place in zip(samples, places, strict=True):
+        if (own := sample.trajectory.routes) is not None:
+            routes = np.full((length, *own.shape[1:]), -1, dtype=np.int16) if routes is None else routes
+            known = own[:, 0, 0] >= 0
+            routes[place[known]] = own[known]
+    return routes

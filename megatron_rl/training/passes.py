@@ -30,7 +30,10 @@ def run(
         forest = Forest(batches[index].tokens, batches[index].segments, delta_net.conv_width if delta_net else 1)
         if delta_net:
             model.kernels.prepare(forest)
-        return stage(forest, recompute), functools.partial(at_head, stage, index)
+        routes = batches[index].routes
+        return stage(forest, recompute, None if routes is None else world.upload(routes)), functools.partial(
+            at_head, stage, index
+        )
 
     def at_head(stage: Stage, index: int, hidden: Tensor) -> tuple[Tensor, int, Tensor]:
         positions, targets = world.upload(batches[index].positions), world.upload(batches[index].targets)

@@ -14,6 +14,7 @@ from megatron_rl.config import Config
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training import memory, passes
 from megatron_rl.training.batching import Work, micro_batches
+from megatron_rl.training.costs import lora_of
 from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.optimizer import Optimizer, Slot
 from megatron_rl.training.packing import PackedBatch
@@ -22,7 +23,7 @@ from model_bridges.layout import Layout
 from model_bridges.model import arrange_ranks
 from model_bridges.pretrained import Pretrained
 from model_bridges.sharded import ShardedModel
-from model_bridges.weights import ShardedWeights
+from model_bridges.weights import MergedWeights, ShardedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +32,17 @@ class Trainer:
     def __init__(self, config: Config, layout: Layout, source: Pretrained, reference: Pretrained | None = None) -> None:
         self.config, dtype = config, getattr(torch, config.model.dtype)
         arrange_ranks(layout)
-        self._reference = None if reference is None else ShardedModel(reference, layout, dtype)
+        lora = lora_of(config)
+        self._reference = None if reference is None or lora else ShardedModel(reference, layout, dtype)
         self._reference_home = None
         if self._reference:
             frozen = [shard.parameter.requires_grad_(False) for shard in self._reference.shards]
             self._reference_home = HostWeights(frozen) if config.train.offload_reference else None
-        self.model = ShardedModel(source, layout, dtype)
+        self.model = ShardedModel(source, layout, dtype, lora, config.seed)
         self.optimizer = Optimizer(self.model, config.optimizer)
-        self.optimizer.load("weights", source.tensors.read, self._lost_precision)
-        self.weights = ShardedWeights(self.model)
-        self.activations = memory.Activations(source.architecture, layout, dtype.itemsize, self.model.groups.pp.rank())
+        self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
+        self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
+        self.activations = memory.Activations(config, source.architecture, layout, self.model.groups.pp.rank())
         self.recomputed = 0
         """The layers of each stage that the last pass recomputed."""
 
@@ -51,6 +53,9 @@ class Trainer:
         return passes.logprobs(self.model, work.batches, self.config.rollout.temperature)
 
     def reference_logprobs(self, works: Sequence[Work]) -> list[list[Tensor]] | None:
+        if self.model.lora and self.config.algorithm.kl_coef:
+            with self.model.without_adapters():
+                return [self.logprobs(work) for work in works]
         if self._reference is None:
             return None
         with self._reference_home.resident() if self._reference_home else contextlib.nullcontext():
@@ -103,6 +108,6 @@ class Trainer:
 
     def _lost_precision(self, slot: Slot) -> bool:
         """Whether the source holds more than the parameter, from which Megatron made the master weights."""
-        source, name = self.model.source, slot.shard.pieces[0].name
-        stored = source.tensors.read(name, tuple(range(1) for _ in source.shapes[name])).dtype
+        piece = slot.shard.pieces[0]
+        stored = self.model.read_initial(piece.name, tuple(side[:1] for side in piece.box)).dtype
         return slot.parameter.dtype not in (stored, torch.float32)

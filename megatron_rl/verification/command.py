@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.config_file import validate
 from megatron_rl.records import Sample, Trajectory
@@ -22,6 +21,7 @@ from megatron_rl.verification.reference import Reference
 from model_bridges import world
 from model_bridges.errors import RunError, UserError
 from model_bridges.kernels import compiling
+from model_bridges.tensor_files import SafetensorsFolder
 
 LOGPROB_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
@@ -55,8 +55,10 @@ def make_samples(vocab: int, seed: int) -> list[Sample]:
 
 def _verify(config: Config) -> None:
     source = starting_model(config)
-    if isinstance(source.tensors, Checkpoint):
+    if not isinstance(source.stored, SafetensorsFolder):
         raise UserError(f"transformers cannot read the checkpoint {config.model.path}. Export it, and verify that.")
+    if config.model.lora_rank:
+        raise UserError("verify compares the model's own weights. Leave out model.lora_rank.")
     layout, exact = checked_layout(config, source.architecture, world.size()), config.model.dtype == "float32"
     samples, temperature = make_samples(source.architecture.vocab, config.seed), config.rollout.temperature
     reference = expected = peer = None

@@ -67,12 +67,14 @@ def gradient_errors(trainer: Trainer, expected: dict[str, Tensor] | None) -> dic
         for name, box, view in slot.views(slot.gradient):
             held.setdefault(name, []).append((box, view))
     own = []
-    for name, shape in trainer.weights.shapes.items():
+    for name, shape in trainer.model.trained_shapes.items():
         whole = expected[bare_name(name)].contiguous() if expected else torch.empty(shape)
         dist.broadcast(whole, src=0)
         pairs = [(view.cpu(), whole[boxes.slices(box)]) for box, view in held.get(name, ())]
         own.append((sum(_square(a - b) for a, b in pairs), sum(_square(b) for _, b in pairs)))
-    return dict(zip(map(bare_name, trainer.weights.shapes), np.sum(world.gather(own), axis=0).tolist(), strict=True))
+    return dict(
+        zip(map(bare_name, trainer.model.trained_shapes), np.sum(world.gather(own), axis=0).tolist(), strict=True)
+    )
 
 
 def first_difference(trainer: Trainer, sample: Sample, reference: Reference | None, tolerance: float) -> str | None:

@@ -34,7 +34,7 @@ class Reference:
         transformers.logging.disable_progress_bar()
         wrapped = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
         loader = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
-        self.model = loader.from_pretrained(folder, dtype=dtype).to(device).eval()
+        self.model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device).eval()
 
     def differentiate(self, samples: Sequence[Sample], temperature: float) -> Outcome:
         """For an on-policy GRPO update with `token-mean`, whose gradient is that of `-advantage * logprob`."""

@@ -1,6 +1,6 @@
 """The supported models. A family is a config translation and a weight table; docs/adding-a-model.md has the steps."""
 
-from model_bridges.families import llama, qwen2, qwen3, qwen3_5
+from model_bridges.families import llama, qwen2, qwen3, qwen3_5, qwen3_5_moe
 from model_bridges.families.common import Family
 
 FAMILIES: dict[str, Family] = {
@@ -9,5 +9,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3": qwen3.FAMILY,
     "qwen3_5": qwen3_5.FAMILY,
     "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5_moe": qwen3_5_moe.FAMILY,
+    "qwen3_5_moe_text": qwen3_5_moe.FAMILY,
 }
 """By the `model_type` in config.json."""

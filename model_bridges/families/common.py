@@ -32,7 +32,7 @@ def translate(config: Any, **attention: bool) -> Architecture:
     return Architecture(
         vocab=config.vocab_size,
         hidden=config.hidden_size,
-        mlp=config.intermediate_size,
+        mlp=getattr(config, "shared_expert_intermediate_size", None) or config.intermediate_size,
         mixers="*" * config.num_hidden_layers,
         attention=AttentionShape(
             config.num_attention_heads, config.num_key_value_heads, head_dim, _rotary(config, head_dim), **attention
@@ -74,10 +74,10 @@ def attention_rules(model: Architecture) -> list[Rule]:
 
 
 def mlp_rules(model: Architecture) -> list[Rule]:
-    gate, up = (Source(f"mlp.{name}_proj.weight", (model.mlp, model.hidden)) for name in ("gate", "up"))
+    gate, up = (Source(f"{name}_proj.weight", (model.mlp, model.hidden)) for name in ("gate", "up"))
     return [
         ColumnParallel.of("linear_fc1.weight", gate, up),
-        RowParallel.of("linear_fc2.weight", Source("mlp.down_proj.weight", (model.hidden, model.mlp))),
+        RowParallel.of("linear_fc2.weight", Source("down_proj.weight", (model.hidden, model.mlp))),
     ]
 
 
@@ -85,6 +85,7 @@ def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]],
     """The whole table, from one block's rules. A block is two Megatron layers, each a norm and a body."""
     embedding = Source(f"{prefix}embed_tokens.weight", (model.vocab, model.hidden))
     rules: list[Rule] = [ColumnParallel.of("embedding.word_embeddings.weight", embedding)]
+    mlp = [rule.under("", "mlp.") for rule in mlp]
     for block, mixer in enumerate(model.mixers):
         source = f"{prefix}layers.{block}."
         for half, (norm, body) in enumerate([("input_layernorm", mixers[mixer]), ("post_attention_layernorm", mlp)]):

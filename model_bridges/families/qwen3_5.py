@@ -47,10 +47,14 @@ def delta_net_rules(model: Architecture) -> list[Rule]:
     return [rule.under("", "linear_attn.") for rule in rules]
 
 
-def table(model: Architecture, names: Collection[str]) -> list[Rule]:
+def stack_rules(model: Architecture, names: Collection[str], mlp: list[Rule]) -> list[Rule]:
     prefix = "model." if "model.embed_tokens.weight" in names else "model.language_model."
     mixers = {"*": common.attention_rules(model), "G": delta_net_rules(model)}
-    return common.stack_rules(model, prefix, mixers, common.mlp_rules(model))
+    return common.stack_rules(model, prefix, mixers, mlp)
+
+
+def table(model: Architecture, names: Collection[str]) -> list[Rule]:
+    return stack_rules(model, names, common.mlp_rules(model))
 
 
 FAMILY = common.Family(translate, table, passed_through=("model.visual.*", "mtp.*"))

@@ -112,6 +112,17 @@ def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     total.addmm_(a.float(), b.float())
 
 
+def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Rows `ends[e - 1] : ends[e]` of `x`, times `matrices[e]`."""
+    return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(ends[:-1].tolist()), matrices, strict=True)])
+
+
+def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> None:
+    """`total[e] += dy.T @ x` over those rows."""
+    for own, left, right in zip(total, *(y.tensor_split(ends[:-1].tolist()) for y in (dy, x)), strict=True):
+        accumulate_product(own, left.T, right)
+
+
 def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """For each row of `z = scale * logits`: its log-sum-exp, and the mean of `z` under its softmax."""
     z = logits.float() * scale

@@ -28,6 +28,22 @@ class Build:
             set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter
 
+    def expert_parameter(self, *shape: int) -> nn.Parameter:
+        """Its gradient is reduced only over the ranks that hold the same experts."""
+        parameter = self.parameter(*shape, cut=True)
+        vars(parameter)["allreduce"] = False
+        return parameter
+
+
+class Adaptable:
+    """A linear layer that may be given a LoRA adapter."""
+
+    adapter: nn.Module
+    adapting = False
+
+    def adaptation(self, *inputs: Tensor) -> Tensor | None:
+        return self.adapter(*inputs) if self.adapting else None
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -35,3 +51,5 @@ class Batch:
     cos: Tensor
     sin: Tensor
     """`[tokens, pairs]`, for this context-parallel rank's tokens."""
+    routes: Tensor | None = None
+    """`[tokens, blocks, top_k]`, for the tokens in this rank's stream: the experts to replay, or -1."""

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from model_bridges.layers.base import Build
+from model_bridges.layers.base import Adaptable, Build
 
 
 def _gather_tokens(x: Tensor, group: dist.ProcessGroup, wait: bool) -> tuple[Tensor, Any]:
@@ -24,12 +24,22 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, build: Build, group: dist.ProcessGroup | None, gather: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        change: Tensor | None,
+        build: Build,
+        group: dist.ProcessGroup | None,
+        gather: bool,
     ) -> Tensor:
         # Only this rank's tokens are kept; the backward pass gathers them again.
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.kernels, ctx.group, ctx.gather = weight, build.kernels, group, gather
-        return F.linear(_gather_tokens(x, group, wait=True)[0] if group and gather else x, weight)
+        x = _gather_tokens(x, group, wait=True)[0] if group and gather else x
+        if change is None:
+            return F.linear(x, weight)
+        # Added before the product is rounded; afterwards a small change would vanish.
+        return torch.addmm(change.squeeze(1), x.squeeze(1), weight.T).unsqueeze(1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -50,7 +60,7 @@ class _Linear(torch.autograd.Function):
             ctx.kernels.accumulate_product(weight.main_grad, dy.flatten(0, -2).T, x.flatten(0, -2))
         if reducing:
             reducing.wait()
-        return dx, None, None, None, None
+        return dx, None, dy if ctx.needs_input_grad[2] else None, None, None, None
 
 
 class _GatedLinear(torch.autograd.Function):
@@ -70,18 +80,34 @@ class _GatedLinear(torch.autograd.Function):
         return d_gate_up, None, None
 
 
-class ColumnLinear(tensor_parallel.ColumnParallelLinear):
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, build: Build) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        ctx.kernels = build.kernels
+        return build.kernels.swiglu(gate_up)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.kernels.swiglu_gradient(*ctx.saved_tensors, dy.clone(memory_format=torch.contiguous_format))[0], None
+
+
+def swiglu(gate_up: Tensor, build: Build) -> Tensor:
+    return _SwiGLU.apply(gate_up, build)
+
+
+class ColumnLinear(tensor_parallel.ColumnParallelLinear, Adaptable):
     def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, config=build.config, init_method=None, bias=bias, tp_group=build.groups.tp)
         self.build = build
 
     def forward(self, x: Tensor) -> Tensor:
         group = self.tp_group if self.tp_group.size() > 1 else None
-        y = _Linear.apply(x, self.weight, self.build, group, self.sequence_parallel)
+        y = _Linear.apply(x, self.weight, self.adaptation(x), self.build, group, self.sequence_parallel)
         return y if self.bias is None else y + self.bias
 
 
-class RowLinear(tensor_parallel.RowParallelLinear):
+class RowLinear(tensor_parallel.RowParallelLinear, Adaptable):
     def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(
             inputs,
@@ -96,12 +122,14 @@ class RowLinear(tensor_parallel.RowParallelLinear):
         self.build = build
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _sum_over_ranks(_Linear.apply(x, self.weight, self.build, None, False), self.build)
+        y = _sum_over_ranks(_Linear.apply(x, self.weight, self.adaptation(x), self.build, None, False), self.build)
         return y if self.bias is None else y + self.bias
 
 
 class GatedRowLinear(RowLinear):
     def forward(self, gate_up: Tensor) -> Tensor:
+        if not self.weight.requires_grad:
+            return super().forward(swiglu(gate_up, self.build))
         return _sum_over_ranks(_GatedLinear.apply(gate_up, self.weight, self.build), self.build)
 
 

@@ -1,5 +1,7 @@
 """One pipeline stage's layers around the residual stream."""
 
+from collections.abc import Callable
+
 from megatron.core.models.hybrid.hybrid_block import HybridStack
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -9,11 +11,11 @@ from model_bridges.layers.norm import StreamNorm
 
 
 class Layer(nn.Module):
-    def __init__(self, build: Build, body: type[nn.Module], layer_number: int, **_megatron: object) -> None:
+    def __init__(self, build: Build, body: Callable[[int], nn.Module], layer_number: int, **_megatron: object) -> None:
         super().__init__()
         self.layer_number, self.config = layer_number, build.config
         self.norm = StreamNorm(build)
-        self.body = body(build)
+        self.body = body(layer_number)
 
     def forward(self, stream: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         """The update is left for the next layer's norm to add, which saves a pass over the stream."""

@@ -42,6 +42,12 @@ def cases(kernels):
     def heads(x, start=16):
         return x[:, start : start + 3 * 48].unflatten(1, (3, 48))
 
+    def grouped(k, dy, x):
+        total = torch.ones(4, 136, 16, device=x.device)
+        k.accumulate_grouped(total, dy.detach(), x.detach(), ends)
+        return total
+
+    ends = torch.tensor([70, 70, 71, 90], dtype=torch.int32, device=world.device())
     wide = random(TOKENS, 320)
     found = {
         "norm": (lambda k, x, w: k.rms_norm(heads(x)[..., :40], w, 1e-6, 1.0), [wide, random(40)]),
@@ -55,6 +61,7 @@ def cases(kernels):
         "rotate": (lambda k, x: k.rotate(heads(x), angles.cos(), angles.sin()), [wide]),
         "convolve": (lambda k, x, w: k.convolve(heads(x), w, forest, False), [wide, random(144, 4)]),
         "convolve and norm": (lambda k, x, w: k.convolve(heads(x), w, forest, True), [wide, random(144, 4)]),
+        "grouped gradient": (grouped, [random(90, 136), random(90, 16)]),
         "head": (head, [3 * random(5, 5000)]),
     }
     if world.device().type == "cuda":

@@ -59,7 +59,26 @@ def _wrapped(tied, **text):
     return transformers.Qwen3_5ForConditionalGeneration(config)
 
 
+EXPERTS = {key: value for key, value in HYBRID.items() if key != "intermediate_size"}
+EXPERTS |= {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 40,
+}
+
+
+def _with_experts():
+    config = transformers.Qwen3_5MoeConfig(
+        text_config=EXPERTS, vision_config=VISION, tie_word_embeddings=False, **PLACEHOLDERS
+    )
+    return transformers.Qwen3_5MoeForConditionalGeneration(config)
+
+
 BUILDERS = {
+    "moe": _with_experts,
+    "moe_separate": _with_experts,
+    "moe_text": lambda: transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**EXPERTS)),
     "tied": lambda: _wrapped(True),
     "untied": lambda: _wrapped(False),
     "released": lambda: _wrapped(True),
@@ -77,7 +96,9 @@ def write(name, folder):
     torch.manual_seed(0)
     model = BUILDERS[name]()
     for parameter in model.parameters():
-        parameter.data += torch.randn_like(parameter) * (0.3 if parameter.ndim != 2 else 0.08)
+        parameter.data += torch.randn_like(parameter) * (
+            0.3 if parameter.ndim == 1 or parameter.shape[1] == 1 else 0.08
+        )
     for key, parameter in model.named_parameters():
         if key.endswith("A_log"):
             # Slow enough that a state outlives a chunk.
@@ -87,6 +108,20 @@ def write(name, folder):
     model.save_pretrained(folder)
     if name == "released":
         _as_released(folder)
+    if name in ("moe", "moe_separate"):
+        _store_experts(folder, model.state_dict(), separate=name == "moe_separate")
+
+
+def _store_experts(folder, tensors, separate):
+    """The prediction head's experts are separate either way, as in the 35B."""
+    tensors["mtp.layers.0.mlp.experts.0.down_proj.weight"] = torch.randn(48, 32)
+    for name in [name for name, tensor in tensors.items() if separate and ".experts." in name and tensor.ndim == 3]:
+        stem, _, kind = name.rpartition(".")
+        parts = kind.removesuffix("_proj").split("_")
+        for expert, matrix in enumerate(tensors.pop(name)):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                tensors[f"{stem}.{expert}.{part}_proj.weight"] = rows.clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def _as_released(folder):

@@ -51,7 +51,7 @@ def _serve(variables, connection):
         except EOFError:
             return
         except BaseException:
-            connection.send((traceback.format_exc(), None))
+            connection.send((traceback.format_exc(limit=-6), None))
 
 
 class Pool:
@@ -103,7 +103,8 @@ def _command(arguments, variables, log, prepare):
 
     os.environ.clear()
     os.environ.update(variables)
-    torch.set_num_threads(int(variables.get("OMP_NUM_THREADS", 2)))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -11,16 +11,19 @@ from model_bridges.kernels.fused.attention import attend
 from model_bridges.kernels.fused.convolution import convolve
 from model_bridges.kernels.fused.delta_rule import check_installation, delta_rule, prepare, warm_up
 from model_bridges.kernels.fused.elementwise import rotate, swiglu, swiglu_gradient
+from model_bridges.kernels.fused.grouped import accumulate_grouped, grouped_product
 from model_bridges.kernels.fused.norm import add_rms_norm, rms_norm
 from model_bridges.kernels.fused.softmax import softmax_gradient, softmax_statistics
 
 __all__ = [
+    "accumulate_grouped",
     "accumulate_product",
     "add_rms_norm",
     "attend",
     "check_installation",
     "convolve",
     "delta_rule",
+    "grouped_product",
     "prepare",
     "rms_norm",
     "rotate",

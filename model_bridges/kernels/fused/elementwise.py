@@ -30,7 +30,8 @@ def _launch_swiglu(x: Tensor, y: Tensor, dx: Tensor | None) -> None:
     assert y.is_contiguous()
     width = y.shape[-1]
     block = min(1024, 1 << (width - 1).bit_length())
-    _swiglu[(y.numel() // width * -(-width // block),)](x, y, dx, width, block)
+    if y.numel():
+        _swiglu[(y.numel() // width * -(-width // block),)](x, y, dx, width, block)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
