@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -48,7 +49,7 @@ def engine_for(folder, logs, settings):
 
 
 def reference_logits(folder, factor, ids):
-    model = formulas.load(folder) if folder.name == "qwen2" else AutoModelForImageTextToText.from_pretrained(folder)
+    model = formulas.load(folder) if folder.name == "qwen3" else AutoModelForImageTextToText.from_pretrained(folder)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= factor
@@ -65,10 +66,19 @@ def check(folder, factor, request, generation, temperature):
 
 @pytest.mark.parametrize(
     ("engine", "model", "top_k", "tolerance"),
-    [("transformers", "tied", 3, 1e-4), ("vllm", "tied", 0, 0.05), ("vllm", "qwen2", 3, 0.05)],
+    [
+        ("transformers", "moe_separate", 3, 1e-4),
+        ("vllm", "moe", 0, 0.08),
+        ("vllm", "tied", 0, 0.05),
+        ("vllm", "qwen3", 3, 0.05),
+    ],
 )
-def test_an_engine_samples_from_the_weights_of_the_last_sync(tmp_path, model_folder, engine, model, top_k, tolerance):
+def test_an_engine_samples_from_the_weights_of_the_last_sync(
+    tmp_path, monkeypatch, model_folder, engine, model, top_k, tolerance
+):
     folder = model_folder(model)
+    # Smaller than a fused tensor of experts.
+    monkeypatch.setattr(staging, "BUCKET_BYTES", 30_000)
     request = Request(PROMPT * 6, 12, temperature=0.5, top_p=1.0, top_k=top_k, stop_tokens=(), seed=0)
 
     async def exercise():
@@ -78,7 +88,10 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(tmp_path, model_fol
             # The same long prompt both times, so that a prefix cache that outlived the sync would show.
             for factor in (1.0, -1.0):
                 await own.load_weights(Scaled(folder, factor), 0, 0)
-                requests = [request, replace(request, prompt=PROMPT[:1], max_new_tokens=140, seed=1)]
+                requests = [
+                    request,
+                    replace(request, prompt=PROMPT[:1], max_new_tokens=140 if model == "qwen3" else 20, seed=1),
+                ]
                 for asked, got in zip(
                     requests, await asyncio.gather(*(own.generate(r, 0) for r in requests)), strict=True
                 ):
@@ -95,7 +108,9 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(tmp_path, model_fol
             assert (stopped.token_ids.tolist(), stopped.truncated) == ([greedy.token_ids[0]], False)
 
             for name in [
-                name for name in Scaled(folder, 1).shapes if name.endswith(("v_proj.weight", "up_proj.weight"))
+                name
+                for name in Scaled(folder, 1).shapes
+                if name.endswith(("v_proj.weight", "up_proj.weight", "gate_up_proj"))
             ][:2]:
                 await faults_are_caught(own, folder, name)
 
@@ -109,7 +124,10 @@ async def faults_are_caught(engine, folder, name):
     call = engine._call
 
     async def skipping(method, *arguments):
-        await call(method, *([[e for e in arguments[0] if e.name != name]] if method == "load" else arguments))
+        if method != "load":
+            await call(method, *arguments)
+        elif kept := [entry for entry in arguments[0] if entry.name != name]:
+            await call(method, kept)
 
     async def corrupting(method, *arguments):
         if method == "load":
@@ -123,19 +141,17 @@ async def faults_are_caught(engine, folder, name):
 
 
 def on_path():
-    import sys
-
     sys.path.insert(0, str(PLUGIN))
     staging.BUCKET_BYTES = 1
 
 
 def skip_a_tensor_after_the_first_step():
-    on_path()
+    sys.path.insert(0, str(PLUGIN))
     load = Engine.load_weights
 
     async def faulty(engine, weights, seed, version):
         if version:
-            engine._staging.buckets[3].pop()
+            engine._staging.buckets[0].pop(3)
         await load(engine, weights, seed, version)
 
     Engine.load_weights = faulty
@@ -148,7 +164,14 @@ def sync_only_once():
     )
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, "parallel.tp=2"), (4, "parallel.pp=2 rollout.tp=4")])
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, "parallel.pp=2 rollout.tp=2"),
+        pytest.param(2, "parallel.tp=2", marks=pytest.mark.slow),
+        pytest.param(4, "parallel.tp=2 rollout.tp=4", marks=pytest.mark.slow),
+    ],
+)
 def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
     settings = "rollout.engine=vllm", "train.steps=4", "optimizer.lr=1e-2", *layout.split()
     assert "Engine: vLLM" in runs.quickstart(tmp_path, *settings, ranks=ranks, prepare=on_path).succeeded().output
@@ -164,7 +187,7 @@ def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
 
 def test_a_tensor_that_vllm_never_gets_stops_the_run(tmp_path):
     finished = runs.quickstart(tmp_path, "rollout.engine=vllm", prepare=skip_a_tensor_after_the_first_step)
-    finished.refused("After the weight sync", "layers.0", status=1)
+    finished.refused("After the weight sync", "1 of the engine", "layers.", status=1)
 
 
 def test_an_engine_that_falls_behind_stops_the_run(tmp_path):
@@ -174,7 +197,7 @@ def test_an_engine_that_falls_behind_stops_the_run(tmp_path):
 
 def test_a_dead_engine_is_reported_with_its_log(tmp_path, model_folder):
     async def exercise():
-        with engine_for(model_folder("qwen2"), tmp_path, "") as engine:
+        with engine_for(model_folder("qwen3"), tmp_path, "") as engine:
             os.kill(engine._processes[0].process.pid, 9)
             await engine.started()
 

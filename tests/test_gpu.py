@@ -34,8 +34,8 @@ print("\\nRESULT", [choices[token].logprob for token, choices in zip(ids[1:], ou
 """
 
 
-def random_model(folder, **changes):
-    write_config(folder, "2B", **changes)
+def random_model(folder, size="2B", **changes):
+    write_config(folder, size, **changes)
     torch.manual_seed(0)
     with torch.device("cuda"):
         AutoModelForImageTextToText.from_config(
@@ -58,8 +58,7 @@ def test_kernels_equal_plain_torch():
     assert logprob_error < 1e-4
 
 
-def gaps_to_first_rollouts(run):
-    """The final model against the first step's engine, which is what an engine without sync would still be."""
+def gap_to_first_rollouts(run):
     first = [t for group in Replay(run / "rollouts", 248320).groups(1) for t in group.trajectories]
     trainer = trainers.make_trainer(run / "hf", "model.dtype=bfloat16")
     logprobs = trainer_logprobs(trainer, [Sample(trajectory, 0.0, 0) for trajectory in first])
@@ -87,8 +86,11 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
     assert len(steps) == 6
     assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in steps)
 
-    stale_gap, ids, expected = on_ranks(1, gaps_to_first_rollouts, run)
+    # Without sync the engine would still be the first model. On new samples the KL to that is half the variance of the
+    # log-ratio, and 0.035 makes a mean gap of 0.21. On the samples that were trained on, the gap is far larger.
+    stale_gap, ids, expected = on_ranks(1, gap_to_first_rollouts, run)
     print(f"gap without sync: {stale_gap}")
+    assert steps[-1]["kl"] > 0.035
     assert stale_gap > 0.2
     eager = VLLM | {"compilation_config": {"custom_ops": ["none"]}, "enforce_eager": True}
     eager["ir_op_priority"] = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
@@ -99,13 +101,19 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
     assert np.abs(served - expected).mean() < 0.05
 
 
-def test_layouts_over_nccl_train_as_one_rank_does(tmp_path, model_folder):
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("tied", ["parallel.tp=2", "parallel.pp=2", "parallel.cp=2", "optimizer.offload=true"]),
+        ("moe", ["parallel.ep=2"]),
+    ],
+)
+def test_layouts_over_nccl_train_as_one_rank_does(tmp_path, model_folder, model, settings):
     replay = write_lines(tmp_path / "replay.jsonl", models.replay_rows())
-    layouts = {"one": (1, "parallel.tp=1"), "tp": (2, "parallel.tp=2"), "pp": (2, "parallel.pp=2")}
-    layouts |= {"cp": (2, "parallel.cp=2"), "dp": (2, "optimizer.offload=true")}
+    layouts = {"one": (1, "parallel.tp=1")} | {setting: (2, setting) for setting in settings}
     for name, (ranks, setting) in layouts.items():
         settings = (
-            *(f"model.path={model_folder('tied')}", f"output_dir={tmp_path / name}", setting, "train.steps=3"),
+            *(f"model.path={model_folder(model)}", f"output_dir={tmp_path / name}", setting, "train.steps=3"),
             *("rollout.engine=replay", f"rollout.replay_path={replay}", "optimizer.lr=1e-3", "optimizer.eps=1e-4"),
         )
         assert "cuda" in cli("train", "configs/quickstart.yaml", *settings, ranks=ranks).succeeded().output
@@ -119,6 +127,11 @@ def test_layouts_over_nccl_train_as_one_rank_does(tmp_path, model_folder):
 def test_fused_kernels_over_nccl_are_as_exact_as_transformers(tmp_path, layout):
     model = random_model(tmp_path, num_hidden_layers=4, vocab_size=8192, intermediate_size=1024)
     print(cli("verify", model, "model.dtype=bfloat16", f"parallel.{layout}=2", ranks=2).succeeded().output)
+
+
+def test_fused_experts_are_as_exact_as_transformers(tmp_path):
+    model = random_model(tmp_path, "35B-A3B, four layers", num_experts=16, num_experts_per_tok=4)
+    print(cli("verify", model, "model.dtype=bfloat16").succeeded().output)
 
 
 def test_fused_2b_is_as_exact_as_transformers(tmp_path):

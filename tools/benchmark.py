@@ -26,10 +26,12 @@ from model_bridges.optional import hide_unusable_packages
 ROWS = {
     "pass-2b": (Workload("2B", 8, 1, 1, 4095, batch=2), "forward_backward"),
     "pass-9b": (Workload("9B", 4, 1, 1, 4095, batch=1), "forward_backward"),
+    "pass-moe": (Workload("35B-A3B, four layers", 8, 1, 1, 4095, batch=2), "forward_backward"),
     "step": (Workload("2B", 32, 8, 256, 512, batch=16), "steps"),
     "long-prompt": (Workload("2B", 8, 8, 4096, 512, batch=4), "steps"),
     "long-tail": (Workload("2B", 32, 8, 256, 2048, long_tail=True, batch=4), "steps"),
     "offload-4b": (Workload("4B", 1, 2, 8192, 16384), "offloaded_update"),
+    "lora-9b": (Workload("9B", 8, 8, 256, 512), "lora_steps"),
     "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
 }
 WITH_PEER = ("forward_backward", "steps")
@@ -55,7 +57,7 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         options = json.loads(vllm.read_text()) if vllm else {}
         setting = Setting(workload, Path(folder), repeats, options, overrides or [], profile)
-        _write_model(setting, with_weights=function == "steps")
+        _write_model(setting, with_weights=function.endswith("steps"))
         sides = _run_sides(["ours", "peers"] if peer and function in WITH_PEER else ["ours"], function, setting)
     if "peers" in sides:
         sides["ours"]["speed_over_peer"] = sides["peers"]["seconds"] / sides["ours"]["seconds"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.v1.engine import FinishReason
@@ -19,6 +20,7 @@ from megatron_rl.rollout import proof, vllm_scheduling
 from megatron_rl.rollout.protocol import Generation, Launch, Request
 from model_bridges.errors import UserError
 from model_bridges.kernels import compiling
+from model_bridges.pretrained import Blueprint
 from model_bridges.tensor_files import read_json
 from model_bridges.weights import Entry
 
@@ -58,8 +60,8 @@ class VllmBackend:
         if torch.cuda.is_available():
             compiling.tune_in_parallel()
         with tempfile.TemporaryDirectory() as scratch:
-            arguments = EngineArgs(**{"model": str(_servable(launch.folder, Path(scratch))), **options})
-            self._engine = LLMEngine.from_engine_args(arguments)
+            _write_config(launch.folder, Path(scratch))
+            self._engine = LLMEngine.from_engine_args(EngineArgs(**{"model": scratch, **options}))
         self._core = self._engine.engine_core
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
@@ -102,8 +104,7 @@ class VllmBackend:
                     )
                 del self._running[output.request_id]
                 arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
-                taken = np.concatenate([*routes, np.full_like(routes[0][:1], -1)]) if routes else None
-                finished[int(output.request_id)] = Generation(*arrays, reason == FinishReason.LENGTH, taken)
+                finished[int(output.request_id)] = Generation(*arrays, reason == FinishReason.LENGTH, _joined(routes))
         if not self._running:
             self._drain()
         return finished
@@ -137,16 +138,22 @@ class VllmBackend:
         return self._engine.collective_rpc(method, args=arguments)
 
 
-def _servable(folder: Path, stand_in: Path) -> Path:
+def _joined(routes: list[NDArray[np.int16]]) -> NDArray[np.int16] | None:
+    if not routes:
+        return None
+    if routes[0].shape[-1] > 1 and not routes[0].any():
+        raise RuntimeError("this MoE backend does not report its routes; turn train.replay_routes off")
+    return np.concatenate([*routes, np.full_like(routes[0][:1], -1)])
+
+
+def _write_config(folder: Path, stand_in: Path) -> None:
     """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
-    text = read_json(folder / "config.json")
-    if text["model_type"] not in WRAPPERS:
-        return folder
-    wrapper = {
-        "architectures": [WRAPPERS[text["model_type"]]],
-        "model_type": text["model_type"].removesuffix("_text"),
-        "text_config": {key: value for key, value in text.items() if key != "architectures"},
-        "tie_word_embeddings": text.get("tie_word_embeddings", False),
-    }
-    (stand_in / "config.json").write_text(json.dumps(wrapper))
-    return stand_in
+    config = read_json(folder / "config.json")
+    tied = Blueprint.read(folder).architecture.tied
+    if (kind := config["model_type"]) in WRAPPERS:
+        text = {key: value for key, value in config.items() if key != "architectures"}
+        config = {"architectures": [WRAPPERS[kind]], "model_type": kind.removesuffix("_text"), "text_config": text}
+    # transformers goes by the top level, and vLLM by the text model's.
+    for level in (config, config.get("text_config", {})):
+        level["tie_word_embeddings"] = tied
+    (stand_in / "config.json").write_text(json.dumps(config))

@@ -15,6 +15,13 @@ SIZES: dict[str, dict[str, Any]] = {
         ("9B", (4096, 12288, 32, 16, 4), 32, False),
     ]
 }
+SIZES["35B-A3B, four layers"] = {
+    **{"hidden_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 16, "num_key_value_heads": 2},
+    **{"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512},
+    **{"shared_expert_intermediate_size": 512, "linear_num_value_heads": 32},
+    # So small a head takes no time.
+    **{"vocab_size": 1024, "tie_word_embeddings": True},
+}
 SIZES["tiny"] = dict(zip(FIELDS, (64, 128, 4, 4, 2), strict=True), linear_num_key_heads=1, linear_num_value_heads=2)
 SIZES["tiny"] |= {"vocab_size": 1000, "tie_word_embeddings": True}
 COMMON = {
@@ -41,8 +48,8 @@ def write_config(folder: Path, size: str, **changes: Any) -> None:
     text = COMMON | SIZES[size] | changes
     vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2}
     AutoConfig.for_model(
-        "qwen3_5",
-        architectures=["Qwen3_5ForConditionalGeneration"],
+        "qwen3_5_moe" if "num_experts" in text else "qwen3_5",
+        architectures=[f"Qwen3_5{'Moe' * ('num_experts' in text)}ForConditionalGeneration"],
         text_config=text,
         vision_config=vision | {"out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=text["tie_word_embeddings"],

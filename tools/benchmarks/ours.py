@@ -20,6 +20,7 @@ from megatron_rl.records import Sample, Trajectory
 from megatron_rl.run import open_run
 from megatron_rl.training import costs, passes, policy
 from megatron_rl.training.batching import micro_batches
+from megatron_rl.training.memory import SLACK, footprint
 from megatron_rl.training.trainer import Trainer
 from model_bridges import world
 from model_bridges.layout import Layout
@@ -69,6 +70,13 @@ def steps(setting: Setting, turn: Turn) -> Figures:
     return asyncio.run(_steps(setting, turn))
 
 
+def lora_steps(setting: Setting, turn: Turn) -> Figures:
+    """With a KL loss, and within the limit for trainer and engine together."""
+    _limit_memory()
+    overrides = ["model.lora_rank=16", "algorithm.kl_coef=0.04", *setting.overrides]
+    return steps(dataclasses.replace(setting, overrides=overrides), turn)
+
+
 async def _steps(setting: Setting, turn: Turn) -> Figures:
     workload, data, start = setting.workload, setting.folder / "prompts.ndjson", time.perf_counter()
     prompts = workload.prompt_ids(setting.repeats + 1)
@@ -93,6 +101,9 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
         measured.append({"seconds": seconds} | {name: line[name] for name in names})
     figures = medians(measured) | {"peak_gib": peak_gib(), "startup": startup, "engine": run.experience.description}
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info()
+        figures["whole_gpu_gib"] = (total - free) / GIB
     if workload.prompt_tokens > workload.new_tokens:
         run.trainer.config = config.model_copy(
             update={"train": config.train.model_copy(update={"share_prefixes": False})}
@@ -109,8 +120,7 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
 
 
 def offloaded_update(setting: Setting, turn: Turn) -> Figures:
-    if torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_LIMIT / torch.cuda.mem_get_info()[1]))
+    _limit_memory()
     trainer = _trainer(setting, "optimizer.offload=true")
     turn()
     figures = _update(trainer, setting.workload, setting.repeats) | {"layers_recomputed": trainer.recomputed}
@@ -128,9 +138,18 @@ def tenfold(setting: Setting, turn: Turn) -> Figures:
     return few | {f"tenfold_{key}": value for key, value in many.items()} | {"ratio": many["seconds"] / few["seconds"]}
 
 
+def _limit_memory() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_LIMIT / torch.cuda.mem_get_info()[1]))
+
+
 def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
     samples, metrics = _samples(workload), {}
     figures = timed(lambda: metrics.update(policy.update(trainer, samples, 1e-6)), repeats)
+    longest = max(len(batch.tokens) for batch in trainer.prepare(samples).batches)
+    planned = footprint(trainer.config, trainer.model.architecture, Layout(), 1, longest)
+    activations = SLACK * trainer.activations.bytes(longest, 2, trainer.recomputed)
+    figures["planned_gib"] = (planned.idle - planned.staging + planned.gradients + activations) / GIB
     return figures | {name: metrics[name] for name in ("tokens_computed", "mfu")}
 
 

@@ -105,8 +105,9 @@ def _model(setting: Setting) -> Any:
     if torch.cuda.is_available():
         _prepare_fla()
     config = transformers.AutoConfig.from_pretrained(setting.folder)
+    experts = {"experts_implementation": "grouped_mm"} if "moe" in config.model_type else {}
     with world.device():
-        return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).train()
+        return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16, **experts).train()
 
 
 def _prepare_fla() -> None:

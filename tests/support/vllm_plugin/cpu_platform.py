@@ -1,3 +1,5 @@
+import functools
+
 import cpu_kernels
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -6,6 +8,21 @@ from vllm.platforms.cpu import CpuPlatform
 torch.cpu._is_amx_tile_supported = lambda: False
 for name, kernel in cpu_kernels.TORCH_OPS.items():
     setattr(torch.ops._C, name, kernel)
+
+
+@functools.cache
+def _report_routes():
+    """On a CPU the experts are chosen inside the kernel, where vLLM's recorder does not see them."""
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    apply = MoERunner._apply_quant_method
+
+    def recording(runner, hidden_states, router_logits, *args, **kwargs):
+        if runner.router.capture_fn:
+            runner.router.capture_fn(router_logits.topk(runner.router.top_k, sorted=False).indices.int())
+        return apply(runner, hidden_states, router_logits, *args, **kwargs)
+
+    MoERunner._apply_quant_method = recording
 
 
 class Platform(CpuPlatform):
@@ -23,4 +40,5 @@ class Platform(CpuPlatform):
         from vllm import _custom_ops
 
         vars(_custom_ops).update(cpu_kernels.CUSTOM_OPS)
+        _report_routes()
         return super().get_attn_backend_cls(*args, **kwargs)
