@@ -9,10 +9,10 @@ from torch import Tensor
 
 from model_bridges.forest import Forest
 
-ROWS = 8
-SPAN = 64
+ROWS = 2
+SPAN = 32
 """A program works on this many tokens of one head, `ROWS` at a time, and adds up the weight's gradient just once."""
-LAUNCH = {"num_warps": 4}
+LAUNCH = {"num_warps": 1}
 
 
 @triton.jit
