@@ -47,6 +47,8 @@ class Trajectory:
     prompt: str = ""
     response: str = ""
     """The last reply."""
+    routes: NDArray[np.int16] | None = None
+    """`[tokens, blocks, top_k]`: the experts that the engine sent each token to, or -1."""
     episode_step: int = 0
     """How many sequences of the same episode come before this one."""
     turns: int = 1

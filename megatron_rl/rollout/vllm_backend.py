@@ -11,15 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.v1.engine import FinishReason
 
-from megatron_rl.rollout import proof
-from megatron_rl.rollout.protocol import Entry, Generation, Launch, Request
+from megatron_rl.rollout import proof, vllm_scheduling
+from megatron_rl.rollout.protocol import Generation, Launch, Request
 from model_bridges.errors import UserError
 from model_bridges.kernels import compiling
+from model_bridges.pretrained import Blueprint
 from model_bridges.tensor_files import read_json
+from model_bridges.weights import Entry
 
 FIXED = {
     "load_format": "dummy",
@@ -30,6 +33,9 @@ FIXED = {
     "disable_log_stats": True,
     "worker_extension_cls": "megatron_rl.rollout.vllm_worker.Extension",
 }
+OWN_SAMPLING = {"logits_processors", "logprobs_mode", "speculative_config"}
+"""With any of these options, sampling is left to vLLM."""
+WRAPPERS = {"qwen3_5_text": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration"}
 ON_CPU = {
     "enforce_eager": True,
     "mamba_ssm_cache_dtype": "float32",
@@ -54,11 +60,14 @@ class VllmBackend:
         if torch.cuda.is_available():
             compiling.tune_in_parallel()
         with tempfile.TemporaryDirectory() as scratch:
-            arguments = EngineArgs(**{"model": str(_servable(launch.folder, Path(scratch))), **options})
-            self._engine = LLMEngine.from_engine_args(arguments)
+            _write_config(launch.folder, Path(scratch))
+            self._engine = LLMEngine.from_engine_args(EngineArgs(**{"model": scratch, **options}))
         self._core = self._engine.engine_core
-        self._running: dict[str, tuple[list[int], list[float]]] = {}
+        vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
+        self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
         self._on_workers("scale_logits", self._scale)
+        if torch.cuda.is_available() and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
+            self._on_workers("fuse_sampling")
 
     def add(self, requests: Mapping[int, Request]) -> None:
         for key, request in requests.items():
@@ -74,7 +83,7 @@ class VllmBackend:
             )
             prompt, tasks = tokens_input(request.prompt), self._engine.get_supported_tasks()
             self._core.add_request(self._engine.input_processor.process_inputs(str(key), prompt, parameters, tasks))
-            self._running[str(key)] = ([], [])
+            self._running[str(key)] = ([], [], [])
 
     def busy(self) -> bool:
         return bool(self._running)
@@ -82,10 +91,12 @@ class VllmBackend:
     def step(self) -> dict[int, Generation]:
         finished = {}
         for output in self._core.get_output().outputs:
-            tokens, logprobs = self._running[output.request_id]
+            tokens, logprobs, routes = self._running[output.request_id]
             tokens += output.new_token_ids
             if output.new_logprobs is not None:
                 logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            if output.routed_experts is not None:
+                routes.append(output.routed_experts.astype(np.int16))
             if (reason := output.finish_reason) is not None:
                 if reason not in (FinishReason.STOP, FinishReason.LENGTH) or len(tokens) != len(logprobs):
                     raise RuntimeError(
@@ -93,7 +104,7 @@ class VllmBackend:
                     )
                 del self._running[output.request_id]
                 arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
-                finished[int(output.request_id)] = Generation(*arrays, truncated=reason == FinishReason.LENGTH)
+                finished[int(output.request_id)] = Generation(*arrays, reason == FinishReason.LENGTH, _joined(routes))
         if not self._running:
             self._drain()
         return finished
@@ -127,16 +138,22 @@ class VllmBackend:
         return self._engine.collective_rpc(method, args=arguments)
 
 
-def _servable(folder: Path, stand_in: Path) -> Path:
+def _joined(routes: list[NDArray[np.int16]]) -> NDArray[np.int16] | None:
+    if not routes:
+        return None
+    if routes[0].shape[-1] > 1 and not routes[0].any():
+        raise RuntimeError("this MoE backend does not report its routes; turn train.replay_routes off")
+    return np.concatenate([*routes, np.full_like(routes[0][:1], -1)])
+
+
+def _write_config(folder: Path, stand_in: Path) -> None:
     """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
-    text = read_json(folder / "config.json")
-    if text["model_type"] != "qwen3_5_text":
-        return folder
-    wrapper = {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
-        "text_config": {key: value for key, value in text.items() if key != "architectures"},
-        "tie_word_embeddings": text.get("tie_word_embeddings", False),
-    }
-    (stand_in / "config.json").write_text(json.dumps(wrapper))
-    return stand_in
+    config = read_json(folder / "config.json")
+    tied = Blueprint.read(folder).architecture.tied
+    if (kind := config["model_type"]) in WRAPPERS:
+        text = {key: value for key, value in config.items() if key != "architectures"}
+        config = {"architectures": [WRAPPERS[kind]], "model_type": kind.removesuffix("_text"), "text_config": text}
+    # transformers goes by the top level, and vLLM by the text model's.
+    for level in (config, config.get("text_config", {})):
+        level["tie_word_embeddings"] = tied
+    (stand_in / "config.json").write_text(json.dumps(config))

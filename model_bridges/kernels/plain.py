@@ -45,7 +45,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def convolve(x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tensor:
-    """SiLU of the causal convolution of `[tokens, heads, dim]` by `[heads * dim, width]`; then unit length, if asked."""
+    """SiLU of the causal convolution of `[tokens, heads, dim]` by `[heads * dim, width]`, of unit length if asked."""
     # Tap -1 reads this row of zeros.
     padded = F.pad(x.float().flatten(1), (0, 0, 0, 1))
     taps = forest.taps.long() % len(padded)
@@ -110,6 +110,17 @@ def warm_up(shape: DeltaNetShape, ranks: int) -> None:
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += a @ b`, where `total` is float32."""
     total.addmm_(a.float(), b.float())
+
+
+def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Rows `ends[e - 1] : ends[e]` of `x`, times `matrices[e]`."""
+    return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(ends[:-1].tolist()), matrices, strict=True)])
+
+
+def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> None:
+    """`total[e] += dy.T @ x` over those rows."""
+    for own, left, right in zip(total, *(y.tensor_split(ends[:-1].tolist()) for y in (dy, x)), strict=True):
+        accumulate_product(own, left.T, right)
 
 
 def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
