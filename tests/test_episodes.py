@@ -93,6 +93,12 @@ def test_a_reply_that_did_not_close_its_turn_is_closed_without_loss(stage, reply
     assert played.tokenizer.decode(trajectory.token_ids[trajectory.loss_mask]).count("<|im_end|>") == 1
 
 
+def test_a_reply_keeps_the_routes_that_it_was_sampled_with(stage):
+    (trajectory,) = stage(CHATTER, env={"max_turns": 3}).play(["a", "bb", "c"])
+    assert len(trajectory.routes) == len(trajectory.token_ids)
+    assert trajectory.routes[:-1][trajectory.loss_mask[1:]].ravel().tolist() == [0, 0, 1, 1, 1, 2, 2]
+
+
 def test_an_observation_cannot_forge_a_turn(stage):
     played = stage("""
         async def f(episode):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatron_rl.envs.episode import Turn
 from megatron_rl.records import Trajectory
@@ -36,6 +37,7 @@ def _sequence(context: Sequence[Turn], trained: Sequence[Turn], prompt: str, ste
         truncated=any(turn.generation.truncated for turn in trained),
         prompt=prompt,
         response=context[-1].conversation[-1]["content"],
+        routes=_routes(context),
         episode_step=step,
         turns=len(trained),
         observed_tokens=int((~mask).sum()) - len(runs[0]),
@@ -43,3 +45,14 @@ def _sequence(context: Sequence[Turn], trained: Sequence[Turn], prompt: str, ste
         tool_calls=len(failures),
         tool_errors=sum(failures),
     )
+
+
+def _routes(context: Sequence[Turn]) -> NDArray[np.int16] | None:
+    """Each turn reports the whole context again. A token keeps the experts of the turn that first read it."""
+    known = [turn.generation.routes for turn in context if turn.generation.routes is not None]
+    if len(known) < len(context):
+        return None
+    routes = known[-1].copy() if len(known) > 1 else known[0]
+    for earlier in reversed(known[:-1]):
+        routes[: len(earlier) - 1] = earlier[:-1]
+    return routes

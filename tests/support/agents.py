@@ -73,7 +73,8 @@ class Stage:
         self.requests.append(prompt)
         self.replies.append(ids[:most])
         sampled = np.array(ids[:most], np.int32)
-        return Generation(sampled, -sampled.astype(np.float32), len(ids) > most)
+        routes = np.array([turn] * (len(prompt) + len(sampled) - 1) + [-1], np.int16)[:, None, None]
+        return Generation(sampled, -sampled.astype(np.float32), len(ids) > most, routes)
 
 
 def xml_call(name, **arguments):
