@@ -4,22 +4,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
     model_validator,
 )
 
+from megatron_rl.config_tasks import Auto, DataConfig, EnvConfig, RewardConfig, SandboxConfig, Section
+
 Probability = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Auto = Literal["auto"]
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -30,10 +26,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo"},
     "rloo": {"advantage": "rloo"},
 }
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class ModelConfig(Section):
@@ -47,131 +39,6 @@ class ModelConfig(Section):
     """The adapters' output is scaled by `lora_alpha / lora_rank`; unset is twice the rank."""
     trust_remote_code: bool = False
     """Allow a tokenizer that is Python code in the model's folder."""
-
-
-class EnvConfig(Section):
-    name: str = "single_turn"
-    """`single_turn`, `tool_use`, `code_agent`, `file.py:name` or `module:name`."""
-    options: dict[str, Any] = {}
-    """Keyword arguments for the environment's function."""
-    tools: list[str] = []
-    """The functions that the model may call: `code_interpreter`, `file.py:name` or `module:name`."""
-    max_turns: PositiveInt = 8
-    """The model's replies in an episode."""
-    max_turn_tokens: PositiveInt | None = None
-    """The longest single reply; unset is all that is left of `rollout.max_new_tokens`."""
-    max_seconds: PositiveFloat = 600.0
-    """The time that an episode may take, not counting sampling and the sandbox."""
-    max_tool_seconds: PositiveFloat = 60.0
-    """The time that one tool call may take, not counting the sandbox."""
-    max_tool_chars: PositiveInt = 4096
-    """A longer result of a tool loses its middle."""
-    max_calls_per_turn: PositiveInt = 8
-    """Further calls in one reply are not run."""
-
-    @model_validator(mode="after")
-    def _check_tools(self) -> Self:
-        if self.name == "tool_use" and not self.tools:
-            raise ValueError("`tool_use` needs tools, as in env.tools=[code_interpreter]")
-        return self
-
-
-class RewardConfig(Section):
-    name: str
-    """`math`, `format`, `exact`, `similarity`, `retool`, `code`, `file.py:name` or `module:name`."""
-    weight: float = 1.0
-    """The factor of this reward in the sum."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-
-class DataSetConfig(Section):
-    train: str | None = None
-    """As `data.train`."""
-    eval: str | None = None
-    """As `data.eval`."""
-    weight: PositiveFloat = 1.0
-    """Its share of the prompts is its weight over the sum of all weights, whatever its size."""
-    prompt_key: str | None = None
-    """Unset is `data.prompt_key`."""
-    answer_key: str | None = None
-    """Unset is `data.answer_key`."""
-    system_prompt: str | None = None
-    """Unset is `data.system_prompt`."""
-    env: EnvConfig | None = None
-    """Takes the place of the whole `env` section."""
-    rewards: list[RewardConfig] | None = None
-    """Takes the place of `rewards`."""
-
-    @model_validator(mode="after")
-    def _check_source(self) -> Self:
-        if self.train is None and self.eval is None:
-            raise ValueError("each set needs `train`, `eval` or both")
-        return self
-
-
-class DataConfig(Section):
-    train: str | None = None
-    """A file, a folder of files, a hub id (`name`, `name:split` or `name:subset:split`), or a `builtin:` set."""
-    eval: str | None = None
-    """The held-out set, in the same forms."""
-    prompt_key: str | None = None
-    """The column that holds the prompt, as text or messages. Found by its name when unset."""
-    answer_key: str | None = None
-    """The column that holds the answer; dots reach into nested columns. Found by its name when unset."""
-    system_prompt: str | None = None
-    """A system message for rows that have none."""
-    enable_thinking: bool | None = None
-    """Passed to the chat template. Unset keeps the template's own default."""
-    max_prompt_tokens: PositiveInt = 4096
-    """The longest prompt, after the chat template."""
-    overlong_prompts: Literal["error", "skip"] = "error"
-    """What to do with a longer one. Prompts are never cut."""
-    shuffle: bool = True
-    """Draw the training rows in a new order each epoch."""
-    mix: dict[str, DataSetConfig] = {}
-    """Several sets by name, instead of `train` and `eval`. Each may have its own environment and rewards."""
-
-    @field_validator("mix", mode="wrap")
-    @classmethod
-    def _name_the_set(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """A message names only the keys of the schema, and a set's name is not one."""
-        try:
-            return validate(value)
-        except ValidationError as error:
-            detail = error.errors()[0]
-            if not detail["loc"] or detail["type"] == "extra_forbidden":
-                raise
-            problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            raise ValueError(f"{'.'.join(map(str, detail['loc']))}: {problem}") from None
-
-
-class SandboxConfig(Section):
-    kind: Literal["bubblewrap", "sandbox_fusion", "unsafe_no_isolation"] = "bubblewrap"
-    """Where model-written code runs. `unsafe_no_isolation` gives it your files and your network."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^/\s]")
-    """For `sandbox_fusion`: the server, such as `http://localhost:8080`."""
-    seconds: PositiveFloat = 30.0
-    """The time that one program may run."""
-    memory_mb: int = Field(default=1024, ge=64)
-    """The memory of each of a program's processes, in MiB."""
-    max_processes: PositiveInt = 8
-    """A program's processes and threads together. Only `bubblewrap` enforces it."""
-    max_output_bytes: PositiveInt = 1 << 20
-    """A program that prints more to stdout or to stderr is stopped."""
-    concurrency: PositiveInt | Auto = "auto"
-    """Programs that each rank runs at once. `auto` is its share of the cores, or 16 for a server."""
-    retries: NonNegativeInt = 8
-    """Further attempts, with growing pauses, when the sandbox itself fails. After the last, the run stops."""
-
-    @model_validator(mode="after")
-    def _check_url(self) -> Self:
-        if (self.kind == "sandbox_fusion") != (self.url is not None):
-            raise ValueError("sandbox.url and sandbox.kind=sandbox_fusion go together; set both or neither")
-        return self
 
 
 class RolloutConfig(Section):
