@@ -70,7 +70,7 @@ class RolloutConfig(Section):
     """vLLM processes that share a GPU. One process cannot keep a GPU busy with a small model."""
     sleep: bool | Auto = "auto"
     """Free the engine's GPU memory during training. `auto` does so unless both fit."""
-    vllm: dict[str, Any] = {}
+    vllm: dict[str, Any] = Field(default={})
     """Further arguments of vLLM's `EngineArgs`; they override ours."""
 
 
@@ -229,7 +229,7 @@ class Config(Section):
     """Seeds the data order and the sampling."""
     data: DataConfig = DataConfig()
     env: EnvConfig = EnvConfig()
-    rewards: list[RewardConfig] = [RewardConfig(name="math")]
+    rewards: list[RewardConfig] = Field(default=[RewardConfig(name="math")])
     """Names, or `{name, weight}` pairs. The reward is their weighted sum, plus what the environment gives."""
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
