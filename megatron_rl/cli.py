@@ -82,13 +82,15 @@ def import_model(model: Model, out: NewFolder) -> None:
 
 @app.command("export")
 def export_model(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder for its newest.")], out: NewFolder
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder for its newest.")],
+    out: NewFolder,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the LoRA adapters, for PEFT.")] = False,
 ) -> None:
     """Merge a checkpoint of any layout into a Hugging Face model, in one CPU process."""
     hide_unusable_packages()
     from megatron_rl.checkpoint import merger
 
-    merger.export_command(checkpoint, out)
+    merger.export_command(checkpoint, out, adapter)
     logger.info("Wrote %s.", out)
 
 
@@ -99,6 +101,20 @@ def verify(model: Model, overrides: Overrides = None) -> None:
     from megatron_rl.verification import command
 
     command.verify(model, overrides or ())
+
+
+@app.command("plan")
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="Over all nodes.")] = 1,
+    gpu_memory: Annotated[float, typer.Option(min=1, metavar="GIB", help="Of each GPU.")] = 80,
+) -> None:
+    """Print the memory per GPU, and a layout that fits, without loading weights."""
+    settings = _settings(config, overrides)
+    from megatron_rl.plan_command import describe_plan
+
+    print(describe_plan(settings, gpus, gpu_memory))
 
 
 def main(commands: typer.Typer = app) -> None:

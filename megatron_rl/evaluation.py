@@ -85,4 +85,5 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """95%. Only prompts count as trials, since samples of one prompt are not independent."""
     centre = share + Z**2 / (2 * count)
     spread = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2))
-    return max(0.0, (centre - spread) / (1 + Z**2 / count)), min(1.0, (centre + spread) / (1 + Z**2 / count))
+    low, high = ((centre + side * spread) / (1 + Z**2 / count) for side in (-1, 1))
+    return low if share > 0 else 0.0, high if share < 1 else 1.0

@@ -12,11 +12,12 @@ from megatron_rl.config import Config
 from megatron_rl.data.mix import draw_mixed
 from megatron_rl.envs.collector import Collector, Prompt, Sampling
 from megatron_rl.envs.dynamic_sampling import DynamicSampling
+from megatron_rl.planning import Planner
 from megatron_rl.records import Group
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.placement import place
 from megatron_rl.rollout.replay import Replay
-from megatron_rl.training.memory import footprint
+from megatron_rl.training.memory import device_bytes
 from model_bridges import world
 from model_bridges.errors import UserError
 from model_bridges.layout import Layout
@@ -34,6 +35,8 @@ class Experience(Protocol):
     description: str
     needs_memory: bool
     """The trainer should give back what it can before a sync."""
+    starts_first: bool
+    """The engine must be up and asleep before there is room for the trainer."""
 
     @property
     def metrics(self) -> Mapping[str, float]:
@@ -64,10 +67,10 @@ class Sampled:
         self.steps = count_steps(config, rows / rollout.prompts_per_step, DEFAULT_STEPS)
 
         demand = self._collector.demand(rollout.prompts_per_step * rollout.group_size)
-        length = demand.prompt_tokens + rollout.max_new_tokens
-        tokens = max(length, min(config.train.max_tokens_per_microbatch, demand.sequences * length))
-        trainer = footprint(config, model, layout, world.size(), tokens)
-        self._placement = place(config, source.folder, model, demand, trainer)
+        planner = Planner(model, world.size(), device_bytes() or math.inf, demand.prompt_tokens)
+        plan = planner.fitting(config, layout)
+        self._placement = place(config, source.folder, model, demand, plan.trainer)
+        self.starts_first = self._placement.sleeps and not plan.starts_together
         self.description, self.needs_memory = self._placement.describe(), self._placement.sleeps
 
     def start(self, stack: contextlib.ExitStack) -> None:
@@ -111,7 +114,7 @@ class Sampled:
 class WithoutEngine:
     """The part of an `Experience` that has nothing to do where nothing is sampled."""
 
-    needs_memory = False
+    needs_memory = starts_first = False
     metrics: Mapping[str, float] = MappingProxyType({})
 
     def start(self, stack: contextlib.ExitStack) -> None:

@@ -1,19 +1,22 @@
 """What `plan` prints."""
 
+import tempfile
+from pathlib import Path
+
+from megatron_rl import tiny
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.planning import Planner
 from megatron_rl.starting import layout_of
 from megatron_rl.training.costs import GIB
+from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.pretrained import Blueprint, locate
 
 
 def describe_plan(config: Config, gpus: int, gib: float) -> str:
-    folder = locate(config.model.path, weights=False)
-    checkpoint = find_checkpoint(folder)
-    model = Blueprint.read(checkpoint / manifest.SOURCE if checkpoint else folder).architecture
+    model = _architecture(config.model.path)
     planner, layout = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens), layout_of(config)
     heading = (
         f"{gpus} GPU(s) of {gib:g} GiB, {config.data.max_prompt_tokens:,} + {config.rollout.max_new_tokens:,} tokens."
@@ -27,3 +30,13 @@ def describe_plan(config: Config, gpus: int, gib: float) -> str:
     if (best := planner.best(config)) is None:
         raise UserError(f"{heading}\n{verdict}\n{planner.advice(config)}")
     return f"{heading}\n{verdict}\n\nThese settings fit: {best.settings()}\n{best.table()}"
+
+
+def _architecture(name: str) -> Architecture:
+    if name == tiny.NAME:
+        with tempfile.TemporaryDirectory() as scratch:
+            tiny.write_tiny_model(Path(scratch), seed=0)
+            return _architecture(scratch)
+    folder = locate(name, weights=False)
+    checkpoint = find_checkpoint(folder)
+    return Blueprint.read(checkpoint / manifest.SOURCE if checkpoint else folder).architecture

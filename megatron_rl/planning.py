@@ -12,6 +12,7 @@ from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.layout import Layout
 
+WARM_UP_BYTES = 3 * GIB
 NODE = 8
 """Tensor parallelism needs the fast links inside a node."""
 
@@ -38,12 +39,23 @@ class Plan:
         return max(self.training, self.sampling) <= USABLE * self.memory
 
     @property
+    def starts_together(self) -> bool:
+        """Whether the trainer can load and warm up while an engine that will later sleep is still awake."""
+        return self.trainer.idle + self.trainer.gradients + WARM_UP_BYTES + self.engine.total <= USABLE * self.memory
+
+    @property
     def recomputes(self) -> bool:
         return self.trainer.peak + self.engine.while_training > USABLE * self.memory
 
     def settings(self) -> str:
-        config, words = self.config, [self.layout.describe()]
-        words += [f"rollout.tp={config.rollout.tp}"] * (config.rollout.tp > 1)
+        """As overrides, which also undo what the config's own layout has set."""
+        config, layout = self.config, self.layout
+        names = [
+            name for name in ("cp", "ep", "interleave") if getattr(config.parallel, name) > getattr(layout, name) == 1
+        ]
+        words = [layout.describe(), *(f"parallel.{name}=1" for name in names)]
+        words += ["parallel.stage_layers=null"] * bool(config.parallel.stage_layers and not layout.stage_layers)
+        words += [f"rollout.tp={config.rollout.tp}"]
         words += ["optimizer.offload=true"] * config.optimizer.offload
         words += ["train.offload_reference=true"] * config.train.offload_reference
         return " ".join(words)
@@ -94,13 +106,14 @@ class Planner:
     def best(self, config: Config) -> Plan | None:
         return min((plan for plan in self._candidates(config) if plan.fits), key=_cost, default=None)
 
-    def require_fit(self, config: Config, layout: Layout) -> None:
+    def fitting(self, config: Config, layout: Layout) -> Plan:
         """The estimate is good to about 15%, so only a run that is over by more than that is refused."""
         plan = self.estimate(config, layout)
         if max(plan.training, plan.sampling) > 1.15 * USABLE * self.memory:
             raise UserError(
                 f"This run does not fit in {self.memory / GIB:.0f} GiB a GPU:\n{plan.table()}\n{self.advice(config)}"
             )
+        return plan
 
     def advice(self, config: Config) -> str:
         if best := self.best(config):
@@ -120,7 +133,7 @@ class Planner:
         engine_sizes = [n for n in (1, 2, 4, 8) if not engine_tp_problem(n, self.model, min(NODE, self.gpus))]
         layouts = [own for own in Layout().alternatives(self.gpus) if own.tp <= NODE]
         for layout in (own for own in layouts if own.problem(self.model, self.gpus) is None):
-            for offload in (False, True):
+            for offload in {config.optimizer.offload, True}:
                 for engine_tp in engine_sizes:
                     changes = {
                         "optimizer": config.optimizer.model_copy(update={"offload": offload}),

@@ -81,6 +81,9 @@ async def open_run(
             experience = make_experience(config, source, layout, progress.tasks_drawn)
         folder.record_config()
         experience.start(stack)
+        if experience.starts_first:
+            await experience.started()
+            await experience.rest()
         with world.sharing_errors():
             trainer = Trainer(config, layout, source, reference)
             if checkpoint:

@@ -9,12 +9,14 @@ import sys
 
 import pytest
 import torch
+from benchmarks.models import write_config
 from support import models, runs
-from support.ranks import ROOT, cli, program
+from support.ranks import ROOT, cli, program, read_lines
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import Checkpoint
 from model_bridges import boxes
+from model_bridges.random_weights import RandomTensors
 
 
 def assert_same_files(folder, source):
@@ -69,6 +71,16 @@ def test_a_run_resumed_under_other_layouts_ends_as_an_unbroken_one(tmp_path, tra
     ]
 
 
+def test_experts_resume_under_other_layouts(tmp_path, model_folder):
+    config = runs.replay_config(tmp_path, model_folder("moe"))
+    cli("train", config, "train.steps=3", f"output_dir={tmp_path / 'whole'}").succeeded()
+    for step, layout in enumerate(["parallel.ep=4", "parallel.ep=2", "parallel.ep=2 parallel.tp=2 parallel.pp=2"], 1):
+        cli("train", config, f"train.steps={step}", *layout.split(), ranks=4).succeeded()
+    own, expected = (whole_state(tmp_path / name / "checkpoints" / "step_3") for name in ("run", "whole"))
+    for key, tensor in expected.items():
+        assert (own[key] - tensor).norm() <= (1e-5 if key.startswith("weights") else 1e-3) * tensor.norm(), key
+
+
 def test_bf16_resumes_exactly_since_master_weights_are_kept(tmp_path, trained):
     for name, stops in (("whole", [3]), ("parts", [1, 3])):
         for steps in stops:
@@ -93,7 +105,7 @@ def test_an_export_is_like_its_source(trained, model_folder):
     assert not loading["missing_keys"]
 
 
-@pytest.mark.parametrize("name", ["released", "qwen2"])
+@pytest.mark.parametrize("name", ["released", "moe_separate"])
 def test_import_then_export_changes_nothing(tmp_path, model_folder, name):
     cli("import", model_folder(name), tmp_path / "megatron").succeeded()
     program(
@@ -200,3 +212,44 @@ def test_a_later_format_is_refused_and_left_alone(run, trained):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     cli("train", trained, f"output_dir={run}").refused("format 99")
     assert path.exists()
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+def test_stored_checkpoints_of_format_1_still_resume(tmp_path, name):
+    """Each was trained for one step on its replay file; `expected.safetensors` is the model after a second."""
+    stored = ROOT / "tests" / "format_1"
+    shutil.copytree(stored / name, tmp_path / "run" / "checkpoints" / "step_1")
+    config = runs.replay_config(tmp_path, "model", read_lines(stored / "replay.jsonl"))
+    cli("train", config, f"model.lora_rank={2 * (name == 'lora')}").succeeded()
+    expected = {k.removeprefix(f"{name}/"): v for k, v in models.stored_tensors(stored).items() if k.startswith(name)}
+    torch.testing.assert_close(models.stored_tensors(tmp_path / "run" / "hf"), expected, atol=1e-6, rtol=0)
+
+
+PEAK_OF_EXPORT = """
+import sys
+from pathlib import Path
+from megatron_rl.checkpoint import merger
+import transformers.models.qwen3_5_moe.configuration_qwen3_5_moe
+def kib(name):
+    return int(Path("/proc/self/status").read_text().partition(name)[2].split()[0])
+before = kib("VmRSS:")
+merger.export_command(Path(sys.argv[1]), Path(sys.argv[2]))
+print("GROWTH", (kib("VmHWM:") - before) / 2**20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [1, 4])
+def test_merging_takes_little_memory_whatever_the_size(tmp_path, layers):
+    """1.6 and 6.3 GiB at the 35B-A3B's shapes, where one tensor of experts is 1 GiB."""
+    write_config(tmp_path / "model", "35B-A3B, four layers", num_hidden_layers=layers)
+    RandomTensors(tmp_path / "model").write()
+    cli("import", tmp_path / "model", tmp_path / "megatron").succeeded()
+    shutil.rmtree(tmp_path / "model")
+    output = program(sys.executable, "-c", PEAK_OF_EXPORT, tmp_path / "megatron", tmp_path / "hf").succeeded().output
+    size = (tmp_path / "hf" / "model.safetensors").stat().st_size / 2**30
+    shutil.rmtree(tmp_path)
+    growth = float(output.partition("GROWTH")[2].split()[0])
+    print(f"{size:.1f} GiB merged in {growth:.2f} GiB beyond the imports")
+    assert size > 1.5 * layers
+    assert growth < 1

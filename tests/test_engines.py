@@ -185,6 +185,19 @@ def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
     assert torch.cat(drift).abs().mean() > 0.2
 
 
+def test_the_trainer_replays_the_routes_that_vllm_took(tmp_path, model_folder):
+    """In bf16 vLLM sends some tokens to other experts than a float32 trainer would."""
+    settings = f"model.path={model_folder('moe_text')}", "rollout.engine=vllm", "rollout.max_new_tokens=40"
+    settings += "train.replay_routes=true", "parallel.ep=2", "parallel.tp=2", "rollout.group_size=8", "optimizer.lr=0"
+    settings += "algorithm.entropy_coef=0.1", "train.steps=1"
+    runs.quickstart(tmp_path / "replayed", *settings, ranks=2, prepare=on_path).succeeded()
+    own = "rollout.engine=replay", f"rollout.replay_path={tmp_path / 'replayed' / 'rollouts'}"
+    runs.quickstart(tmp_path / "own", *settings, *own, "train.replay_routes=false", ranks=2).succeeded()
+    replayed, unreplayed = (runs.metrics(tmp_path / name)[0]["logprob_gap"] for name in ("replayed", "own"))
+    print(f"gap with the engine's routes {replayed:.4f}, with the trainer's {unreplayed:.4f}")
+    assert replayed < 0.8 * unreplayed
+
+
 def test_a_tensor_that_vllm_never_gets_stops_the_run(tmp_path):
     finished = runs.quickstart(tmp_path, "rollout.engine=vllm", prepare=skip_a_tensor_after_the_first_step)
     finished.refused("After the weight sync", "1 of the engine", "layers.", status=1)

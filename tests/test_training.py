@@ -22,7 +22,8 @@ CASES = [
     (1, f"algorithm.dual_clip=1.05 {TWO_UPDATES} algorithm.correction=mask algorithm.correction_high=1.1"),
     (
         1,
-        "algorithm.preset=rloo algorithm.aggregation=seq-mean-token-sum algorithm.kl_coef=0.1 algorithm.kl_estimator=k1",
+        "algorithm.preset=rloo algorithm.aggregation=seq-mean-token-sum "
+        "algorithm.kl_coef=0.1 algorithm.kl_estimator=k1",
     ),
     (2, f"algorithm.kl_coef=0.5 algorithm.entropy_coef=0.1 {TWO_UPDATES} train.max_tokens_per_microbatch=90"),
     (2, "algorithm.kl_coef=0.5 parallel.pp=2 optimizer.offload=true train.offload_reference=true"),

@@ -52,8 +52,8 @@ def main(
         raise typer.BadParameter(f"{row} is not one of {', '.join(ROWS)}")
     workload, function = ROWS[row]
     if tiny:
-        lengths = {"prompt_tokens": -(-workload.prompt_tokens // 128), "new_tokens": -(-workload.new_tokens // 128)}
-        workload = dataclasses.replace(workload, size="tiny", prompts=2, **lengths)
+        prompt, new = (-(-length // 128) for length in (workload.prompt_tokens, workload.new_tokens))
+        workload = dataclasses.replace(workload, size="tiny", prompts=2, prompt_tokens=prompt, new_tokens=new)
     with tempfile.TemporaryDirectory() as folder:
         options = json.loads(vllm.read_text()) if vllm else {}
         setting = Setting(workload, Path(folder), repeats, options, overrides or [], profile)

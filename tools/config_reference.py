@@ -25,6 +25,7 @@ def reference() -> str:
     for key, field in keys(Config):
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             continue
+        key = key.replace("data.mix.", "data.mix.NAME.")
         default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default))}`"
         meaning = " ".join((field.description or "").split())
         if typing.get_origin(field.annotation) is typing.Literal:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
 
 from model_bridges.errors import UserError
 from model_bridges.lora import Lora
-from model_bridges.tensor_files import TensorSpec, is_file_name, read_json
+from model_bridges.tensor_files import DTYPES, TensorSpec, is_file_name, read_json
 
 NAME = "checkpoint.json"
 FORMAT = 1
@@ -23,6 +23,13 @@ def _file_name(name: str) -> str:
     if not is_file_name(name):
         raise ValueError("must name a file inside the checkpoint")
     return name
+
+
+def _usable(spec: TensorSpec) -> TensorSpec:
+    if spec.dtype not in DTYPES:
+        raise ValueError(f"{spec.dtype} is not a known type")
+    _file_name(spec.file)
+    return spec
 
 
 class Progress(BaseModel):
@@ -47,7 +54,7 @@ class Chunk(BaseModel):
 class Manifest(BaseModel):
     format: Literal[1]
     progress: Progress
-    specs: dict[str, TensorSpec]
+    specs: dict[str, Annotated[TensorSpec, AfterValidator(_usable)]]
     """The source model's tensors, as an export writes them."""
     aliases: dict[str, str]
     lora: Lora | None = None
@@ -67,12 +74,9 @@ class Manifest(BaseModel):
             raise UserError(f"{folder} has checkpoint format {values['format']}, from a later megatron-rl. Upgrade.")
         try:
             manifest = cls.model_validate(values)
-            for spec in manifest.specs.values():
-                _file_name(spec.file)
-        except ValueError as error:
-            detail = error.errors()[0] if isinstance(error, ValidationError) else {"loc": ["specs"], "msg": error}
-            place = ".".join(map(str, detail["loc"]))
-            raise DamagedCheckpoint(f"{folder / NAME} is damaged at {place}: {detail['msg']}.") from None
+        except ValidationError as error:
+            place, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+            raise DamagedCheckpoint(f"{folder / NAME} is damaged at {place}: {problem}.") from None
         for name, size in manifest.sizes.items():
             path = folder / name
             if not path.is_file() or path.stat().st_size != size:

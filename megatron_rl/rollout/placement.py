@@ -93,7 +93,7 @@ def place(config: Config, folder: Path, model: Architecture, demand: Demand, tra
         raise UserError(problem)
     share = engine_memory(config, model, demand, trainer, world.size(), device_bytes())
     processes, sleeps = share.processes, share.sleeps
-    options = {
+    options: dict[str, Any] = {
         # vLLM's Gated DeltaNet kernels have no float32.
         "dtype": "bfloat16" if model.delta_net or not on_gpu else config.model.dtype,
         "tensor_parallel_size": rollout.tp,

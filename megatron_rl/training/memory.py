@@ -29,7 +29,7 @@ class Activations:
     def bytes(self, tokens: int, context: float, recompute: int) -> float:
         model, layout = self.model, self.layout
         stages = layout.stages(model.blocks)[self.pp_rank :: layout.pp]
-        kinds = model.layers(max(stages, key=len))
+        kinds = max(map(model.layers, stages), key=len)
         kept = [costs.kept_elements(model, layout, kind, context, self.config.model.lora_rank > 0) for kind in kinds]
         stream = costs.stream_elements(model, layout)
         in_flight = layout.pp - self.pp_rank

@@ -1,6 +1,5 @@
 """Megatron's gradient buffers and distributed optimizer, with AdamW's state on the device or on the host."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -109,11 +108,11 @@ class Optimizer:
         done = torch.tensor(float(self.updates), device=world.device())
         world.synchronize()
         # On two streams, one part's state comes up from the host while the last part's goes down.
-        streams = itertools.cycle([torch.cuda.stream(s) for s in self._streams] or [contextlib.nullcontext()])
+        streams = itertools.cycle(self._streams or [None])
         for slot in self.slots:
             size = 2 * CHUNK if self.config.offload else len(slot.parameter)
             for start in range(0, len(slot.parameter), size):
-                with next(streams):
+                with torch.cuda.stream(next(streams)):
                     self._update(slot, slice(start, start + size), lr, scale, done.clone())
         world.synchronize()
         self.updates += 1

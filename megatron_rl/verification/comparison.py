@@ -46,13 +46,13 @@ def measure(trainer: Trainer, samples: Sequence[Sample], expected: Outcome | Non
     logprobs = np.concatenate(trainer_logprobs(trainer, samples))
     (mini,) = policy.prepare(trainer, samples)
     trainer.backward(mini.work, mini.finish)
-    wanted = world.gather(expected and expected.logprobs)[0]
-    assert wanted is not None
-    return Errors(np.abs(logprobs - np.concatenate(wanted)), gradient_errors(trainer, expected and expected.gradients))
+    wanted, gradients = world.gather(expected.logprobs if expected else [])[0], expected.gradients if expected else None
+    return Errors(np.abs(logprobs - np.concatenate(wanted)), gradient_errors(trainer, gradients))
 
 
 def trainer_logprobs(trainer: Trainer, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
-    work, order, own = trainer.prepare(samples), {id(sample): i for i, sample in enumerate(samples)}, {}
+    work, order = trainer.prepare(samples), {id(sample): i for i, sample in enumerate(samples)}
+    own: dict[int, NDArray[np.float32]] = {}
     for batch, logprobs in zip(work.batches, trainer.logprobs(work), strict=False):
         parts = logprobs.cpu().split([sample.trajectory.sampled_tokens for sample in batch.samples])
         own |= {order[id(sample)]: part.numpy() for sample, part in zip(batch.samples, parts, strict=False)}
@@ -80,8 +80,7 @@ def gradient_errors(trainer: Trainer, expected: dict[str, Tensor] | None) -> dic
 def first_difference(trainer: Trainer, sample: Sample, reference: Reference | None, tolerance: float) -> str | None:
     """The first layer whose output is off by more than the relative tolerance, in a forward pass of one sample."""
     model, ids = trainer.model, sample.trajectory.token_ids
-    expected = world.gather(reference and reference.streams(ids))[0]
-    assert expected is not None
+    expected = world.gather(reference.streams(ids) if reference else [])[0]
     batch = packing.pack([Tree([sample], [0])], model.layout.tp * model.layout.cp)
     tp, cp = model.groups.tp, model.groups.cp
     rows = (torch.arange(len(batch.tokens)) - (len(batch.tokens) - len(ids))).chunk(cp.size())[cp.rank()]

@@ -38,6 +38,7 @@ class Build:
 class Adaptable:
     """A linear layer that may be given a LoRA adapter."""
 
+    weight: nn.Parameter
     adapter: nn.Module
     adapting = False
 

@@ -33,4 +33,5 @@ class Stack(HybridStack):
                 _, update = checkpoint(layer, stream, None, batch, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream, update = layer(stream, update, batch)
+        assert update is not None
         return self.final_norm(stream, update)[0] if self.post_process else stream + update

@@ -24,7 +24,7 @@ SIZES["35B-A3B, four layers"] = {
 }
 SIZES["tiny"] = dict(zip(FIELDS, (64, 128, 4, 4, 2), strict=True), linear_num_key_heads=1, linear_num_value_heads=2)
 SIZES["tiny"] |= {"vocab_size": 1000, "tie_word_embeddings": True}
-COMMON = {
+COMMON: dict[str, Any] = {
     "vocab_size": 248320,
     "head_dim": 256,
     "linear_num_key_heads": 16,

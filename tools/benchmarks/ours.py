@@ -100,7 +100,11 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         line = json.loads((config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
         names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
         measured.append({"seconds": seconds} | {name: line[name] for name in names})
-    figures = medians(measured) | {"peak_gib": peak_gib(), "startup": startup, "engine": run.experience.description}
+    figures: Figures = medians(measured) | {
+        "peak_gib": peak_gib(),
+        "startup": startup,
+        "engine": run.experience.description,
+    }
     if torch.cuda.is_available():
         free, total = torch.cuda.mem_get_info()
         figures["whole_gpu_gib"] = (total - free) / GIB

@@ -19,7 +19,7 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
     ids = torch.randint(10, 900, shape, device=world.device())
     _differentiate(model, ids[:1, :1024])
     turn()
-    figures = timed(lambda: [_differentiate(model, part) for part in ids.split(workload.batch)], 2 * setting.repeats)
+    figures = timed(lambda: _differentiate(model, *ids.split(workload.batch)), 2 * setting.repeats)
     return figures | {"tokens_per_second": ids.numel() / figures["seconds"]}
 
 
@@ -122,5 +122,6 @@ def _prepare_fla() -> None:
         hopper.fix_settings(hopper.SETTINGS | norms)
 
 
-def _differentiate(model: Any, ids: torch.Tensor) -> None:
-    model(ids, labels=ids, use_cache=False).loss.backward()
+def _differentiate(model: Any, *batches: torch.Tensor) -> None:
+    for ids in batches:
+        model(ids, labels=ids, use_cache=False).loss.backward()

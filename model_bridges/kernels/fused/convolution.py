@@ -1,3 +1,5 @@
+# Triton would evaluate the annotations that its growing tuples need.
+# mypy: disable-error-code="assignment"
 """Gated DeltaNet's short convolution along the paths of a forest, with its SiLU and L2 norm."""
 
 from typing import Any

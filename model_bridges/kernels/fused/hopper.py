@@ -1,6 +1,7 @@
 """FLA's fastest launch settings on Hopper for heads of 128, which all Qwen3.5 sizes have.
 
-Its tuner finds the same ones, after minutes of compiling the others. Elsewhere it is left to do that.
+Its tuner would spend minutes compiling the others; elsewhere it is left to do that. The two recurrences take narrow
+blocks, which keep the GPU full when a batch has only a few sequences.
 """
 
 import pkgutil
@@ -15,7 +16,7 @@ SETTINGS = {
     "ops.common.chunk_o:chunk_fwd_kernel_o": Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=3),
     "ops.common.chunk_o:chunk_bwd_kernel_dqkwg": Config({}, num_warps=4, num_stages=2),
     "ops.common.chunk_o:chunk_bwd_kernel_dv_local": Config({}, num_warps=4, num_stages=2),
-    "ops.common.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": Config({"BV": 64}, 4, 3),
+    "ops.common.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": Config({"BV": 32}, 4, 3),
     "ops.common.chunk_delta_h:chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": Config({"BV": 32}, 4, 2),
     "ops.gated_delta_rule.chunk_fwd:chunk_gated_delta_rule_fwd_kkt_solve_kernel": Config({"BK": 64}, 1, 3),
     "ops.gated_delta_rule.wy_fast:recompute_w_u_fwd_kernel": Config({}, num_warps=4, num_stages=3),

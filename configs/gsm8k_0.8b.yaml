@@ -1,0 +1,16 @@
+# GRPO on GSM8K for Qwen3.5-0.8B, on one 80 GB GPU.
+#   megatron-rl plan configs/gsm8k_0.8b.yaml --gpus 1
+model: {path: Qwen/Qwen3.5-0.8B}
+data:
+  train: "openai/gsm8k:main:train"
+  eval: "openai/gsm8k:main:test"
+  system_prompt: 'Work through the problem step by step, then give the final answer in \boxed{}.'
+  enable_thinking: false
+  max_prompt_tokens: 512
+rewards: [math]
+rollout: {prompts_per_step: 8, group_size: 8, max_new_tokens: 8192}
+algorithm: {preset: grpo, advantage: dr_grpo, clip_high: 0.28, kl_coef: 0.04}
+optimizer: {lr: 1e-6}
+train: {steps: 100}
+eval: {every: 25}
+output_dir: runs/gsm8k_0.8b

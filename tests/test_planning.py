@@ -1,0 +1,88 @@
+import pytest
+import torch
+import transformers
+from support.models import shared
+from support.ranks import ROOT, cli
+
+from megatron_rl.config_file import load_config
+from megatron_rl.planning import Planner
+from megatron_rl.starting import layout_of
+from megatron_rl.training import costs, memory
+from model_bridges.errors import UserError
+from model_bridges.layout import Layout
+from model_bridges.pretrained import Blueprint
+
+RECIPES = [
+    *[("gsm8k_0.8b", 1), ("gsm8k_2b", 1), ("gsm8k_4b", 2), ("gsm8k_9b", 8), ("gsm8k_9b_lora", 1), ("long_4b", 8)],
+    *[("gsm8k_27b", 16), ("gsm8k_35b_a3b", 16), ("gsm8k_122b_a10b", 64), ("gsm8k_397b_a17b", 256), ("dapo_9b", 8)],
+]
+
+
+def recipe(name, *settings):
+    config = load_config(ROOT / "configs" / f"{name}.yaml", settings)
+    return config, Blueprint.read(shared(f"qwen35/{config.model.path.removeprefix('Qwen/')}")).architecture
+
+
+@pytest.mark.parametrize(("name", "gpus"), RECIPES)
+def test_each_recipe_fits_the_gpus_that_it_names(name, gpus):
+    config, model = recipe(name)
+    layout_of(config).check(model, gpus)
+    planner = Planner(model, gpus, (139 if gpus == 256 else 79) * costs.GIB, config.data.max_prompt_tokens)
+    assert planner.estimate(config, layout_of(config)).fits
+
+
+@pytest.mark.parametrize("size", ["2B", "9B", "397B-A17B"])
+def test_weights_are_counted_as_transformers_does(size):
+    folder = shared(f"qwen35/Qwen3.5-{size}")
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
+    counted = sum(p.numel() for name, p in model.named_parameters() if "visual" not in name)
+    assert costs.parameters(Blueprint.read(folder).architecture) == pytest.approx(counted, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tokens", "recomputed", "measured"),
+    [
+        ("gsm8k_2b", [], 13056, 0, 57.9),
+        ("gsm8k_2b", [], 16384, 0, 64.1),
+        ("long_4b", ["optimizer.offload=true", "rollout.engine=replay", "rollout.replay_path=x"], 24576, 36, 67.7),
+    ],
+)
+def test_estimates_are_near_the_peaks_that_an_h200_showed(name, settings, tokens, recomputed, measured):
+    config, model = recipe(name, "algorithm.kl_coef=0", *settings)
+    own = memory.footprint(config, model, Layout(), 1, tokens)
+    activations = memory.SLACK * memory.Activations(config, model, Layout(), 0).bytes(tokens, 2, recomputed)
+    print(estimate := (own.idle + own.gradients + activations) / costs.GIB)
+    assert estimate == pytest.approx(measured, rel=0.15)
+
+
+def test_a_run_that_cannot_fit_is_told_what_would():
+    config, model = recipe("gsm8k_27b", "parallel={}", "rollout.tp=1", "optimizer.offload=false")
+    planner = Planner(model, 16, 79 * costs.GIB, 512)
+    with pytest.raises(UserError, match="does not fit") as refusal:
+        planner.fitting(config, Layout())
+    advised, _ = recipe("gsm8k_27b", "parallel={}", *str(refusal.value).rpartition("GPU(s): ")[2].split())
+    assert planner.fitting(advised, layout_of(advised)).fits
+
+
+def test_plan_needs_only_the_config():
+    command = "plan", ROOT / "configs" / "gsm8k_9b.yaml", f"model.path={shared('qwen35/Qwen3.5-9B')}"
+    assert "The config fits" in cli(*command, "--gpus", 8, "--gpu-memory", 80).succeeded().output
+    assert "These settings fit" in cli(*command, "--gpus", 2, "--gpu-memory", 60).succeeded().output
+    cli(*command, "--gpus", 1, "--gpu-memory", 48).refused("No layout fits", "model.lora_rank=16")
+    assert "The config fits" in cli("plan", ROOT / "configs" / "quickstart.yaml").succeeded().output
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "words"),
+    [
+        (Layout(ep=3), 3, "does not divide the 256 experts"),
+        (Layout(ep=8, pp=2), 8, "4 rank.s. of each pipeline stage.*parallel.ep="),
+        (Layout(tp=2), 2, "needs parallel.sequence"),
+        (Layout(tp=8, cp=4, sequence=True), 32, "16 attention heads"),
+    ],
+)
+def test_a_layout_that_cannot_work_names_its_constraint(layout, ranks, words):
+    with pytest.raises(UserError, match=f"{words}.*") as refusal:
+        layout.check(recipe("gsm8k_35b_a3b")[1], ranks)
+    assert "nearest valid layout" in str(refusal.value)
