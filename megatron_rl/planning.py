@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from megatron_rl.config import Config
 from megatron_rl.rollout.placement import Demand, EngineMemory, engine_memory, engine_tp_problem
+from megatron_rl.starting import layout_of
 from megatron_rl.training.costs import GIB
 from megatron_rl.training.memory import USABLE, Footprint, footprint
 from model_bridges.architecture import Architecture
@@ -48,13 +49,8 @@ class Plan:
         return self.trainer.peak + self.engine.while_training > USABLE * self.memory
 
     def settings(self) -> str:
-        """As overrides, which also undo what the config's own layout has set."""
-        config, layout = self.config, self.layout
-        names = [
-            name for name in ("cp", "ep", "interleave") if getattr(config.parallel, name) > getattr(layout, name) == 1
-        ]
-        words = [layout.describe(), *(f"parallel.{name}=1" for name in names)]
-        words += ["parallel.stage_layers=null"] * bool(config.parallel.stage_layers and not layout.stage_layers)
+        config = self.config
+        words = [self.layout.describe(instead_of=layout_of(config))]
         words += [f"rollout.tp={config.rollout.tp}"]
         words += ["optimizer.offload=true"] * config.optimizer.offload
         words += ["train.offload_reference=true"] * config.train.offload_reference

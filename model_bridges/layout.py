@@ -38,7 +38,9 @@ class Layout:
             return
         valid = [layout for layout in self.alternatives(ranks) if layout.problem(model, ranks) is None]
         nearest = min(valid, key=self._distance)
-        raise UserError(f"{problem}. The nearest valid layout on {ranks} rank(s) is {nearest.describe()}.")
+        raise UserError(
+            f"{problem}. The nearest valid layout on {ranks} rank(s) is {nearest.describe(instead_of=self)}."
+        )
 
     def problem(self, model: Architecture, ranks: int) -> str | None:
         """The first constraint that this layout breaks."""
@@ -83,9 +85,14 @@ class Layout:
             for interleave in {1, self.interleave}
         ]
 
-    def describe(self) -> str:
-        shown = [name for name in ("cp", "ep", "interleave") if getattr(self, name) > 1]
-        return " ".join(f"parallel.{name}={getattr(self, name)}" for name in ("tp", "pp", *shown))
+    def describe(self, instead_of: "Layout | None" = None) -> str:
+        """As overrides, which also undo what the other layout has set."""
+        other = instead_of or self
+        shown = [name for name in ("cp", "ep", "interleave") if max(getattr(self, name), getattr(other, name)) > 1]
+        settings = [f"{name}={getattr(self, name)}" for name in ("tp", "pp", *shown)]
+        settings += ["sequence=true"] * (self.sequence and other.tp > 1 and not other.sequence)
+        settings += ["stage_layers=null"] * bool(other.stage_layers and not self.stage_layers)
+        return " ".join(f"parallel.{setting}" for setting in settings)
 
     def _distance(self, other: "Layout") -> float:
         pairs = ((getattr(self, name), getattr(other, name)) for name in ("tp", "pp", "cp", "ep", "interleave"))

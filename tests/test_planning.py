@@ -76,9 +76,9 @@ def test_plan_needs_only_the_config():
 @pytest.mark.parametrize(
     ("layout", "ranks", "words"),
     [
-        (Layout(ep=3), 3, "does not divide the 256 experts"),
+        (Layout(ep=3), 3, "does not divide the 256 experts.*parallel.ep=1"),
         (Layout(ep=8, pp=2), 8, "4 rank.s. of each pipeline stage.*parallel.ep="),
-        (Layout(tp=2), 2, "needs parallel.sequence"),
+        (Layout(tp=2), 2, "needs parallel.sequence.*parallel.sequence=true"),
         (Layout(tp=8, cp=4, sequence=True), 32, "16 attention heads"),
     ],
 )

@@ -42,7 +42,7 @@ def test_every_released_tensor_is_mapped_or_passed_through(size):
 @pytest.mark.parametrize("tp", [2, 8])
 def test_the_ranks_pieces_tile_every_tensor(size, tp):
     blueprint = Blueprint.read(shared(f"qwen35/Qwen3.5-{size}"))
-    Layout(tp=tp).check(blueprint.architecture, tp)
+    Layout(tp=tp, sequence=True).check(blueprint.architecture, tp)
     pieces, shapes = {}, {}
     for rule in blueprint.table():
         shapes |= {source.name: source.shape for source in rule.sources}
