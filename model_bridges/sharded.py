@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from model_bridges import boxes
+from model_bridges import boxes, world
 from model_bridges.boxes import Box
 from model_bridges.layers.base import Adaptable
 from model_bridges.layout import Layout
@@ -68,8 +68,9 @@ class ShardedModel:
                 group = self.groups.ep if isinstance(rule, ExpertParallel) else self.groups.tp
                 primary = not rule.duplicate and (rule.dim is not None or group.rank() == 0)
                 self.shards.append(Shard(parameter, list(rule.pieces(group.rank(), group.size())), primary))
-        for shard in self.shards:
-            shard.fill(shard.parameter.detach().view(-1), self.read_initial)
+        with world.sharing_errors():
+            for shard in self.shards:
+                shard.fill(shard.parameter.detach().view(-1), self.read_initial)
 
     def read_initial(self, name: str, box: Box) -> Tensor:
         if name in self.source.shapes:

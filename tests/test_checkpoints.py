@@ -169,13 +169,15 @@ def test_loading_runs_no_code_from_a_checkpoint(run, tmp_path):
     assert not list(tmp_path.glob("second*"))
 
 
-def test_a_flipped_bit_is_noticed(run, tmp_path):
+def test_a_flipped_bit_is_noticed(run, trained, tmp_path):
     checkpoint = Checkpoint(run / "checkpoints" / "step_2")
     (chunk,) = checkpoint.manifest.chunks["weights/model.language_model.embed_tokens.weight"]
     content = bytearray((checkpoint.folder / chunk.file).read_bytes())
     content[chunk.offset + chunk.length // 2] ^= 1
     (checkpoint.folder / chunk.file).write_bytes(content)
     cli("export", run, tmp_path / "hf").refused("embed_tokens", "checksum")
+    # The middle stage reads no embedding, and must not be left waiting.
+    cli("train", trained, f"output_dir={run}", "parallel.pp=3", ranks=3).refused("embed_tokens", "checksum")
 
 
 def test_a_truncated_checkpoint_is_set_aside_and_the_one_before_is_used(run, trained):

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
 
 from megatron_rl.rollout import proof, vllm_scheduling
@@ -53,6 +54,8 @@ class VllmBackend:
             **({} if torch.cuda.is_available() else ON_CPU),
             **launch.options,
         }
+        if current_platform.is_unspecified():
+            raise UserError("vLLM finds no GPU here. Set rollout.engine=transformers, or mend the driver.")
         known = [field.name for field in dataclasses.fields(EngineArgs)]
         for name in options.keys() - set(known):
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]

@@ -75,8 +75,9 @@ class Optimizer:
         self._streams = [torch.cuda.Stream() for _ in range(2)] if config.offload and torch.cuda.is_available() else []
 
     def load(self, state: str, read: Reader, wanted: Callable[[Slot], bool] = lambda _: True) -> None:
-        for slot in filter(wanted, self.slots):
-            slot.shard.fill(slot.state[state], read, slot.start)
+        with world.sharing_errors():
+            for slot in filter(wanted, self.slots):
+                slot.shard.fill(slot.state[state], read, slot.start)
 
     def load_weights(self, read: Reader) -> None:
         """Into the master weights, and from them into the model."""

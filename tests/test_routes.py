@@ -1,0 +1,56 @@
+"""Replayed routes against transformers with its routers overruled."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import torch
+from support import models, trainers
+
+from megatron_rl.verification import comparison
+from megatron_rl.verification.reference import Reference
+from model_bridges import world
+
+
+def routes_of(ids):
+    """`[tokens, blocks, 2]`, different in each block. Tokens that 5 divides are left to the router."""
+    first = ids[:, None] + 3 * np.arange(4)
+    return np.where((ids % 5 == 0)[:, None, None], -1, np.stack([first, first + 1], -1) % 8).astype(np.int16)
+
+
+def overrule(model):
+    current = {}
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: current.update(ids=x[0][0].numpy()))
+
+    def choose(block, _router, _inputs, outputs):
+        logits, _, own = outputs
+        forced = torch.tensor(routes_of(current["ids"])[:, block]).long()
+        chosen = torch.where(forced < 0, own, forced)
+        probabilities = logits.softmax(-1).gather(1, chosen)
+        return logits, probabilities / probabilities.sum(-1, keepdim=True), chosen
+
+    for block, layer in enumerate(model.get_decoder().layers):
+        layer.mlp.gate.register_forward_hook(functools.partial(choose, block))
+
+
+def errors_with_routes(folder, settings):
+    trainer, samples, expected = trainers.make_trainer(folder, f"train.replay_routes=true {settings}"), [], None
+    for sample in models.awkward_samples():
+        trajectory = dataclasses.replace(sample.trajectory, routes=routes_of(sample.trajectory.token_ids))
+        samples.append(dataclasses.replace(sample, trajectory=trajectory))
+    if world.rank() == 0:
+        overrule((reference := Reference(folder, torch.float32, torch.device("cpu"))).model)
+        expected = reference.differentiate(samples, 1.0)
+    errors = comparison.measure(trainer, samples, expected)
+    return errors.logprobs.max(), errors.relative([errors.worst_tensor()])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["parallel.tp=2 parallel.cp=2 parallel.ep=4", "parallel.pp=2 parallel.interleave=2 train.recompute=true"],
+)
+def test_every_layer_follows_its_own_routes(on_ranks, model_folder, settings):
+    logprob_error, gradient_error = on_ranks(4, errors_with_routes, model_folder("moe"), settings)
+    assert logprob_error < 1e-4
+    assert gradient_error < 1e-3
