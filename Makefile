@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # Without uv on the PATH, a private copy is installed into .uv/.
 UV := $(or $(shell uv --version >/dev/null 2>&1 && echo uv),.uv/bin/uv)
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-gpu test-cluster lint
 
 install: $(VENV)/.installed
 
@@ -24,6 +24,9 @@ test: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+test-cluster: install
+	$(BIN)/pytest -m slow tests/test_interruptions.py
 
 lint: install
 	$(BIN)/ruff check .

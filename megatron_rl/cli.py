@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_rl import __version__
+from megatron_rl import __version__, preemption
 from megatron_rl.monitor.console import setup_logging
 from model_bridges.errors import RunError, UserError
 from model_bridges.optional import hide_unusable_packages
@@ -40,6 +40,7 @@ def _program(version: Annotated[bool, typer.Option("--version", help="Print the 
 @app.command("train")
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train with RL. Resumes by itself when output_dir holds a checkpoint."""
+    preemption.defer_signals()
     settings = _settings(config, overrides)
     from megatron_rl import loop
 
@@ -49,6 +50,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command("sft")
 def fine_tune(config: ConfigFile, overrides: Overrides = None) -> None:
     """Fine-tune on the assistant's turns of conversations. Resumes by itself when output_dir holds a checkpoint."""
+    preemption.defer_signals()
     settings = _settings(config, overrides)
     from megatron_rl import sft
 
@@ -115,6 +117,27 @@ def plan(
     from megatron_rl.plan_command import describe_plan
 
     print(describe_plan(settings, gpus, gpu_memory))
+
+
+@app.command("submit")
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    nodes: Annotated[int, typer.Option(min=1, help="Nodes to ask for.")] = 1,
+    gpus_per_node: Annotated[int, typer.Option(min=0, help="A rank for each; 0 is one rank on the CPU.")] = 8,
+    sft: Annotated[bool, typer.Option("--sft", help="Run sft instead of train.")] = False,
+    sbatch: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for sbatch.")] = None,
+    container: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image, through Pyxis.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead.")] = False,
+) -> None:
+    """Render an sbatch script for a run, and submit it."""
+    from megatron_rl import slurm
+    from megatron_rl.config_file import load_config
+
+    folder = load_config(config, overrides or ()).output_dir
+    job = slurm.Job(folder, nodes, gpus_per_node, "sft" if sft else "train", container, sbatch or [])
+    script = job.render([str(config), *(overrides or ())])
+    print(script if dry_run else job.submit(script))
 
 
 def main(commands: typer.Typer = app) -> None:

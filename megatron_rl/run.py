@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl import preemption
 from megatron_rl.checkpoint import state
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
@@ -34,9 +35,11 @@ class Run:
     monitor: Monitor | None
     done: int
     last_checkpoint: Path | None
+    stopping: bool = False
 
-    def remaining_steps(self) -> range:
-        return range(self.done + 1, self.experience.steps + 1)
+    def remaining_steps(self) -> Iterator[int]:
+        while self.done < self.experience.steps and not self.stopping:
+            yield self.done + 1
 
     def evaluates_after(self, step: int) -> bool:
         settings = self.config.eval
@@ -52,7 +55,8 @@ class Run:
             every = self.config.logging.rollouts_every
             if groups and every and step % every == 0 and self.config.rollout.engine != "replay":
                 write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups)
-        if self._is_due(step, self.config.checkpoint.every):
+        self.stopping = any(world.gather(preemption.is_asked()))
+        if self.stopping or self._is_due(step, self.config.checkpoint.every):
             progress = Progress(step=step, tasks_drawn=self.experience.tasks_drawn, model_path=self.config.model.path)
             state.save(self.trainer, self.folder.checkpoint(step), progress, self.last_checkpoint)
             self.last_checkpoint = self.folder.checkpoint(step)
@@ -100,6 +104,11 @@ async def open_run(
             config, folder, trainer, experience, monitor, progress.step, checkpoint.folder if checkpoint else None
         )
         yield run
+        if run.done < experience.steps:
+            logger.info("Stopped after step %d, as a signal asked. The same command resumes the run.", run.done)
+            if world.rank() == 0:
+                preemption.ask_for_requeue()
+            return
         folder.export(run.done)
     logger.info("Trained to step %d. The model is in %s.", run.done, folder.path / "hf")
 

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Convert a checkpoint on one node, without a GPU. PYTHON, CONTAINER and MOUNTS are as in train.sbatch.
+#
+#   sbatch launch/convert.sbatch export CHECKPOINT OUT
+#   sbatch launch/convert.sbatch import HF_MODEL OUT
+#
+#SBATCH --job-name=megatron-rl-convert
+#SBATCH --ntasks=1
+set -euo pipefail
+
+container=()
+if [ -n "${CONTAINER:-}" ]; then
+    container=(--container-image "$CONTAINER" --container-workdir "$PWD" --container-mounts "$PWD:$PWD${MOUNTS:+,$MOUNTS}")
+fi
+srun "${container[@]}" "${PYTHON:-python}" -m megatron_rl "$@"

@@ -1,0 +1,27 @@
+"""Stop at the end of a step, with a checkpoint, when a scheduler asks.
+
+The signals are blocked and polled, not handled. Child processes inherit the block, and so the engines survive a signal
+that Slurm sends to every process of the job.
+"""
+
+import os
+import signal
+from pathlib import Path
+
+REQUEUE = "MEGATRON_RL_REQUEUE"
+"""launch/train.sbatch sets this to a file's path, and requeues the job if the file is there afterwards."""
+
+
+def defer_signals() -> None:
+    """Call before any thread starts. Outside our Slurm script, SIGTERM still ends a run at once."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1, *([signal.SIGTERM] if REQUEUE in os.environ else [])})
+
+
+def is_asked() -> bool:
+    return bool(signal.sigpending() & {signal.SIGUSR1, signal.SIGTERM})
+
+
+def ask_for_requeue() -> None:
+    """Also when preempted: Slurm takes a job that ends within its grace time for finished."""
+    if REQUEUE in os.environ:
+        Path(os.environ[REQUEUE]).touch()
