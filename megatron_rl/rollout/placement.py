@@ -132,6 +132,8 @@ def engine_memory(
         sleeps = room - trainer.peak < processes * wanted if rollout.sleep == "auto" else rollout.sleep
         room -= trainer.idle if sleeps else trainer.least
     cache = rollout.vllm.get("kv_cache_memory_bytes") or max(least, min(wanted, room / processes))
+    # vLLM refuses to run more sequences at once than it has recurrent states for.
+    concurrent = max(1, min(concurrent, int(cache / _cache_bytes(model, rollout.tp, 0, caching))))
     return EngineMemory(processes, concurrent, weights, cache, min(1, cache / wanted), sleeps)
 
 
