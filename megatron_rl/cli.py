@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only when it runs, so that help and config errors come at once."""
 
 import asyncio
+import errno
 import json
 import logging
 import os
@@ -143,7 +144,7 @@ def submit(
 def main(commands: typer.Typer = app) -> None:
     setup_logging(_rank())
     try:
-        commands(prog_name="megatron-rl" if commands is app else None)
+        _run(commands)
     except (UserError, RunError) as error:
         status = 2 if isinstance(error, UserError) else 1
         # torchrun ends the other ranks when the first one exits; they should leave with the same status.
@@ -157,6 +158,15 @@ def main(commands: typer.Typer = app) -> None:
     finally:
         if world := sys.modules.get("model_bridges.world"):
             world.leave()
+
+
+def _run(commands: typer.Typer) -> None:
+    try:
+        commands(prog_name="megatron-rl" if commands is app else None)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(f"Cannot write: {error}. Make room; a run then resumes from its last checkpoint.") from None
 
 
 def _settings(config: Path, overrides: list[str] | None) -> "Config":

@@ -205,6 +205,12 @@ def test_a_failed_save_damages_nothing(run, trained):
     torch.testing.assert_close(whole_state(run / "checkpoints" / "step_2"), before, atol=0, rtol=0)
 
 
+def test_a_full_disk_is_reported_outside_a_save_too(run, trained):
+    (run / "metrics.discarded.jsonl").symlink_to("/dev/full")
+    shutil.rmtree(run / "checkpoints" / "step_2")
+    cli("train", trained, f"output_dir={run}").refused("No space left", "Make room", status=1)
+
+
 def test_a_run_does_not_take_over_another_models_folder(run, trained, model_folder):
     cli("train", trained, f"output_dir={run}", f"model.path={model_folder('llama')}").refused("another model")
 
