@@ -24,6 +24,11 @@ def place_in_fused(name: str, shape: tuple[int, ...]) -> Piece | None:
     return Piece(f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj", box, boxes.whole(shape))
 
 
+def box_in_fused(piece: Piece, box: Box) -> Box:
+    """Where a box of the expert's own matrix lies in the fused tensor."""
+    return (piece.box[0], *boxes.carry(box, piece.local, piece.box[1:]))
+
+
 class Fused:
     def __init__(self, stored: Tensors, wanted: Collection[str]) -> None:
         """Only the `wanted` tensors are fused; those that are passed through stay as they are."""

@@ -11,7 +11,7 @@ from model_bridges.boxes import Box
 from model_bridges.lora import Lora, adapter_names
 from model_bridges.mapping import is_experts, source_shapes
 from model_bridges.pretrained import Pretrained
-from model_bridges.separate_experts import place_in_fused
+from model_bridges.separate_experts import box_in_fused, place_in_fused
 from model_bridges.tensor_files import DTYPES, INDEX, Reader, TensorSpec, write_safetensors
 
 WEIGHTS = "adapter_model.safetensors"
@@ -25,7 +25,7 @@ class Merged:
     def read(self, name: str, box: Box) -> Tensor:
         values, spec = self._base.stored.read(name, box), self.specs[name]
         if piece := place_in_fused(name, spec.shape):
-            name, box = piece.name, (piece.box[0], *boxes.carry(box, piece.local, piece.box[1:]))
+            name, box = piece.name, box_in_fused(piece, box)
         if adapter_names(name)[0] not in self._adapters:
             return values
         a, b = map(self._read_adapter, adapter_names(name), self._lora.adapter_boxes(box))

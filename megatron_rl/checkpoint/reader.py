@@ -16,7 +16,7 @@ from model_bridges import boxes
 from model_bridges.boxes import Box
 from model_bridges.errors import UserError
 from model_bridges.pretrained import Pretrained, locate
-from model_bridges.separate_experts import place_in_fused
+from model_bridges.separate_experts import box_in_fused, place_in_fused
 from model_bridges.tensor_files import SafetensorsFolder
 
 
@@ -39,7 +39,7 @@ class Checkpoint:
         if key not in self.manifest.chunks and name in self.specs and state == "weights":
             piece = place_in_fused(name, self.specs[name].shape)
             if piece and f"weights/{piece.name}" in self.manifest.chunks:
-                return self.read(piece.name, (piece.box[0], *boxes.carry(box, piece.local, piece.box[1:])))[0]
+                return self.read(piece.name, box_in_fused(piece, box))[0]
             return self._untrained.read(name, box)
         result, filled = None, 0
         for index, chunk in enumerate(self.manifest.chunks.get(key, ())):
