@@ -48,6 +48,30 @@ def test_eval_reports_what_its_samples_show(tmp_path):
     assert 0 < scores["mean@40"] < scores["pass@40"]
 
 
+def test_eval_samples_with_its_own_top_p(tmp_path):
+    """So narrow a nucleus holds only the likeliest token."""
+    responses = {}
+    for name, temperature, top_p in (("greedy", 0, 1), ("narrow", 1, 0.001), ("free", 1, 1)):
+        settings = f"eval.temperature={temperature}", f"eval.top_p={top_p}", "eval.max_prompts=8"
+        cli("eval", runs.QUICKSTART, f"output_dir={tmp_path / name}", *settings).succeeded()
+        responses[name] = [row["token_ids"] for row in read_lines(tmp_path / name / "eval_samples.jsonl")]
+    assert responses["narrow"] == responses["greedy"] != responses["free"]
+
+
+def test_a_broken_causal_conv1d_stops_nothing(tmp_path):
+    (tmp_path / "causal_conv1d.py").write_text("raise OSError('libcudart.so.11: cannot open shared object file')")
+    finished = program("megatron-rl", "verify", "builtin:tiny", env={"PYTHONPATH": str(tmp_path)})
+    assert "agree with transformers" in finished.succeeded().output
+
+
+def test_only_a_kl_loss_loads_a_reference_model(tmp_path, model_folder):
+    config = runs.replay_config(tmp_path, shutil.copytree(model_folder("text"), tmp_path / "model"))
+    cli("train", config, "train.steps=1").succeeded()
+    shutil.rmtree(tmp_path / "model")
+    cli("train", config, "algorithm.kl_coef=0.1").refused(tmp_path / "model", "does not exist")
+    cli("train", config).succeeded()
+
+
 def test_a_resumed_run_samples_what_an_unbroken_one_does_and_its_rollouts_replay(tmp_path):
     runs.quickstart(tmp_path / "whole", "train.steps=3").succeeded()
     for steps in (1, 3):

@@ -1,6 +1,9 @@
 import sys
 
+import torch
 from support import ranks
+
+from model_bridges.kernels import plain
 
 
 def test_triton_kernels_equal_plain_torch_under_the_interpreter():
@@ -11,3 +14,9 @@ def test_triton_kernels_equal_plain_torch_under_the_interpreter():
     assert float(errors.pop("deviations")) < 3
     assert len(errors) == 11, output.output
     assert all(float(error) < 1e-5 for error in errors.values()), errors
+
+
+def test_a_centred_norm_keeps_weights_that_bf16_would_lose_beside_one():
+    weight = torch.full([8], 2.0**-10, dtype=torch.bfloat16)
+    assert (1 + weight == 1).all()
+    assert (plain.rms_norm(torch.ones(1, 1, 8), weight, eps=0.0, offset=1.0) == 1 + 2.0**-10).all()
