@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # Without uv on the PATH, a private copy is installed into .uv/.
 UV := $(or $(shell uv --version >/dev/null 2>&1 && echo uv),.uv/bin/uv)
 
-.PHONY: install demo test test-gpu test-cluster lint
+.PHONY: install demo test test-gpu test-cluster test-latest lint
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,12 @@ test-gpu: install
 
 test-cluster: install
 	$(BIN)/pytest -m slow tests/test_interruptions.py
+
+# The versions that an install without pins gets, in an environment of their own.
+test-latest: | $(filter .uv/%,$(UV))
+	$(UV) venv --quiet --allow-existing --python 3.12 .venv-latest
+	$(UV) pip install --quiet --python .venv-latest --compile-bytecode --upgrade --editable '.[dev]'
+	.venv-latest/bin/pytest tests/test_parity.py tests/test_engines.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -120,12 +120,27 @@ def plan(
     print(describe_plan(settings, gpus, gpu_memory))
 
 
+@app.command("serve")
+def serve(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The first server's; 0 takes free ones.")] = 0,
+) -> None:
+    """Run rollout servers on this machine's GPUs, for `train` with the same config and rollout.engine=remote."""
+    settings = _settings(config, overrides)
+    from megatron_rl import serve_command
+
+    serve_command.serve(settings, host, port)
+
+
 @app.command("submit")
 def submit(
     config: ConfigFile,
     overrides: Overrides = None,
     nodes: Annotated[int, typer.Option(min=1, help="Nodes to ask for.")] = 1,
     gpus_per_node: Annotated[int, typer.Option(min=0, help="A rank for each; 0 is one rank on the CPU.")] = 8,
+    rollout_nodes: Annotated[int, typer.Option(min=0, help="How many of the nodes run `serve`.")] = 0,
     sft: Annotated[bool, typer.Option("--sft", help="Run sft instead of train.")] = False,
     sbatch: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for sbatch.")] = None,
     container: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image, through Pyxis.")] = None,
@@ -136,7 +151,7 @@ def submit(
     from megatron_rl.config_file import load_config
 
     folder = load_config(config, overrides or ()).output_dir
-    job = slurm.Job(folder, nodes, gpus_per_node, "sft" if sft else "train", container, sbatch or [])
+    job = slurm.Job(folder, nodes, gpus_per_node, "sft" if sft else "train", container, sbatch or [], rollout_nodes)
     script = job.render([str(config), *(overrides or ())])
     print(script if dry_run else job.submit(script))
 

@@ -37,6 +37,8 @@ class ModelConfig(Section):
     """The rank of LoRA adapters; 0 trains every weight."""
     lora_alpha: PositiveFloat | None = None
     """The adapters' output is scaled by `lora_alpha / lora_rank`; unset is twice the rank."""
+    train_vision: bool = False
+    """Also train the vision tower."""
     trust_remote_code: bool = False
     """Allow a tokenizer that is Python code in the model's folder."""
 

@@ -57,6 +57,8 @@ class Trajectory:
     conversation: list[Message] = field(default_factory=list)
     tool_calls: int = 0
     tool_errors: int = 0
+    versions: NDArray[np.int32] | None = None
+    """For each sampled token, how many steps the weights that sampled it had been trained; -1 for the others."""
 
     @property
     def sampled_tokens(self) -> int:

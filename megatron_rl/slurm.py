@@ -23,6 +23,7 @@ class Job:
     container: str | None
     options: Sequence[str]
     """The user's own, as `name=value` or a bare name."""
+    rollout_nodes: int = 0
 
     def render(self, arguments: Sequence[str]) -> str:
         options = self._options()
