@@ -156,6 +156,16 @@ def submit(
     print(script if dry_run else job.submit(script))
 
 
+@app.command("doctor")
+def doctor(
+    timeout: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="How long each check may take.")] = 420,
+) -> None:
+    """Check this installation, and say how to mend what is broken."""
+    from megatron_rl.doctor import command
+
+    command.doctor(timeout)
+
+
 def main(commands: typer.Typer = app) -> None:
     setup_logging(_rank())
     try:

@@ -6,10 +6,25 @@ import logging
 import os
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+from model_bridges.isolated import Outcome, call_isolated
 
 logger = logging.getLogger(__name__)
 
-COMPILED = ("causal_conv1d", "flash_attn", "mamba_ssm", "transformer_engine", "apex")
+COMPILED = {
+    "causal_conv1d": (),
+    "flash_attn": (),
+    "flash_qla": (),
+    "mamba_ssm": (),
+    "deep_ep": (),
+    "transformer_engine": ("transformer_engine.pytorch",),
+    "apex": ("apex.optimizers", "amp_C"),
+}
+"""Each package, with the compiled parts that importing it leaves out."""
+TRIAL_SECONDS = 180
+_VERDICT = "MODEL_BRIDGES_BROKEN_PACKAGES"
+"""Tells the processes that this one starts, so that they need no trials of their own."""
 
 
 def hide_unusable_packages() -> None:
@@ -22,19 +37,46 @@ def hide_unusable_packages() -> None:
         logging.getLogger(noisy).setLevel(logging.ERROR)
     # FLA caches its chunk tables by identity, and a pipeline has several forests in flight.
     os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "32")
-    for name in (*COMPILED, "fla"):
-        if name in sys.modules or importlib.util.find_spec(name) is None:
-            continue
-        if not torch.cuda.is_available():
-            # transformers would call their GPU kernels on CPU tensors.
-            _hide(name)
-        elif name in COMPILED:
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                logger.warning("%s is installed but broken, so it is not used: %s", name, error)
-                _hide(name)
+    # vLLM installs TileLang, and on Hopper FLA would then compile with it and with whichever nvcc it finds. That
+    # works around versions of Triton which we refuse anyway.
+    os.environ.setdefault("FLA_TILELANG", "0")
+    # Without a GPU, transformers would call their GPU kernels on CPU tensors.
+    for name in _broken() if torch.cuda.is_available() else _installed(*COMPILED, "fla"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
-def _hide(name: str) -> None:
-    sys.modules[name] = None  # type: ignore[assignment]
+def try_package(name: str, seconds: float = TRIAL_SECONDS) -> Outcome:
+    """Its version, or why it does not work."""
+    return call_isolated(f"{__name__}:_trial", name, seconds=seconds)
+
+
+def _installed(*names: str) -> list[str]:
+    return [name for name in names if name not in sys.modules and importlib.util.find_spec(name) is not None]
+
+
+def _broken() -> list[str]:
+    if _VERDICT not in os.environ:
+        with ThreadPoolExecutor() as pool:
+            names = _installed(*COMPILED)
+            failures = {name: o.failure for name, o in zip(names, pool.map(try_package, names), strict=True)}
+        for name in (broken := [name for name in names if failures[name]]):
+            logger.warning("%s is installed but broken, so it is not used: %s. Run `doctor`.", name, failures[name])
+        os.environ[_VERDICT] = " ".join(broken)
+    return os.environ[_VERDICT].split()
+
+
+def _trial(name: str) -> str:
+    if importlib.util.find_spec(name) is None:
+        raise ModuleNotFoundError(name, name=name)
+    import torch  # Extensions link against its libraries.
+
+    package = importlib.import_module(name)
+    for part in COMPILED[name]:
+        importlib.import_module(part)
+    if name == "causal_conv1d" and torch.cuda.is_available():
+        from model_bridges import world
+
+        # transformers calls it wherever it imports, and a build for other GPUs fails only then.
+        torch.cuda.set_device(world.device())
+        package.causal_conv1d_fn(torch.ones(1, 8, 8, device="cuda"), torch.ones(8, 4, device="cuda")).cpu()
+    return str(getattr(package, "__version__", ""))

@@ -1,0 +1,178 @@
+"""`doctor` on this installation, and on packages and drivers that are broken in the ways that users meet."""
+
+import ctypes
+import importlib
+import os
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.ranks import ROOT, program
+
+from megatron_rl.doctor import checks, delta_rule, probes
+from megatron_rl.doctor.findings import TESTED
+from model_bridges import optional
+from model_bridges.architecture import DeltaNetShape
+from model_bridges.kernels import plain
+
+CHECKS = {check.name: check for check in (checks.DRIVER, checks.TORCH, *checks.NEEDING_TORCH)}
+OTHER_CUDA = "raise OSError('libcudart.so.11.0: cannot open shared object file')"
+CRASH = "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)"
+# Enough of torch for the probes, which would otherwise take seconds each to import it.
+TORCH = """
+from types import SimpleNamespace as Names
+__version__ = "2.11.0"
+cuda = Names(is_available=lambda: {gpu}, get_device_capability=lambda: (9, 0))
+"""
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """Puts files in front of the installed packages."""
+
+    def write(files):
+        for name, source in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return write
+
+
+def statuses(output):
+    return dict(re.findall(r"^(\S.*?) +(working|absent|broken|skipped) ", output, re.MULTILINE))
+
+
+def test_broken_optional_packages_are_reported_and_fail_nothing_else(tmp_path, packages):
+    packages({"causal_conv1d.py": OTHER_CUDA, "apex/__init__.py": "import pyramid_session_factory"})
+    output = (
+        program(sys.executable, "-m", "megatron_rl", "doctor", env={"PYTHONPATH": str(tmp_path)}).succeeded().output
+    )
+    found = statuses(output)
+    assert list(found) == list(CHECKS)
+    assert [found[name] for name in ("torch", "Megatron-Core", "vLLM", "FLA", "Triton")] == ["working"] * 5
+    assert found["Delta rule"] == ("working" if torch.cuda.is_available() else "skipped")
+    assert f"built for CUDA {torch.version.cuda}" in output
+    assert re.search(r"causal-conv1d +broken +It was built for another CUDA.*\n.*mend it: .* causal-conv1d", output)
+    assert re.search(r"Apex +broken .*unrelated web toolkit.*\n.*pip uninstall .*apex", output)
+
+
+def test_a_torch_that_crashes_is_reported(tmp_path, packages):
+    packages({"torch.py": CRASH})
+    finished = program(sys.executable, "-m", "megatron_rl", "doctor", env={"PYTHONPATH": str(tmp_path)})
+    finished.refused("Segmentation fault", "--force-reinstall --no-deps torch==", "Mend torch", status=1)
+    assert statuses(finished.output)["vLLM"] == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "status", "cause", "remedy"),
+    [
+        ("FLA", {"fla.py": "__version__ = '0.6.0'"}, "broken", "fla.modules.convolution", "fla-core==0.5.2"),
+        ("FLA", {"fla.py": "raise ModuleNotFoundError(name='fla')"}, "absent", "not installed", "fla-core==0.5.2"),
+        ("FLA", {"fla.py": "import no_such_dependency"}, "broken", "no_such_dependency", "fla-core==0.5.2"),
+        ("Triton", {"triton.py": "__version__ = '3.6.0'"}, "working", "wrong .* on Hopper", "triton==3.7.1"),
+        (
+            "Triton",
+            {"triton.py": "__version__ = '3.7.0'", "torch.py": TORCH.format(gpu=True)},
+            *("broken", "wrong .* on Hopper", "triton==3.7.1"),
+        ),
+        ("Triton", {"triton.py": "raise RuntimeError('Failed to find C compiler')"}, "broken", "compiler", "gcc"),
+        ("vLLM", {"vllm/__init__.py": "__version__ = '0.35.0'"}, "broken", "0.26.0.*compiled kernels", "vllm==0.26.0"),
+        ("vLLM", {"vllm.py": "raise ImportError('undefined symbol: _ZN3c10')"}, "broken", "version of torch", "vllm=="),
+        (
+            "Megatron-Core",
+            {"megatron/__init__.py": "", "megatron/core.py": "__version__ = '0.16.1'"},
+            *("broken", "0.16.1", "megatron-core==0.21.0"),
+        ),
+        ("Transformer Engine", {"transformer_engine/__init__.py": CRASH}, "broken", "crashed", "transformer-engine"),
+        ("Apex", {"apex/__init__.py": "", "apex/optimizers/__init__.py": ""}, "broken", "extensions", "APEX_CUDA_EXT"),
+        ("causal-conv1d", {"causal_conv1d.py": "__version__ = '1.6'"}, "working", "1.6", "^$"),
+    ],
+)
+def test_each_trap_has_its_cause_and_remedy(packages, monkeypatch, name, files, status, cause, remedy):
+    monkeypatch.delitem(sys.modules, "apex", raising=False)
+    packages({"torch.py": TORCH.format(gpu=False)} | files)
+    finding = CHECKS[name].examine(60)
+    assert finding.status == status, finding
+    assert re.search(cause, finding.detail), finding
+    assert re.search(remedy, finding.remedy), finding
+
+
+def test_a_probe_that_hangs_is_ended(tmp_path, packages):
+    packages({"fla.py": f"import os, time; open('{tmp_path}/pid', 'w').write(str(os.getpid())); time.sleep(600)"})
+    finding = CHECKS["FLA"].examine(4)
+    assert (finding.status, finding.detail) == ("broken", "It did not finish in 4 s.")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def pretend_driver(monkeypatch, status, version):
+    def get_version(reference):
+        reference._obj.value = version
+        return 0
+
+    library = SimpleNamespace(cuInit=lambda _: status, cuDriverGetVersion=get_version)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "words"), [(0, "working", "CUDA up to 12.4"), (100, "absent", "no GPU"), (803, "broken", "803")]
+)
+def test_the_driver(monkeypatch, code, status, words):
+    pretend_driver(monkeypatch, code, 12040)
+    assert probes.driver().status == status
+    assert words in probes.driver().detail
+
+
+@pytest.mark.parametrize(("built_for", "words"), [("13.0", "driver runs only CUDA 12.4"), (None, "the CPU only")])
+def test_a_torch_that_cannot_use_the_driver(monkeypatch, built_for, words):
+    pretend_driver(monkeypatch, 0, 12040)
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert probes.torch_build().status == "broken"
+    assert words in probes.torch_build().detail
+
+
+def test_missing_bytecode_is_pointed_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch" / "__init__.py"))
+    assert probes.torch_build().remedy.endswith(f"-m compileall -q -j 0 {tmp_path}")
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "working"), (1.1, "broken"), (torch.nan, "broken")])
+def test_a_wrong_gradient_behind_a_right_output_is_caught(factor, status):
+    def miscompiled(q, k, *rest):
+        k.register_hook(lambda gradient: gradient * factor)
+        return plain.delta_rule(q, k, *rest)
+
+    finding = delta_rule.judge(miscompiled, DeltaNetShape(2, 4, 16, 16, 4))
+    assert finding.status == status
+    assert status == "working" or re.search(r"torch in the gradient of k by \S+%\. ", finding.detail)
+
+
+@pytest.mark.gpu
+def test_the_delta_rule_on_this_gpu():
+    finding = CHECKS["Delta rule"].examine(420)
+    assert finding.status == "working", finding
+
+
+def test_on_a_gpu_only_the_broken_packages_are_hidden(packages, monkeypatch):
+    """Importing the second would end a trainer, whatever it catches."""
+    files = {"causal_conv1d.py": OTHER_CUDA, "mamba_ssm.py": CRASH, "flash_attn.py": "works = True"}
+    packages(files | {"torch.py": TORCH.format(gpu=False)})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != optional._VERDICT})
+    for name in optional.COMPILED:
+        monkeypatch.setitem(sys.modules, name, None)  # So that it is restored.
+        monkeypatch.delitem(sys.modules, name)
+    optional.hide_unusable_packages()
+    assert importlib.import_module("flash_attn").works
+    for name in ("causal_conv1d", "mamba_ssm"):
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module(name)
+
+
+def test_the_recommended_versions_are_the_pinned_ones():
+    pins = (ROOT / "constraints.txt").read_text() + (ROOT / "overrides.txt").read_text()
+    assert TESTED.items() <= dict(re.findall(r"^([\w-]+)==(\S+)", pins, re.MULTILINE)).items()
