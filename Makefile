@@ -37,4 +37,5 @@ test-latest: | $(filter .uv/%,$(UV))
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy

@@ -166,6 +166,39 @@ def doctor(
     command.doctor(timeout)
 
 
+@app.command("report")
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's output_dir, finished or not.")],
+    step: Annotated[list[int] | None, typer.Option(help="Show this step's samples; may be repeated.")] = None,
+) -> None:
+    """Write RUN_DIR/report.html: curves, samples and a diagnosis, in one page that needs no network."""
+    from megatron_rl.monitor.report import page
+
+    logger.info("Wrote %s.", page.write_report(run, step or ()))
+
+
+@app.command("from-verl", context_settings={"ignore_unknown_options": True})
+def from_verl(
+    flags: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="The job's flags, or a file of them.")],
+) -> None:
+    """Print the config that matches a verl or rLLM job, and what became of each flag."""
+    from megatron_rl.from_verl import command
+
+    print(command.translate(flags))
+
+
+@app.command("recipes")
+def recipes(
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="Copy them here, to edit or run.")] = None,
+) -> None:
+    """List the configs, examples and launch scripts that ship in the package, or copy them out."""
+    from megatron_rl import shipped
+
+    if folder:
+        shipped.copy_to(folder)
+    print("\n".join(str((folder or Path()) / name) for name in shipped.files()))
+
+
 def main(commands: typer.Typer = app) -> None:
     setup_logging(_rank())
     try:

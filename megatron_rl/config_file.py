@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from megatron_rl import shipped
 from megatron_rl.config import Config
 from model_bridges.errors import UserError
 
@@ -21,13 +22,13 @@ MAX_VALUES = 100_000
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     try:
-        with path.open("rb") as file:
+        with shipped.locate(path).open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(text) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a config. Is it a data file?")
-    values = _parse(text, str(path))
+    values = parse_yaml(text, str(path))
     if values is None:
         values = {}
     if not isinstance(values, dict):
@@ -70,7 +71,7 @@ def _override(schema: type[BaseModel], values: dict[str, Any], override: str) ->
     field = dict(keys(schema)).get(key)
     is_text = field is not None and field.annotation in (str, Path, str | None, Path | None)
     # YAML would take `Answer: 4` for a mapping and `007` for a number.
-    value = text if is_text and text != "null" else _parse(text, f"The override {key}")
+    value = text if is_text and text != "null" else parse_yaml(text, f"The override {key}")
     if key == "rewards" and isinstance(value, str):
         value = [value]
 
@@ -108,7 +109,7 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
     return ".".join(parts), f"{detail['msg'].removeprefix('Input ')} (got {detail['input']!r:.60})"
 
 
-def _parse(text: bytes | str, origin: str) -> Any:
+def parse_yaml(text: bytes | str, origin: str) -> Any:
     try:
         _check_size(text, origin)
         node = yaml.compose(text, yaml.SafeLoader)

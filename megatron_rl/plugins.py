@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megatron_rl import shipped
 from model_bridges.errors import UserError
 
 
@@ -22,10 +23,11 @@ def resolve(spec: str, kind: str, builtins: Mapping[str, Callable[..., Any]]) ->
     place, colon, name = spec.rpartition(":")
     if not colon:
         raise UserError(f"Unknown {kind} `{spec}`. Use one of {', '.join(builtins)}, or file.py:name, or module:name.")
-    if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"The {kind} `{spec}` names the file {Path(place).absolute()}, which does not exist.")
+    file = shipped.locate(Path(place).expanduser()) if place.endswith(".py") else None
+    if file and not file.is_file():
+        raise UserError(f"The {kind} `{spec}` names the file {file.absolute()}, which does not exist.")
     try:
-        module = _import_file(Path(place).resolve()) if place.endswith(".py") else importlib.import_module(place)
+        module = _import_file(file.resolve()) if file else importlib.import_module(place)
     except Exception as error:
         raise UserError(f"Importing the {kind} `{spec}` failed with {describe(error)}") from None
     function = getattr(module, name, None)

@@ -1,0 +1,87 @@
+"""A run's files, as they are while it is still writing them. Nothing outside its folder is read."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config_file import MAX_BYTES, parse_yaml
+from model_bridges.errors import UserError
+
+type Series = dict[int, float]
+"""A metric's values by step, in order."""
+
+_SECRET = re.compile(r"(^|[_-])(token|secret|password|api_?key|authorization)$", re.IGNORECASE)
+
+
+class RunFiles:
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. Name a run's output_dir.")
+        self.folder = folder.resolve()
+        self.omissions: list[str] = []
+        """What the page leaves out, for the page to say."""
+
+    def find(self, name: str) -> Path | None:
+        """The page is made to be passed on, so no link or `..` may bring another file into it."""
+        try:
+            path = (self.folder / name).resolve()
+            if not path.is_relative_to(self.folder):
+                self.omit(f"{name:.200} lies outside the run's folder, and was not read.")
+                return None
+            return path if path.is_file() else None
+        except (OSError, ValueError, RuntimeError):
+            return None
+
+    def omit(self, message: str) -> None:
+        if message not in self.omissions:
+            self.omissions.append(message)
+
+    def objects(self, name: str) -> Iterator[dict[str, Any]]:
+        if (path := self.find(name)) is None:
+            return
+        with path.open("rb") as file:
+            for line in filter(bytes.strip, file):
+                try:
+                    value = json.loads(line)
+                except (ValueError, RecursionError):
+                    value = None
+                if isinstance(value, dict):
+                    yield value
+                else:
+                    self.omit(f"{name} has a damaged or unfinished line, which is left out.")
+
+    def metrics(self, name: str) -> dict[str, Series]:
+        rows = {row["step"]: row for row in self.objects(name) if type(row.get("step")) is int}
+        series: dict[str, Series] = {}
+        for step, row in sorted(rows.items()):
+            for key, value in row.items():
+                if type(value) in (int, float) and abs(value) < 1e100 and math.isfinite(value):
+                    series.setdefault(key, {})[step] = value
+        return series
+
+    def rollout_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in self.folder.glob("rollouts/step_*"))
+        return sorted(int(match[1]) for match in names if match)
+
+    def config(self) -> dict[str, Any]:
+        """Not validated, since another release may have written it."""
+        if (path := self.find("config.yaml")) is None:
+            return {}
+        try:
+            with path.open("rb") as file:
+                values = parse_yaml(file.read(MAX_BYTES), "config.yaml")
+        except UserError as error:
+            self.omit(str(error))
+            return {}
+        return _without_secrets(values) if isinstance(values, dict) else {}
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: "(hidden)" if v and _SECRET.search(str(k)) else _without_secrets(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return re.sub(r"(?<=://)[^/@\s]+@", "(hidden)@", value) if isinstance(value, str) else value

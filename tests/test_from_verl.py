@@ -1,0 +1,169 @@
+"""`from-verl`: the config means what the job did, and every flag is accounted for."""
+
+import re
+from operator import attrgetter
+
+import pytest
+from support.ranks import ROOT, cli, read_lines, write_lines
+
+from megatron_rl.config_file import load_config
+from megatron_rl.from_verl.command import translate
+from model_bridges.errors import UserError
+
+REAL_JOB = ROOT.parent / "shared" / "data" / "verl_rllm_flags.txt"
+ACTOR, ROLLOUT = "actor_rollout_ref.actor.", "actor_rollout_ref.rollout."
+GRPO = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.model.path=m", f"{ROLLOUT}n=8", "data.train_files=t.parquet"]
+GRPO += ["data.val_files=v.parquet", "custom_reward_function.path=score.py"]
+
+
+@pytest.fixture
+def check(tmp_path):
+    """Compares the loaded config with `expected`. Returns the flags that differ, and those that are dropped."""
+
+    def check(arguments, expected):
+        (tmp_path / "c.yaml").write_text(text := translate(arguments))
+        config = load_config(tmp_path / "c.yaml")
+        assert {key: attrgetter(key)(config) for key in expected} == expected
+        before, _, after = text.partition("\nmodel:")
+        assert all(word.lstrip("+").partition("=")[0] in text for word in arguments if "=" in word)
+        # Each with a reason on the next line.
+        return [set(re.findall(r"^#   ([^\s=]+).*\n#       \S", part, re.MULTILINE)) for part in (before, after)]
+
+    return check
+
+
+@pytest.mark.skipif(not REAL_JOB.exists(), reason="the shared folder with a real job's flags is absent")
+def test_a_real_rllm_job(check):
+    rollout = {"prompts_per_step": 32, "group_size": 4, "max_new_tokens": 16384, "temperature": 0.6}
+    algorithm = {"clip_low": 0.2, "clip_high": 0.28, "aggregation": "seq-mean-token-mean", "kl_coef": 0}
+    algorithm |= {"mask_truncated": True, "step_advantage": "per_step", "discount": 0.2}
+    expected = {f"rollout.{k}": v for k, v in rollout.items()} | {f"algorithm.{k}": v for k, v in algorithm.items()}
+    expected |= {"train.updates_per_step": 8, "train.epochs": 1, "env.max_turns": 3, "optimizer.weight_decay": 0.01}
+    expected |= {"eval.samples": 4, "eval.temperature": 0.6, "eval.top_p": 0.95, "logging.wandb_project": None}
+    expected |= {"rollout.vllm": {"disable_cascade_attn": True}, "optimizer.offload": True, "checkpoint.every": 50}
+    differing, dropped = check(REAL_JOB.read_text().split(), expected)
+    assert {"rllm.kernel_group_reward.enable", "trainer.resume_mode", "env.name", "data.train_files"} <= differing
+    assert {f"{ACTOR}kl_loss_coef", "algorithm.kl_ctrl.kl_coef", f"{ROLLOUT}gpu_memory_utilization"} <= dropped
+    assert "does not know" not in translate([str(REAL_JOB)])
+
+
+def test_verls_defaults_are_written_out(check):
+    expected = {"rollout.prompts_per_step": 1024, "train.updates_per_step": 4, "rollout.max_new_tokens": 512}
+    expected |= {"data.max_prompt_tokens": 512, "optimizer.weight_decay": 0.01, "train.epochs": 30, "train.steps": None}
+    expected |= {"algorithm.kl_coef": 0, "algorithm.dual_clip": 3, "algorithm.aggregation": "token-mean"}
+    expected |= {"checkpoint.every": 0, "checkpoint.keep": 0, "eval.every": 0, "eval.temperature": 0}
+    expected |= {"logging.wandb_project": "verl_examples", "output_dir.name": "gsm8k", "rollout.top_k": 0}
+    assert check(GRPO, expected) == [set(), set()]
+
+
+@pytest.mark.parametrize("buffer", ["reward_model.overlong_buffer", "+reward.reward_kwargs.overlong_buffer_cfg"])
+def test_dapo(check, buffer):
+    flags = f"""data.train_batch_size=512 data.gen_batch_size=1536 data.max_response_length=20480 data.truncation='left'
+        {ACTOR}ppo_mini_batch_size=32 {ACTOR}clip_ratio_high=0.28 {ACTOR}clip_ratio_c=10.0 {ROLLOUT}top_k=-1
+        algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc reward_model.reward_manager=dapo
+        algorithm.filter_groups.max_num_gen_batches=10 {buffer}.enable=True {buffer}.len=4096 {buffer}.penalty_factor=1
+        {ACTOR}optim.lr_warmup_steps=10 {ACTOR}optim.weight_decay=0.1 {ROLLOUT}val_kwargs.do_sample=True
+        {ROLLOUT}val_kwargs.temperature=1.0 {ROLLOUT}val_kwargs.top_p=0.7 {ROLLOUT}n=16""".split()
+    recipe = load_config(ROOT / "configs" / "dapo_9b.yaml")
+    same = "optimizer rewards train.updates_per_step rollout data.overlong_prompts eval.top_p algorithm.clip_high"
+    same += " algorithm.dual_clip algorithm.dynamic_sampling algorithm.overlong_buffer algorithm.overlong_factor"
+    expected = {key: attrgetter(key)(recipe) for key in same.split()} | {"algorithm.max_sampling_rounds": 30}
+    assert check([*GRPO[:-1], *flags], expected)[0] == {"data.truncation", "custom_reward_function.path"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("@use_kl_loss=True", {"algorithm.kl_coef": 0.001, "algorithm.kl_estimator": "low_var_kl"}),
+        (
+            "@use_kl_loss=true @kl_loss_coef=4e-2 @kl_loss_type=mse",
+            {"algorithm.kl_coef": 0.04, "algorithm.kl_estimator": "k2"},
+        ),
+        ("algorithm.norm_adv_by_std_in_grpo=False", {"algorithm.advantage": "dr_grpo"}),
+        ("algorithm.adv_estimator=rloo", {"algorithm.advantage": "rloo"}),
+        ("@clip_ratio=0.1", {"algorithm.clip_low": 0.2, "algorithm.clip_high": 0.2}),
+        ("@clip_ratio=0.1 @clip_ratio_low=null", {"algorithm.clip_low": 0.1, "algorithm.clip_high": 0.2}),
+        ("@policy_loss.loss_mode=gspo", {"algorithm.aggregation": "seq-mean-token-mean", "algorithm.dual_clip": None}),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"algorithm.correction_level": "sequence"}),
+        ("@tis_imp_ratio_cap=3", {"algorithm.correction": "truncate", "algorithm.correction_high": 3}),
+        ("@optim.lr_warmup_steps_ratio=0.1 trainer.total_training_steps=200", {"optimizer.warmup_steps": 20}),
+        (
+            "@optim.warmup_style=cosine @optim.min_lr_ratio=0.5",
+            {"optimizer.schedule": "cosine", "optimizer.min_lr": 5e-7},
+        ),
+        ("actor_rollout_ref.model.lora_rank=32", {"model.lora_rank": 32, "model.lora_alpha": 16}),
+        (
+            "@megatron.tensor_model_parallel_size=4 @megatron.optimizer_offload=True",
+            {"parallel.tp": 4, "optimizer.offload": True},
+        ),
+        ("@ulysses_sequence_parallel_size=2 @use_dynamic_bsz=True", {"train.max_tokens_per_microbatch": 32768}),
+        (f"{ROLLOUT}val_kwargs.temperature=0.6", {"eval.temperature": 0}),
+        ("+data.apply_chat_template_kwargs.enable_thinking=False", {"data.enable_thinking": False}),
+        ("data.image_key=images", {"model.train_vision": True}),
+        ("trainer.logger=[console,tensorboard]", {"logging.tensorboard": True, "logging.wandb_project": None}),
+        ("trainer.project_name=007 trainer.default_local_dir=a/${trainer.project_name}", {"output_dir.name": "007"}),
+    ],
+)
+def test_a_setting_keeps_its_meaning(check, flags, expected):
+    assert check([*GRPO, *flags.replace("@", ACTOR).split()], expected)[0] == set()
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *(f"{ACTOR}ppo_epochs=2", f"{ACTOR}ppo_mini_batch_size=300", f"{ACTOR}optim.lr_warmup_steps_ratio=0.1"),
+        *("algorithm.use_kl_in_reward=True", "reward_model.enable=True", f"{ROLLOUT}multi_turn.enable=True"),
+        *("+my.own_flag=two\nlines: 1", "trainer.logger=[mlflow]", "--config-name=mine", f"{ROLLOUT}n=1"),
+    ],
+)
+def test_what_cannot_be_the_same_is_never_called_harmless(check, flag):
+    assert check([*GRPO, flag], {})[0] == {flag.lstrip("+").partition("=")[0]}
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("algorithm.adv_estimator=gae", "adv_estimator=gae has no equal here. Use one of grpo"),
+        (f"{ACTOR}policy_loss.loss_mode=kl_cov", "kl_cov has no equal"),
+        ("data.train_batch_size=many", "train_batch_size=many: the value should be a whole number"),
+        ("data.train_batch_size=${size}", "holds a variable"),
+        (f"{ACTOR}ppo_mini_batch_size=0", "at least 1"),
+        (f"{ROLLOUT}top_p=7", "rollout.top_p: should be less than or equal to 1"),
+        ("no_such_file.txt", "key=value, or a file"),
+    ],
+)
+def test_refusals_name_the_flag(flag, message):
+    with pytest.raises(UserError, match=message):
+        translate([*GRPO, flag])
+
+
+def test_several_files_are_mixed_by_their_rows(tmp_path):
+    files = [write_lines(tmp_path / f"{n}.jsonl", [{"prompt": "Q"}] * n) for n in (3, 1)]
+    (tmp_path / "c.yaml").write_text(translate([*GRPO, f"data.train_files={list(map(str, files))}"]))
+    sets = [(own.train, own.eval, own.weight) for own in load_config(tmp_path / "c.yaml").data.mix.values()]
+    assert sets == [(str(files[0]), None, 3), (str(files[1]), None, 1), (None, "v.parquet", 1)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_script_reads_as_its_flags(tmp_path, encoding):
+    script = "set -x # GRPO\r\npython3 -m verl.trainer.main_ppo \\\r\n  " + " \\\r\n  ".join(GRPO) + ' "$@"\r\n'
+    (tmp_path / "job.sh").write_bytes(script.encode(encoding))
+    assert translate([str(tmp_path / "job.sh")]) == translate(GRPO)
+
+
+def test_a_translated_job_trains_with_its_own_compute_score(tmp_path):
+    (tmp_path / "score.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None, **kwargs):\n"
+        "    return {'score': len(solution_str) + extra_info['bonus'], 'acc': solution_str == ground_truth}\n"
+    )
+    row = {"data_source": "s", "reward_model": {"ground_truth": "1"}, "extra_info": {"bonus": 10}}
+    data = write_lines(tmp_path / "t.jsonl", [row | {"prompt": [{"role": "user", "content": n}]} for n in "1234"])
+    flags = f"""actor_rollout_ref.model.path=builtin:tiny data.train_files={data} data.val_files={data}
+        custom_reward_function.path={tmp_path}/score.py data.train_batch_size=2 {ACTOR}ppo_mini_batch_size=1
+        data.max_response_length=3 trainer.total_epochs=1 trainer.logger=console
+        trainer.default_local_dir={tmp_path}/r"""
+    (tmp_path / "c.yaml").write_text(cli("from-verl", *GRPO, *flags.split()).succeeded().output)
+    cli("train", tmp_path / "c.yaml").succeeded()
+    lines = read_lines(tmp_path / "r" / "rollouts" / "step_2.jsonl")
+    assert [line["reward"] for line in lines] == [len(line["response"]) + 10 for line in lines]
+    assert len(lines) == 16
