@@ -2,8 +2,10 @@
 # RL on Slurm, with a rank and its engine on each GPU. By hand:
 #
 #   sbatch --nodes 2 launch/train.sbatch CONFIG [section.key=value ...]
+#   ROLLOUT_NODES=1 sbatch --nodes 3 launch/train.sbatch CONFIG    # the last node samples, and two train
+#   COMMAND=sft sbatch launch/train.sbatch CONFIG                  # fine-tune instead
 #
-# PYTHON is the interpreter that has megatron-rl, and COMMAND=sft fine-tunes instead.
+# PYTHON is the interpreter that has megatron-rl. SERVE_HOST is the address on which the rollout nodes listen.
 # CONTAINER is an image for Pyxis, and MOUNTS its `from:to,...` list, which must cover the model, data and output_dir.
 #
 #SBATCH --job-name=megatron-rl
@@ -16,8 +18,8 @@
 #SBATCH --signal=USR1@600
 set -euo pipefail
 
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-MASTER_ADDR=$(sinfo --noheader --nodes "$first_node" --format %o | sed -n 1p)
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+MASTER_ADDR=$(sinfo --noheader --nodes "${nodes[0]}" --format %o | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 export MEGATRON_RL_REQUEUE="$PWD/.requeue.$SLURM_JOB_ID"
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
@@ -27,11 +29,22 @@ if [ -n "${CONTAINER:-}" ]; then
     container=(--container-image "$CONTAINER" --container-workdir "$PWD" --container-mounts "$PWD:$PWD${MOUNTS:+,$MOUNTS}")
 fi
 
+export TRAINER_NODES=$((${#nodes[@]} - ${ROLLOUT_NODES:-0}))
+trainers=()
+if [ "${ROLLOUT_NODES:-0}" -gt 0 ]; then
+    set -- "$@" rollout.engine=remote
+    trainers=(--relative 0 --nodes "$TRAINER_NODES" --ntasks $((TRAINER_NODES * SLURM_NTASKS_PER_NODE)))
+    # One task on each node runs a server for each GPU. They list themselves in output_dir, and end with the job.
+    srun --relative "$TRAINER_NODES" --nodes "$ROLLOUT_NODES" --ntasks "$ROLLOUT_NODES" --ntasks-per-node 1 \
+        --cpu-bind none --wait 0 --kill-on-bad-exit=0 "${container[@]}" \
+        "${PYTHON:-python}" -m megatron_rl serve --host "${SERVE_HOST:-0.0.0.0}" "$@" &
+fi
+
 # Each task is a rank. torchrun would not let them outlive a signal for long enough to save.
 # shellcheck disable=SC2016
-srun --kill-on-bad-exit "${container[@]}" bash -c '
+srun --kill-on-bad-exit "${trainers[@]}" "${container[@]}" bash -c '
     export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
-    export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
+    export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / TRAINER_NODES))
     exec "$@"' rank "${PYTHON:-python}" -m megatron_rl "${COMMAND:-train}" "$@"
 
 if [ -e "$MEGATRON_RL_REQUEUE" ]; then

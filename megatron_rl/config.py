@@ -44,8 +44,8 @@ class ModelConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["auto", "vllm", "transformers", "replay"] = "auto"
-    """`auto` is vLLM on a GPU and transformers elsewhere."""
+    engine: Literal["auto", "vllm", "remote", "transformers", "replay"] = "auto"
+    """`auto` is vLLM on a GPU and transformers elsewhere. `remote` uses the servers that `serve` runs."""
     prompts_per_step: PositiveInt = 32
     """Prompts in a step, over all ranks."""
     group_size: PositiveInt = 8
@@ -61,7 +61,7 @@ class RolloutConfig(Section):
     ignore_eos: bool = False
     """Sample `max_new_tokens` whatever comes. For benchmarks."""
     max_staleness: NonNegativeInt = 0
-    """For how many further steps a group that dynamic sampling has left over may be used; 0 is on-policy."""
+    """How many steps sampling may run ahead of training, and so how old a token's weights may be; 0 is on-policy."""
     replay_path: Path | None = None
     """For `engine: replay`: a JSONL file of trajectories, or a folder of them such as a run's `rollouts/`."""
     max_logprob_gap: PositiveFloat | None = 0.2
@@ -74,6 +74,18 @@ class RolloutConfig(Section):
     """Free the engine's GPU memory during training. `auto` does so unless both fit."""
     vllm: dict[str, Any] = Field(default={})
     """Further arguments of vLLM's `EngineArgs`; they override ours."""
+    servers: list[Annotated[str, Field(pattern=r"^.+:\d{1,5}$")]] = Field(default=[])
+    """For `engine: remote`, as `host:port`. Without any, those that `serve` has listed in `output_dir` are used."""
+    transport: Literal["auto", "broadcast", "folder"] = "auto"
+    """How weights reach the servers. `auto` is an NCCL broadcast between GPUs, and otherwise through `output_dir`."""
+    engine_timeout: PositiveFloat = 1200
+    """Seconds that an engine may take to start, or stay silent, before it counts as lost."""
+    max_retries: NonNegativeInt = 3
+    """How often a request or a weight sync is tried again after an engine is lost."""
+
+    @property
+    def sequences_in_flight(self) -> int:
+        return self.prompts_per_step * self.group_size * (1 + self.max_staleness)
 
 
 class AlgorithmConfig(Section):
@@ -100,7 +112,8 @@ class AlgorithmConfig(Section):
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     correction: Literal["none", "truncate", "mask"] = "none"
-    """Weight the policy loss by the ratio of trainer to engine probability: capped, or zero outside a band."""
+    """Weight the policy loss by the ratio of trainer to engine probability: capped, or zero outside a band.
+    With `rollout.max_staleness` the default is `truncate`."""
     correction_level: Literal["token", "sequence"] = "token"
     """Take that ratio for each token, or as the product over the sequence."""
     correction_high: PositiveFloat = 2.0
@@ -164,6 +177,8 @@ class ParallelConfig(Section):
     """Pipeline stages on each rank."""
     stage_layers: list[PositiveInt] | None = None
     """The number of layers in each of the `pp * interleave` stages. Unset divides them as evenly as it can."""
+    timeout: PositiveFloat = 1500
+    """Seconds that a rank may be silent, or all ranks make no progress, before the job ends and names the rank."""
 
 
 class TrainConfig(Section):
@@ -212,6 +227,8 @@ class CheckpointConfig(Section):
     """Save every so many steps, and after the last; 0 is only after the last."""
     keep: NonNegativeInt = 3
     """How many checkpoints to keep; 0 keeps all."""
+    background: bool = True
+    """Write from a copy in host memory while training goes on."""
 
 
 class LoggingConfig(Section):
@@ -244,6 +261,15 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _correct_stale_tokens(cls, value: Any) -> Any:
+        match value:
+            case {"rollout": {"max_staleness": int(ahead)}} if ahead and isinstance(value.get("algorithm", {}), dict):
+                if value["rollout"].get("engine") != "replay":
+                    return value | {"algorithm": {"correction": "truncate"} | value.get("algorithm", {})}
+        return value
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         rollout = self.rollout
@@ -260,8 +286,8 @@ class Config(Section):
             raise ValueError("data.mix takes the place of data.train and data.eval; move them into it")
         if self.algorithm.dynamic_sampling and (rollout.group_size == 1 or rollout.engine == "replay"):
             raise ValueError("algorithm.dynamic_sampling needs an engine that samples, and rollout.group_size above 1")
-        if rollout.max_staleness and not self.algorithm.dynamic_sampling:
-            raise ValueError("rollout.max_staleness only has an effect with algorithm.dynamic_sampling; set it to 0")
+        if rollout.max_staleness and rollout.sleep is True:
+            raise ValueError("rollout.max_staleness samples during training, so rollout.sleep cannot be true")
         if self.algorithm.discount < 1 and self.algorithm.step_advantage != "per_step":
             raise ValueError("algorithm.discount only has an effect with algorithm.step_advantage=per_step")
         if self.algorithm.overlong_buffer > rollout.max_new_tokens:

@@ -10,6 +10,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.envs.collector import Collector, Sampling
+from megatron_rl.envs.flight import Flight
 from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.records import Group
 from megatron_rl.rollout.engine import Engine
@@ -38,9 +39,9 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     placement = place(config, source.folder, source.architecture, collector.demand(count), Footprint())
     sources = ", ".join(tasks.source for tasks in sets)
     logger.info("Evaluating %s on %s. Engine: %s.", config.model.path, sources, placement.describe())
-    with Engine(placement, config.output_dir / "logs") as engine:
+    with Engine(config, placement) as engine:
         await engine.started()
-        await engine.load_weights(StoredWeights(source, getattr(torch, config.model.dtype)), config.seed, version=0)
+        await engine.load_weights(StoredWeights(source, getattr(torch, config.model.dtype)), version=0)
         groups = await sample_held_out(config, collector, engine)
     if world.rank() == 0:
         write_rollouts(config.output_dir / "eval_samples.jsonl", 1, groups)
@@ -55,7 +56,10 @@ async def sample_held_out(config: Config, collector: Collector, engine: Engine) 
         for prompt in itertools.islice(collector.prompts(data_set, data_set.tasks), settings.max_prompts)
     ]
     sampling = Sampling(settings.samples, settings.temperature, settings.top_p, top_k=0)
-    return await collector.collect(engine, prompts, sampling, [config.seed, 0])
+    flight = Flight(collector, engine)
+    for index, prompt in enumerate(prompts):
+        flight.start(prompt, sampling, [config.seed, 0, index])
+    return await flight.take(len(prompts))
 
 
 def scores(groups: Sequence[Group]) -> dict[str, float]:

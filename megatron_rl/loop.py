@@ -1,5 +1,6 @@
 """The RL loop. Every rank runs it."""
 
+import functools
 import time
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.run import Run, open_run
 from megatron_rl.training import policy
 from megatron_rl.training.optimizer import learning_rate
+from model_bridges import world
 
 
 async def train(config: Config) -> None:
@@ -27,11 +29,14 @@ async def take_step(run: Run, step: int) -> None:
 
     start = time.perf_counter()
     groups = await experience.collect(step)
+    fresh = await experience.probe()
     await experience.rest()
     time_rollout = time.perf_counter() - start
 
     lr = learning_rate(config.optimizer, step, experience.steps)
-    metrics = policy.update(run.trainer, with_advantages(groups, algorithm, limit), lr)
+    update = functools.partial(policy.update, run.trainer, with_advantages(groups, algorithm, limit), lr, fresh)
+    # In a thread, so that the episodes of later steps go on.
+    metrics = await world.in_thread(update) if config.rollout.max_staleness else update()
     time_sync = await sync(run, step)
 
     if run.evaluates_after(step):

@@ -14,7 +14,17 @@ REQUEUE = "MEGATRON_RL_REQUEUE"
 
 def defer_signals() -> None:
     """Call before any thread starts. Outside our Slurm script, SIGTERM still ends a run at once."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1, *([signal.SIGTERM] if REQUEUE in os.environ else [])})
+    signal.pthread_sigmask(signal.SIG_BLOCK, _warnings())
+
+
+def ignore_signals() -> None:
+    """For a server, which the trainer needs until it has saved."""
+    for number in _warnings():
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _warnings() -> set[signal.Signals]:
+    return {signal.SIGUSR1, *([signal.SIGTERM] if REQUEUE in os.environ else [])}
 
 
 def is_asked() -> bool:

@@ -10,6 +10,7 @@ from megatron_rl import preemption
 from megatron_rl.checkpoint import state
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
+from megatron_rl.checkpoint.state import Saver
 from megatron_rl.config import Config
 from megatron_rl.experience import Experience
 from megatron_rl.monitor import Monitor
@@ -18,8 +19,9 @@ from megatron_rl.rollout.replay import write_rollouts
 from megatron_rl.run_folder import RunFolder
 from megatron_rl.starting import checked_layout, starting_model
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.watchdog import Watchdog
 from model_bridges import world
-from model_bridges.errors import UserError
+from model_bridges.errors import RunError, UserError
 from model_bridges.layout import Layout
 from model_bridges.pretrained import Blueprint, Pretrained
 
@@ -35,6 +37,7 @@ class Run:
     monitor: Monitor | None
     done: int
     last_checkpoint: Path | None
+    saver: Saver
     stopping: bool = False
 
     def remaining_steps(self) -> Iterator[int]:
@@ -56,12 +59,17 @@ class Run:
             if groups and every and step % every == 0 and self.config.rollout.engine != "replay":
                 write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups)
         self.stopping = any(world.gather(preemption.is_asked()))
+        self.saver.check()
         if self.stopping or self._is_due(step, self.config.checkpoint.every):
-            progress = Progress(step=step, tasks_drawn=self.experience.tasks_drawn, model_path=self.config.model.path)
-            state.save(self.trainer, self.folder.checkpoint(step), progress, self.last_checkpoint)
-            self.last_checkpoint = self.folder.checkpoint(step)
-            self.folder.prune()
+            self._save(step)
         self.done = step
+
+    def _save(self, step: int) -> None:
+        progress = Progress(step=step, tasks_drawn=self.experience.tasks_drawn, model_path=self.config.model.path)
+        folder, previous = self.folder.checkpoint(step), self.last_checkpoint
+        goes_on = step < self.experience.steps and not self.stopping
+        self.saver.save(folder, progress, previous, background=goes_on and self.config.checkpoint.background)
+        self.last_checkpoint = folder
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self.experience.steps or (every > 0 and step % every == 0)
@@ -74,6 +82,7 @@ async def open_run(
     """Everything that a user can get wrong is checked before a model loads. The engine starts while ours does."""
     world.join()
     with contextlib.ExitStack() as stack:
+        watchdog = stack.enter_context(Watchdog(config.parallel.timeout))
         folder = stack.enter_context(RunFolder(config))
         checkpoint = folder.newest_checkpoint()
         _claim(folder, command, resumes=checkpoint is not None)
@@ -100,10 +109,17 @@ async def open_run(
         trainer.warm_up()
         await experience.started()
         monitor = stack.enter_context(Monitor(config, experience.steps, progress.step)) if world.rank() == 0 else None
-        run = Run(
-            config, folder, trainer, experience, monitor, progress.step, checkpoint.folder if checkpoint else None
-        )
-        yield run
+        last = checkpoint.folder if checkpoint else None
+        run = Run(config, folder, trainer, experience, monitor, progress.step, last, Saver(trainer, folder.prune))
+        for stage in trainer.model.stages:
+            stage.register_forward_pre_hook(watchdog.count_pass)
+        with watchdog.expecting_progress():
+            try:
+                yield run
+            except (UserError, RunError):
+                # A checkpoint that is being written is what the next run resumes from.
+                run.saver.wait()
+                raise
         if run.done < experience.steps:
             logger.info("Stopped after step %d, as a signal asked. The same command resumes the run.", run.done)
             if world.rank() == 0:

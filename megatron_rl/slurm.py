@@ -26,6 +26,8 @@ class Job:
     rollout_nodes: int = 0
 
     def render(self, arguments: Sequence[str]) -> str:
+        if self.rollout_nodes and (self.rollout_nodes >= self.nodes or self.command != "train"):
+            raise UserError("--rollout-nodes is for `train`, and is part of --nodes: leave at least one to train on.")
         options = self._options()
         lines = [
             line
@@ -33,12 +35,13 @@ class Job:
             if not (match := re.match(r"#SBATCH --([\w-]+)", line)) or match[1] not in options
         ]
         variables = {"CONTAINER": self.container} if self.container else {"PYTHON": sys.executable}
+        variables |= {"COMMAND": self.command, "ROLLOUT_NODES": str(self.rollout_nodes)}
         body = lines.index("set -euo pipefail")
         lines[body : body + 1] = [
             *(_directive(name, value) for name, value in options.items() if value is not None),
             lines[body],
             f"cd {shlex.quote(str(Path.cwd()))}",
-            *(f"{name}={shlex.quote(value)}" for name, value in (variables | {"COMMAND": self.command}).items()),
+            *(f"{name}={shlex.quote(value)}" for name, value in variables.items()),
             f"set -- {shlex.join(arguments)}",
         ]
         return "\n".join([*lines, ""])

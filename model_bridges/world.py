@@ -1,13 +1,18 @@
 """This process's device, and its place among the ranks that torchrun or Slurm started."""
 
+import asyncio
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -15,6 +20,12 @@ from model_bridges.errors import RunError, UserError
 
 WAIT = timedelta(hours=12)
 """Ranks wait on the host for rollouts and saves, which can be slow without anything being wrong."""
+WORKER = "worker"
+"""The name of a thread that works in the main one's place."""
+
+meetings = 0
+"""How often this rank has reached `gather`."""
+_thread = threading.local()
 
 
 def rank() -> int:
@@ -72,8 +83,10 @@ def gather[T](value: T) -> list[T]:
     """Every rank's value. Waiting here leaves the GPU free for an engine; an NCCL collective would spin on it."""
     if size() == 1:
         return [value]
+    global meetings
+    meetings += channel() is _host_group()
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value, group=_host_group())
+    dist.all_gather_object(values, value, group=channel())
     return values
 
 
@@ -93,6 +106,54 @@ def sharing_errors() -> Iterator[None]:
         raise first
 
 
+def channel() -> dist.ProcessGroup:
+    """The group in which this thread meets the other ranks."""
+    return getattr(_thread, "channel", None) or _host_group()
+
+
+def new_channel() -> dist.ProcessGroup:
+    """All ranks call this together."""
+    return dist.new_group(backend="gloo", timeout=WAIT)
+
+
+def start_thread[T](work: Callable[[], T], own_channel: dist.ProcessGroup | None = None) -> Future[T]:
+    """On this rank's device. Unlike an executor's thread, one that is stuck does not keep the process alive.
+
+    Without a channel of its own, it must not meet the other ranks while the main thread does.
+    """
+    result = Future[T]()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        _thread.channel = own_channel
+        try:
+            if torch.cuda.is_available():
+                torch.cuda.set_device(device())
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name=None if own_channel else WORKER, daemon=True).start()
+    return result
+
+
+def in_thread[T](function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """So that the event loop, and with it the episodes, go on meanwhile."""
+    return asyncio.wrap_future(start_thread(functools.partial(function, *arguments)))
+
+
+def free_host_bytes() -> float:
+    """Within the limit of a container or a Slurm job, where control groups of version 2 set one."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError):
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip("/\n"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                used = dict(line.split() for line in (level / "memory.stat").read_text().splitlines())
+                free = min(free, int((level / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return free
+
+
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -106,4 +167,4 @@ def upload(array: Any) -> torch.Tensor:
 
 @functools.cache
 def _host_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=WAIT)
+    return new_channel()

@@ -15,7 +15,7 @@ from support.trainers import make_config
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
-from megatron_rl.rollout import staging
+from megatron_rl.rollout import buckets
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.placement import Demand, place
 from megatron_rl.rollout.protocol import Request
@@ -45,7 +45,8 @@ class Scaled(StoredWeights):
 def engine_for(folder, logs, settings):
     source = open_model(str(folder))
     demand = Demand(sequences=8, prompt_tokens=1000, max_length=1024)
-    return Engine(place(make_config(folder, settings), folder, source.architecture, demand, Footprint()), logs)
+    config = make_config(folder, f"{settings} output_dir={logs}")
+    return Engine(config, place(config, folder, source.architecture, demand, Footprint()))
 
 
 def reference_logits(folder, factor, ids):
@@ -78,7 +79,7 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
 ):
     folder = model_folder(model)
     # Smaller than a fused tensor of experts.
-    monkeypatch.setattr(staging, "BUCKET_BYTES", 30_000)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 30_000)
     request = Request(PROMPT * 6, 12, temperature=0.5, top_p=1.0, top_k=top_k, stop_tokens=(), seed=0)
 
     async def exercise():
@@ -87,7 +88,7 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
         ) as own:
             # The same long prompt both times, so that a prefix cache that outlived the sync would show.
             for factor in (1.0, -1.0):
-                await own.load_weights(Scaled(folder, factor), 0, 0)
+                await own.load_weights(Scaled(folder, factor), 0)
                 requests = [
                     request,
                     replace(request, prompt=PROMPT[:1], max_new_tokens=140 if model == "qwen3" else 20, seed=1),
@@ -107,6 +108,9 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
             )
             assert (stopped.token_ids.tolist(), stopped.truncated) == ([greedy.token_ids[0]], False)
 
+            if engine == "vllm":
+                await a_request_goes_on_with_the_next_weights(own, folder, request, tolerance)
+
             for name in [
                 name
                 for name in Scaled(folder, 1).shapes
@@ -117,51 +121,66 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
     asyncio.run(exercise())
 
 
+async def a_request_goes_on_with_the_next_weights(engine, folder, request, tolerance):
+    """Each token's log-prob is that of its own version, given all of the tokens before it."""
+    await engine.load_weights(Scaled(folder, 1.0), 1)
+    request = replace(request, prompt=PROMPT, max_new_tokens=100)
+    long = asyncio.create_task(engine.generate(request, 0))
+    await engine.generate(replace(request, max_new_tokens=8), 0)
+    await engine.load_weights(Scaled(folder, -1.0), 2)
+    got = await long
+    old = int((got.versions == 1).sum())
+    assert 4 < old < 90
+    assert got.versions.tolist() == [1] * old + [2] * (100 - old)
+    for factor, part in ((1.0, slice(old)), (-1.0, slice(old, None))):
+        asked = replace(request, prompt=PROMPT + got.token_ids[: part.start or 0].tolist())
+        own = replace(got, token_ids=got.token_ids[part], logprobs=got.logprobs[part])
+        assert check(folder, factor, asked, own, 0.5)[0] < tolerance
+
+
 async def faults_are_caught(engine, folder, name):
     """`name` is a part of a fused parameter, where vLLM's own report of what it loaded would hide the fault."""
     layer = name.partition("layers")[2].rsplit(".", 2)[0]
-    await engine.load_weights(Scaled(folder, 1.0), 0, 0)
-    call = engine._call
+    await engine.load_weights(Scaled(folder, 1.0), 0)
+    deliver = engine.fleet.deliver
 
-    async def skipping(method, *arguments):
-        if method != "load":
-            await call(method, *arguments)
-        elif kept := [entry for entry in arguments[0] if entry.name != name]:
-            await call(method, kept)
+    async def skipping(links, buffer, entries):
+        if kept := [entry for entry in entries if entry.name != name]:
+            await deliver(links, buffer, kept)
 
-    async def corrupting(method, *arguments):
-        if method == "load":
-            for entry in (entry for entry in arguments[0] if entry.name == name):
-                entry.view(engine._staging.buffer).flatten()[35] *= 1.01
-        await call(method, *arguments)
+    async def corrupting(links, buffer, entries):
+        for entry in (entry for entry in entries if entry.name == name):
+            entry.view(buffer).flatten()[35] *= 1.01
+        await deliver(links, buffer, entries)
 
     for fault in (skipping, corrupting):
-        with mock.patch.object(engine, "_call", fault), pytest.raises(RunError, match=f"1 of the engine's.*{layer}"):
-            await engine.load_weights(Scaled(folder, 0.5), 0, 0)
+        with (
+            mock.patch.object(engine.fleet, "deliver", fault),
+            pytest.raises(RunError, match=f"1 of the engine's.*{layer}"),
+        ):
+            await engine.load_weights(Scaled(folder, 0.5), 0)
 
 
 def on_path():
     sys.path.insert(0, str(PLUGIN))
-    staging.BUCKET_BYTES = 1
+    buckets.BUCKET_BYTES = 1
 
 
 def skip_a_tensor_after_the_first_step():
     sys.path.insert(0, str(PLUGIN))
     load = Engine.load_weights
 
-    async def faulty(engine, weights, seed, version):
+    async def faulty(engine, weights, version):
         if version:
-            engine._staging.buckets[0].pop(3)
-        await load(engine, weights, seed, version)
+            engine._buckets[0].pop(3)
+        await load(engine, weights, version)
 
     Engine.load_weights = faulty
 
 
 def sync_only_once():
     load = Engine.load_weights
-    Engine.load_weights = lambda engine, weights, seed, version: (
-        load(engine, weights, seed, 0) if not version else asyncio.sleep(0)
-    )
+    Engine.load_weights = lambda engine, weights, version: load(engine, weights, 0) if not version else asyncio.sleep(0)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +230,7 @@ def test_an_engine_that_falls_behind_stops_the_run(tmp_path):
 def test_a_dead_engine_is_reported_with_its_log(tmp_path, model_folder):
     async def exercise():
         with engine_for(model_folder("qwen3"), tmp_path, "") as engine:
-            os.kill(engine._processes[0].process.pid, 9)
+            os.kill(engine.fleet.processes[0].process.pid, 9)
             await engine.started()
 
     with pytest.raises(RunError, match=r"process ended.*engine_0_0\.log"):

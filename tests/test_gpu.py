@@ -17,6 +17,7 @@ from support import kernels, models, trainers
 from support.ranks import cli, program, read_lines, write_lines
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
+from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.records import Sample
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.verification.comparison import trainer_logprobs
@@ -59,7 +60,7 @@ def test_kernels_equal_plain_torch():
 
 
 def gap_to_first_rollouts(run):
-    first = [t for group in Replay(run / "rollouts", 248320).groups(1) for t in group.trajectories]
+    first = [t for group in Replay(run / "rollouts", open_model(str(run / "hf"))).groups(1) for t in group.trajectories]
     trainer = trainers.make_trainer(run / "hf", "model.dtype=bfloat16")
     logprobs = trainer_logprobs(trainer, [Sample(trajectory, 0.0, 0) for trajectory in first])
     gap = np.abs(np.concatenate([own - t.logprobs[t.loss_mask] for own, t in zip(logprobs, first, strict=True)])).mean()
@@ -156,3 +157,33 @@ def syncs_in_a_micro_batch(folder):
 
 def test_a_micro_batch_never_waits_for_the_device(tmp_path, on_ranks):
     assert on_ranks(1, syncs_in_a_micro_batch, random_model(tmp_path, num_hidden_layers=4, vocab_size=8192)) == 1
+
+
+def compilations_at_new_lengths(folder):
+    import triton
+
+    from megatron_rl.records import Trajectory
+    from megatron_rl.training import policy
+
+    trainer, compiled = trainers.make_trainer(folder, "model.dtype=bfloat16"), []
+    trainer.warm_up()
+    generator = np.random.default_rng(0)
+
+    def update(prompts, prompt, longest):
+        samples = []
+        for group in range(prompts):
+            start = generator.integers(0, 8000, prompt + group)
+            for length in generator.integers(1, longest + 1, 4):
+                ids = np.concatenate([start, generator.integers(0, 8000, length)]).astype(np.int32)
+                samples.append(Sample(Trajectory(ids, np.arange(len(ids)) >= len(start)), generator.normal(), group))
+        policy.update(trainer, samples, 1e-6)
+
+    update(3, 100, 200)
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+    for sizes in [(1, 16, 1), (2, 31, 17), (5, 256, 512), (4, 1000, 333), (1, 4096, 2048), (16, 64, 64), (7, 77, 900)]:
+        update(*sizes)
+    return compiled
+
+
+def test_new_lengths_compile_nothing(tmp_path, on_ranks):
+    assert on_ranks(1, compilations_at_new_lengths, random_model(tmp_path, num_hidden_layers=4, vocab_size=8192)) == []

@@ -1,18 +1,27 @@
 """Runs that are asked to stop, killed, or preempted on a real Slurm."""
 
+import itertools
 import os
 import random
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 import torch
 from support import models, runs
-from support.ranks import ROOT, cli, program, start
+from support.ranks import ROOT, TIMEOUT, cli, program, start
 from support.slurm import cluster, wait_for
+
+from megatron_rl.checkpoint import state
+from megatron_rl.checkpoint.reader import Checkpoint
+from megatron_rl.training import policy
+from megatron_rl.training.optimizer import STATES
+from model_bridges import boxes
 
 SMALL = "rollout.prompts_per_step=4", "rollout.group_size=8", "data.eval=null"
 AWKWARD = """a b$(touch sprung) 'c' "d" 100%j"""
@@ -64,6 +73,69 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, 
         process.join()
     cli("train", runs.QUICKSTART, f"output_dir={run}", *settings).succeeded()
     assert_as_unbroken(run, settings)
+
+
+def break_a_rank():
+    update, fault = policy.update, os.environ["FAULT"]
+
+    def breaking(trainer, *arguments):
+        if os.environ["RANK"] == os.environ["VICTIM"] and trainer.optimizer.updates:
+            while fault == "stuck":
+                time.sleep(1)
+            os.kill(os.getpid(), getattr(signal, fault))
+        return update(trainer, *arguments)
+
+    policy.update = breaking
+
+
+@pytest.mark.parametrize(
+    ("fault", "victim", "words"),
+    [
+        ("SIGKILL", 1, "has ended"),
+        ("stuck", 1, "is stuck, or furthest behind, at .*test_interruptions.py"),
+        ("SIGSTOP", 0, "dead or frozen"),
+        pytest.param("SIGSTOP", 1, "dead or frozen", marks=pytest.mark.slow),
+        pytest.param("SIGKILL", 0, "has ended", marks=pytest.mark.slow),
+    ],
+)
+def test_a_dead_or_stuck_rank_ends_the_job_by_name(tmp_path, fault, victim, words):
+    (log := tmp_path / "log").touch()
+    command = "train", runs.QUICKSTART, f"output_dir={tmp_path / 'run'}", *SMALL, "parallel.timeout=8", "parallel.pp=2"
+    ranks = start(command, log, ranks=2, env={"FAULT": fault, "VICTIM": str(victim)}, prepare=break_a_rank)
+    wait_for(lambda: (tmp_path / "run" / "logs" / "engine_1_0.log").exists(), 100, "the engines")
+    time.sleep(1)
+    children = [child for rank in ranks for child in psutil.Process(rank.pid).children(recursive=True)]
+    ranks[1 - victim].join(TIMEOUT)
+    # As a launcher does.
+    ranks[victim].kill()
+    assert ranks[1 - victim].exitcode == 1
+    assert re.search(rf"Rank {victim} \(process {ranks[victim].pid} on .*{words}", log.read_text()), log.read_text()
+    assert len(children) >= 2
+    assert not [own for own in psutil.wait_procs(children, timeout=10)[1] if own.status() != psutil.STATUS_ZOMBIE]
+
+
+def hold_saves_until_two_steps_later():
+    write = state.write_checkpoint
+
+    def held(folder, source, parts, progress, *others):
+        if progress.step == 3:
+            wait_for(lambda: steps_done(folder.parents[1]) >= 5, 60, "training to go on during a save")
+            assert [path.name for path in folder.parent.iterdir()] == []
+        write(folder, source, parts, progress, *others)
+
+    state.write_checkpoint = held
+
+
+def test_a_checkpoint_is_written_in_the_background_from_its_own_step(tmp_path):
+    settings = "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1", "checkpoint.every=3"
+    runs.quickstart(
+        tmp_path / "a", *settings, "train.steps=6", ranks=2, prepare=hold_saves_until_two_steps_later
+    ).succeeded()
+    runs.quickstart(tmp_path / "b", *settings, "train.steps=3", ranks=2).succeeded()
+    own, expected = (Checkpoint(tmp_path / name / "checkpoints" / "step_3") for name in "ab")
+    assert own.progress == expected.progress
+    for (name, spec), kind in itertools.product(expected.specs.items(), STATES):
+        assert torch.equal(*(saved.read(name, boxes.whole(spec.shape), kind) for saved in (own, expected))), name
 
 
 def test_submit_keeps_awkward_names_as_text(tmp_path):
@@ -118,3 +190,31 @@ def test_a_two_node_job_is_preempted_requeues_and_finishes(tmp_path, tmp_path_fa
     log = (run / "logs" / f"slurm_{job}.log").read_text()
     assert re.findall(r"Resuming from .*step_(\d+)", log) == [str(first), str(second)]
     assert_as_unbroken(run, settings, ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("slurmctld") or os.getuid(), reason="needs root, slurm-wlm and munge")
+def test_a_job_with_a_rollout_node_requeues_and_a_conversion_runs(tmp_path, tmp_path_factory):
+    run, settings = tmp_path / AWKWARD, (*SMALL, "train.steps=60", "rollout.max_staleness=1")
+    with cluster(tmp_path_factory.mktemp("slurm")) as (slurm, variables):
+        options, variables = (
+            ("--nodes", 2, "--rollout-nodes", 1, "--gpus-per-node", 0),
+            variables | {"SERVE_HOST": "127.0.0.1"},
+        )
+        submitted = cli("submit", runs.QUICKSTART, f"output_dir={run}", *settings, *options, env=variables)
+        job = submitted.succeeded().output.split()[-1]
+
+        def has(job, *words):
+            slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+            return all(word in slurm("scontrol", "show", "job", job) for word in words)
+
+        wait_for(lambda: steps_done(run), 200, "a step")
+        slurm("scancel", "--signal=USR1", job)
+        wait_for(lambda: has(job, "Restarts=1", "JobState=COMPLETED"), 400, "the end")
+        command = ROOT / "launch" / "convert.sbatch", "export", run, tmp_path / "converted"
+        converting = slurm("sbatch", f"--export=ALL,PYTHON={sys.executable}", f"--chdir={tmp_path}", *map(str, command))
+        wait_for(lambda: has(converting.split()[-1], "JobState=COMPLETED"), 200, "the conversion")
+    log = (run / "logs" / f"slurm_{job}.log").read_text()
+    assert (log.count("Training on 1 cpu"), log.count("Sampling on transformers"), log.count("Resuming")) == (2, 2, 1)
+    assert [line["step"] for line in runs.metrics(run)] == list(range(1, 61))
+    torch.testing.assert_close(*map(models.stored_tensors, (run / "hf", tmp_path / "converted")), atol=0, rtol=0)

@@ -13,8 +13,8 @@ from transformers import AutoModelForImageTextToText
 from megatron_rl.checkpoint import merger, state
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
+from megatron_rl.rollout import buckets
 from megatron_rl.rollout.proof import bare_name
-from megatron_rl.rollout.staging import Staging
 from megatron_rl.verification import comparison
 from megatron_rl.verification.reference import Outcome, Reference
 from model_bridges import boxes, world
@@ -56,7 +56,7 @@ def peft_outcome(folder, adapter, shapes):
 def parity(folder, scratch, settings):
     trainer = trainers.make_trainer(folder, f"{LORA} {settings}")
     move_adapters(trainer, 0.3)
-    state.save(trainer, scratch / "checkpoint", Progress(), None)
+    state.Saver(trainer).save(scratch / "checkpoint", Progress(), None)
     merger.export(Checkpoint(scratch / "checkpoint"), scratch / "adapter", adapter=True)
     expected = peft_outcome(folder, scratch / "adapter", trainer.model.trained_shapes) if world.rank() == 0 else None
     errors = comparison.measure(trainer, models.awkward_samples(), expected)
@@ -124,10 +124,10 @@ def served_share(folder, size):
     ]
 
     def synced(own):
-        staging, tensors = Staging(own.weights), {}
-        for bucket in staging.buckets:
-            own.weights.fill(staging.buffer, bucket)
-            tensors |= {entry.name: entry.view(staging.buffer).clone() for entry in bucket}
+        tensors = {}
+        for bucket in buckets.divide(own.weights):
+            own.weights.fill(buffer := torch.empty(bucket[-1].end, dtype=torch.uint8), bucket)
+            tensors |= {entry.name: entry.view(buffer) for entry in bucket}
         return tensors
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import ranks
 from support.agents import make_config
 
+from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import AlgorithmConfig
 from megatron_rl.data import draw
 from megatron_rl.data.mix import draw_mixed
@@ -48,16 +49,16 @@ def test_observations_count_towards_the_overlong_penalty_once():
     assert advantages(played, config, 10) == pytest.approx([-0.25, -0.25, 0.25])
 
 
-def test_steps_survive_a_recording(tmp_path):
+def test_steps_survive_a_recording(tmp_path, model_folder):
     played, path = group(*EPISODES, observed_tokens=5, turns=2), tmp_path / "step_1.jsonl"
     write_rollouts(path, 1, [played])
-    (replayed,) = Replay(path, 3).groups(1)
+    (replayed,) = Replay(path, open_model(str(model_folder("qwen3")))).groups(1)
     assert [[(s.reward, s.observed_tokens) for s in a.steps] for a in replayed.attempts] == [
         [(reward, 5) for reward in own] for own in EPISODES
     ]
     ranks.write_lines(path, ranks.read_lines(path)[1:])
     with pytest.raises(UserError, match="line 1 has episode_step 1"):
-        Replay(path, 3)
+        Replay(path, open_model(str(model_folder("qwen3"))))
 
 
 def sample_dynamically(informative, steps, staleness=0, rounds=10):

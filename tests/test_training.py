@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from support import formulas, models, runs
+from support import formulas, models, runs, trainers
 from support.ranks import cli
 
 from megatron_rl.config import AlgorithmConfig, OptimizerConfig
 from megatron_rl.config_file import load_config
 from megatron_rl.grpo.advantages import advantages, with_advantages
 from megatron_rl.records import Group, Trajectory
+from megatron_rl.training import policy
 from megatron_rl.training.optimizer import learning_rate
 
 TWO_UPDATES = "train.updates_per_step=2 optimizer.lr=3e-3"
@@ -73,6 +74,20 @@ def test_samples_without_advantage_are_counted_and_not_computed(tmp_path, model_
         cli("train", runs.replay_config(tmp_path, model_folder("text"), rows), *settings).succeeded()
         step = runs.metrics(tmp_path / share)[0]
         assert (step["tokens"], step["tokens_computed"], step["zero_advantage_frac"]) == (66, computed, 0.5)
+
+
+def count_passes(folder, settings):
+    """Through the model, without gradients and with them."""
+    trainer, passes = trainers.make_trainer(folder, settings), []
+    trainer.model.stages[0].register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    policy.update(trainer, models.awkward_samples(), 1e-6)
+    return passes.count(False), passes.count(True)
+
+
+def test_only_a_later_update_has_a_pass_for_old_logprobs(model_folder, on_ranks):
+    assert on_ranks(1, count_passes, model_folder("text"), "") == (0, 1)
+    assert on_ranks(1, count_passes, model_folder("text"), "algorithm.correction=truncate") == (0, 1)
+    assert on_ranks(1, count_passes, model_folder("text"), "train.updates_per_step=2") == (1, 2)
 
 
 @pytest.mark.parametrize(

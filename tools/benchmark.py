@@ -30,6 +30,7 @@ ROWS = {
     "step": (Workload("2B", 32, 8, 256, 512, batch=16), "steps"),
     "long-prompt": (Workload("2B", 8, 8, 4096, 512, batch=4), "steps"),
     "long-tail": (Workload("2B", 32, 8, 256, 2048, long_tail=True, batch=4), "steps"),
+    "ahead": (Workload("2B", 32, 8, 256, 2048, long_tail=True), "asynchronous_steps"),
     "offload-4b": (Workload("4B", 1, 2, 8192, 16384), "offloaded_update"),
     "lora-9b": (Workload("9B", 8, 8, 256, 512), "lora_steps"),
     "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
@@ -45,12 +46,14 @@ def main(
     repeats: Annotated[int, typer.Option(min=1, help="Timed steps, after one that does not count.")] = 3,
     peer: Annotated[bool, typer.Option(help="Also time the peer. Step rows need `pip install trl`.")] = True,
     profile: Annotated[bool, typer.Option(help="Add our kernels' times to the JSON.")] = False,
+    batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a micro-batch, instead of the row's.")] = None,
     tiny: Annotated[bool, typer.Option(help="Shrink the model and the work, to try the benchmark itself.")] = False,
     commit: Annotated[str | None, typer.Option(help="The commit to record, where there is no git folder.")] = None,
 ) -> None:
     if row not in ROWS:
         raise typer.BadParameter(f"{row} is not one of {', '.join(ROWS)}")
     workload, function = ROWS[row]
+    workload = dataclasses.replace(workload, batch=batch or workload.batch)
     if tiny:
         prompt, new = (-(-length // 128) for length in (workload.prompt_tokens, workload.new_tokens))
         workload = dataclasses.replace(workload, size="tiny", prompts=2, prompt_tokens=prompt, new_tokens=new)

@@ -1,26 +1,71 @@
 """A trainer's master weights and Adam's moments, to and from a checkpoint."""
 
 import functools
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+
+import torch
 
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.writer import write_checkpoint
 from megatron_rl.training.optimizer import STATES
 from megatron_rl.training.trainer import Trainer
+from model_bridges import world
 from model_bridges.errors import UserError
 
+logger = logging.getLogger(__name__)
 
-def save(trainer: Trainer, folder: Path, progress: Progress, previous: Path | None) -> None:
-    parts = (
-        (state, *view)
-        for slot in trainer.optimizer.slots
-        if slot.shard.primary
-        for state in STATES
-        for view in slot.views(slot.state[state])
-    )
-    progress = progress.model_copy(update={"updates": trainer.optimizer.updates})
-    write_checkpoint(folder, trainer.model.source, parts, progress, previous, trainer.model.lora)
+
+class Saver:
+    """All ranks call each method together. One checkpoint is written at a time, and `then` runs once it is whole."""
+
+    def __init__(self, trainer: Trainer, then: Callable[[], None] = lambda: None) -> None:
+        self._trainer, self._then, self._channel = trainer, then, world.new_channel()
+        self._writing: Future[None] | None = None
+        self._warned = False
+
+    def save(self, folder: Path, progress: Progress, previous: Path | None, background: bool = False) -> None:
+        """In the background it is written from a copy in host memory, and training waits only for that copy."""
+        self.wait()
+        model, optimizer = self._trainer.model, self._trainer.optimizer
+        progress = progress.model_copy(update={"updates": optimizer.updates})
+        parts = [
+            (state, *view)
+            for slot in optimizer.slots
+            if slot.shard.primary
+            for state in STATES
+            for view in slot.views(slot.state[state])
+        ]
+
+        def write() -> None:
+            write_checkpoint(folder, model.source, parts, progress, previous, model.lora)
+            self._then()
+
+        if background and self._has_room(sum(part[-1].nbytes for part in parts)):
+            parts = [(state, name, box, torch.empty(x.shape).copy_(x)) for state, name, box, x in parts]
+            self._writing = world.start_thread(write, self._channel)
+        else:
+            write()
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that is under way."""
+        if self._writing and all(world.gather(self._writing.done())):
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _has_room(self, size: int) -> bool:
+        fits = all(world.gather(size * world.local_size() < 0.7 * world.free_host_bytes()))
+        if not fits and not self._warned:
+            self._warned = True
+            logger.warning("Host memory cannot hold a copy of the optimizer, so training waits for each checkpoint.")
+        return fits
 
 
 def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
@@ -30,6 +75,12 @@ def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
         raise UserError(
             f"{checkpoint.folder} was trained with {settings}. Resume with that, or name it as model.path for a run "
             "in another output_dir."
+        )
+    trained_tower = any(key.startswith("exp_avg/model.visual.") for key in checkpoint.manifest.chunks)
+    if trained_tower != trainer.config.model.train_vision:
+        raise UserError(
+            f"{checkpoint.folder} was trained with model.train_vision={str(trained_tower).lower()}. Resume with that, "
+            "or name it as model.path for a run in another output_dir."
         )
     if saved:
         trainer.optimizer.load_weights(checkpoint.read)

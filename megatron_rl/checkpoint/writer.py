@@ -4,11 +4,15 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from torch import Tensor
-from torch.distributed.checkpoint import CheckpointException, FileSystemReader
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, save
 
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.folders import building
@@ -33,10 +37,10 @@ def write_checkpoint(
     lora: Lora | None = None,
 ) -> None:
     """All ranks call this together, and each element is in one rank's parts. `previous` is from the same source."""
-    shapes = source_shapes(lora.table(source.table)) if lora else source.shapes
+    shapes = source.shapes | (source_shapes(lora.table(source.table)) if lora else {})
     with building(folder) as partial:
         try:
-            dist_checkpointing.save(dict(_sharded(shapes, parts)), str(partial), validate_access_integrity=False)
+            _save(_sharded(shapes, parts), partial)
         except CheckpointException as error:
             raise OSError(f"writing failed ({next(iter(error.failures.values()))[0]})") from None
         if world.rank() == 0:
@@ -70,16 +74,27 @@ def import_model(source: Pretrained, folder: Path) -> None:
     write_checkpoint(folder, source, parts(), Progress())
 
 
+def _save(tensors: Iterable[dist_checkpointing.ShardedTensor], folder: Path) -> None:
+    """What `dist_checkpointing.save` writes. That uses the default process group, which a thread must leave alone."""
+    state: dict[str, list[Any]] = {}
+    common = [ShardedObject("common_state", {}, (1,), (0,))] if world.rank() == 0 else []
+    for part in (*tensors, *common):
+        state.setdefault(part.unique_key if isinstance(part, ShardedObject) else part.key, []).append(part)
+    planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    save(mcore_to_pyt_state_dict(state), checkpoint_id=folder, planner=planner, process_group=world.channel())
+    if world.rank() == 0:
+        save_config(CheckpointingConfig("torch_dist"), str(folder))
+
+
 def _sharded(
     shapes: Mapping[str, tuple[int, ...]], parts: Iterable[Part]
-) -> Iterator[tuple[str, dist_checkpointing.ShardedTensor]]:
+) -> Iterator[dist_checkpointing.ShardedTensor]:
     for state, name, box, values in parts:
         for part in boxes.cut(box, CHUNK):
             data, corner = _own_storage(values[boxes.within(part, box)]), tuple(side.start for side in part)
-            tensor = dist_checkpointing.ShardedTensor(
+            yield dist_checkpointing.ShardedTensor(
                 f"{state}/{name}", data, data.dtype, data.shape, shapes[name], corner, axis_fragmentations=None
             )
-            yield f"{state}/{name}{corner}", tensor
 
 
 def _own_storage(view: Tensor) -> Tensor:

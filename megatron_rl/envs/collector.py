@@ -1,8 +1,6 @@
-"""A config's data sets -> prompts -> groups of scored trajectories, on all ranks."""
+"""A config's data sets -> prompts -> groups of scored trajectories."""
 
-import asyncio
 import functools
-import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,11 +14,10 @@ from megatron_rl.data.sources import Split
 from megatron_rl.envs.chat import Chat
 from megatron_rl.envs.environment import Environment
 from megatron_rl.envs.services import Services
-from megatron_rl.records import Group, Task, Trajectory
+from megatron_rl.records import Task, Trajectory
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.placement import Demand
 from megatron_rl.rollout.protocol import Generation, Request
-from model_bridges import world
 from model_bridges.errors import UserError
 from model_bridges.pretrained import Pretrained
 
@@ -91,24 +88,10 @@ class Collector:
                 logger.warning("%s. It is skipped, as is any other such row.", problem)
                 self._skipped = True
 
-    async def collect(
-        self, engine: Engine, prompts: Sequence[Prompt], sampling: Sampling, seed: Sequence[int], first: int = 0
-    ) -> list[Group]:
-        """All ranks call this together, and all get every group. They are numbered from `first`."""
-        tp = engine.placement.tp
-        own = range(world.rank() // tp, len(prompts), world.size() // tp) if engine.placement.leads else range(0)
-        with world.sharing_errors():
-            runs = (self._group(engine, slot, prompts[i], sampling, [*seed, first + i]) for slot, i in enumerate(own))
-            finished = dict(zip(own, await asyncio.gather(*runs), strict=True))
-        everyones = dict(itertools.chain.from_iterable(part.items() for part in world.gather(finished)))
-        return [
-            Group(f"{first + index}: {prompt.task.origin}", everyones[index], prompt.data_set.name)
-            for index, prompt in enumerate(prompts)
-        ]
-
-    async def _group(
+    async def play(
         self, engine: Engine, slot: int, prompt: Prompt, sampling: Sampling, seed: Sequence[int]
     ) -> list[Trajectory]:
+        """One group."""
         stop_tokens = () if self._config.rollout.ignore_eos else self._chat.stop_tokens
 
         async def sample(own_seed: int, tokens: list[int], most: int, turn: int) -> Generation:

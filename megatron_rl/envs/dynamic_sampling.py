@@ -1,5 +1,6 @@
 """DAPO's dynamic sampling: a step trains on groups whose outcomes differ, and samples until it has enough."""
 
+import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -26,15 +27,18 @@ class DynamicSampling:
     ) -> tuple[list[Group], dict[str, float]]:
         """`sample(count, first)` gives groups for the next prompts, numbered from `first`."""
         kept = [(born, group) for born, group in self._surplus if step - born <= self._max_staleness]
-        carried, sampled = len(kept), list[Group]()
-        for _ in range(self._rounds):
-            if (missing := self._wanted - len(kept)) <= 0:
+        carried, sampled, recent = len(kept), list[Group](), list[Group]()
+        for round_ in itertools.count():
+            missing = self._wanted - len(kept)
+            if missing <= 0 or (round_ >= self._rounds and (kept or recent)):
                 break
             # A round lasts as long as its longest episode, so ask for more than this step's yield so far suggests.
             share = (len(kept) - carried) / len(sampled) if sampled else 0
             count = min(self._wanted, math.ceil(1.5 * missing / share)) if share else self._wanted
             sampled += (groups := await sample(count, len(sampled)))
-            kept += [(step, group) for group in groups if len({attempt.outcome for attempt in group.attempts}) > 1]
+            # A group that was started ahead has waited too long if a step was filled from the surplus alone.
+            recent = [group for group in groups if step - _born(group, step) <= self._max_staleness]
+            kept += [(_born(g, step), g) for g in recent if len({attempt.outcome for attempt in g.attempts}) > 1]
         used, self._surplus = kept[: self._wanted], kept[self._wanted :]
         if len(used) < self._wanted and not self._warned:
             self._warned = True
@@ -51,4 +55,10 @@ class DynamicSampling:
             "staleness_max": max((step - born for born, _ in used), default=0),
         }
         # The kept groups' mean reward stays in the middle however much the model learns, so all groups' is reported.
-        return groups or sampled[-self._wanted :], metrics | describe_rewards(sampled or groups)
+        return groups or recent, metrics | describe_rewards(sampled or groups)
+
+
+def _born(group: Group, step: int) -> int:
+    """The step whose weights sampled the group's first token."""
+    versions = [t.versions[t.loss_mask] for t in group.trajectories if t.versions is not None]
+    return min((int(own.min()) + 1 for own in versions), default=step)

@@ -28,6 +28,9 @@ def _sequence(context: Sequence[Turn], trained: Sequence[Turn], prompt: str, ste
     mask = carries_loss.repeat([len(run) for run in runs])
     logprobs = np.zeros(len(mask), dtype=np.float32)
     logprobs[mask] = np.concatenate([turn.generation.logprobs for turn in trained])
+    versions = np.full(len(mask), -1, dtype=np.int32)
+    if all(turn.generation.versions is not None for turn in trained):
+        versions[mask] = np.concatenate([np.asarray(turn.generation.versions) for turn in trained])
     failures = [failed for turn in trained for failed in turn.tool_failures]
     return Trajectory(
         token_ids=np.concatenate(runs),
@@ -44,6 +47,7 @@ def _sequence(context: Sequence[Turn], trained: Sequence[Turn], prompt: str, ste
         conversation=context[-1].conversation,
         tool_calls=len(failures),
         tool_errors=sum(failures),
+        versions=versions,
     )
 
 

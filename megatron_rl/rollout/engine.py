@@ -1,102 +1,134 @@
-"""The engines that are colocated with this rank, and the weight sync into them."""
+"""What a rank samples with: requests that survive the loss of an engine, and the weight sync."""
 
 import asyncio
-import os
-from pathlib import Path
-from typing import Any, Self
+import itertools
+import logging
+import uuid
+from collections.abc import Awaitable, Sequence
+from typing import Self
 
 import numpy as np
-import torch
 
-from megatron_rl.rollout import staging
+from megatron_rl.config import Config
+from megatron_rl.rollout import buckets
+from megatron_rl.rollout.fleet import Colocated, Fleet, surviving
+from megatron_rl.rollout.link import EngineLost, Link
 from megatron_rl.rollout.placement import Placement
-from megatron_rl.rollout.process import EngineProcess
 from megatron_rl.rollout.protocol import Generation, Request
+from megatron_rl.rollout.remote import Remote
 from model_bridges import world
 from model_bridges.errors import RunError
-from model_bridges.weights import Weights
+from model_bridges.weights import Entry, Weights
 
-VLLM_DEFAULTS = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "TRITON_CACHE_AUTOTUNING": "1",
-}
-VLLM_CPU_DEFAULTS = {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Every rank has one. Of each `rollout.tp` ranks the first runs the processes, on all of their GPUs."""
+    """Every rank has one, and all ranks call each method but `generate` together."""
 
-    def __init__(self, placement: Placement, logs: Path) -> None:
-        self.placement, self._asleep = placement, False
-        self._staging: staging.Staging | None = None
-        self._processes = [
-            EngineProcess(placement.launch, logs / f"engine_{world.rank()}_{index}.log", _environment(placement.tp))
-            for index in range(placement.processes if placement.leads else 0)
-        ]
+    def __init__(self, config: Config, placement: Placement) -> None:
+        self.placement, self._seed, self._attempts = placement, config.seed, config.rollout.max_retries + 1
+        self.fleet: Fleet = (
+            Remote(config, placement.launch)
+            if config.rollout.engine == "remote"
+            else Colocated(placement, config.output_dir / "logs", config.rollout.engine_timeout)
+        )
+        self.starved = False
+        """Requests are waiting and this rank has no engine left, so the ranks should call `restore`."""
+        self._links: list[Link] = []
+        self._synced, self._job = asyncio.Event(), uuid.uuid4().hex
+        self._buckets: list[list[Entry]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.close()
+        self.fleet.close()
 
-    async def generate(self, request: Request, group: int) -> Generation:
-        """A group stays on one engine, which can then reuse its prompt."""
-        return await self._processes[group % len(self._processes)].generate(request)
+    async def generate(self, request: Request, slot: int) -> Generation:
+        """Requests of one slot go to one engine, which can then reuse their prompt."""
+        for _ in range(self._attempts):
+            while not (alive := [link for link in self._links if not link.failure]):
+                self.starved = True
+                await self._synced.wait()
+            usual = self._links[slot % len(self._links)]
+            try:
+                return await (alive[slot // len(self._links) % len(alive)] if usual.failure else usual).generate(
+                    request
+                )
+            except EngineLost as error:
+                cause = error
+        raise RunError(f"A request lost its engine more than rollout.max_retries times. The last time: {cause}")
 
     async def started(self) -> None:
         with world.sharing_errors():
-            await self._call("busy")
+            self._links = await self.fleet.muster()
 
-    async def load_weights(self, weights: Weights, seed: int, version: int) -> None:
-        """Wake, replace every weight, and prove it. All ranks call this together."""
-        if self._staging is None:
-            self._staging = staging.Staging(weights)
+    async def load_weights(self, weights: Weights, version: int) -> None:
+        """Wake, replace every weight, and prove it. Requests that are under way go on with the new weights."""
+        self._weights, self.version = weights, version
+        self._buckets = self._buckets or buckets.divide(weights)
+        links = self._links
+        for _ in range(self._attempts):
+            self._report_lost(links)
+            # Leaving this also tells a sleeping engine's rank that the other ranks have freed their memory.
             with world.sharing_errors():
-                await asyncio.gather(*(process.call("attach", self._staging.handle()) for process in self._processes))
-        if self._asleep:
-            # The other ranks must have freed their memory too.
-            world.barrier()
-            await self._call("wake", "weights")
-        checksums = dict.fromkeys(weights.shapes, 0)
-        for entries in self._staging.buckets:
-            for entry, checksum in zip(entries, weights.fill(self._staging.buffer, entries), strict=True):
+                links = await self.fleet.muster()
+            await self._send(links)
+            with world.sharing_errors():
+                self._links = await self.fleet.serving([link for link in links if not link.failure])
+            if all(world.gather(bool(self._links) or not self.placement.leads)):
+                self._report_lost(links)
+                self._synced.set()
+                self.starved, self._synced = False, asyncio.Event()
+                return
+        cause = next(filter(None, self._failures(links)), "A rank cannot reach the servers.")
+        raise RunError(f"The weight sync left a rank without an engine more than rollout.max_retries times. {cause}")
+
+    async def restore(self) -> None:
+        """Replace the lost engines, and give them the current weights."""
+        await self.load_weights(self._weights, self.version)
+
+    async def rest(self) -> None:
+        """Give the GPU's memory to the trainer, where the placement says so."""
+        if self.placement.sleeps:
+            with world.sharing_errors():
+                await surviving(link.call("sleep") for link in self._links)
+
+    async def _send(self, links: Sequence[Link]) -> None:
+        with world.sharing_errors():
+            await surviving(link.call("begin", self._job) for link in links)
+            buffers = await self.fleet.prepare(links, max(bucket[-1].end for bucket in self._buckets))
+        checksums = dict.fromkeys(self._weights.shapes, 0)
+        deliveries: list[Awaitable[object]] = []
+        for entries, buffer in zip(self._buckets, itertools.cycle(buffers)):
+            # Gathering is a collective, so a failed delivery is raised only after the last bucket.
+            await asyncio.gather(*deliveries[-1:] * (len(buffers) == 1), return_exceptions=True)
+            for entry, checksum in zip(entries, self._weights.fill(buffer, entries), strict=True):
                 checksums[entry.name] += checksum
             world.synchronize()
-            await self._call("load", entries)
-        seeds = np.random.SeedSequence([seed, version, world.rank()]).generate_state(len(self._processes)).tolist()
+            await asyncio.gather(*deliveries[-1:], return_exceptions=True)
+            # With a second buffer, this bucket travels while the next one is gathered.
+            delivery = self.fleet.deliver(links, buffer, entries)
+            deliveries.append(asyncio.Task(delivery, loop=asyncio.get_running_loop(), eager_start=True))
+        seeds = np.random.SeedSequence([self._seed, self.version, world.rank()]).generate_state(len(links)).tolist()
         with world.sharing_errors():
+            await asyncio.gather(*deliveries)
             commits = (
-                process.call("commit", checksums, own) for process, own in zip(self._processes, seeds, strict=True)
+                own.call("commit", checksums, seed, self.version) for own, seed in zip(links, seeds, strict=True)
             )
-            for wrong in filter(None, await asyncio.gather(*commits)):
+            for wrong in filter(None, await surviving(commits)):
                 raise RunError(
                     f"After the weight sync, {len(wrong)} of the engine's parameters differ from the trainer's: "
                     f"{', '.join(wrong[:5])}. Sampling from them would train the wrong policy. Check rollout.vllm for "
                     "an option that stores weights in another form, such as quantization."
                 )
-            if self._asleep:
-                await self._call("wake", "kv_cache")
-        self._asleep = False
 
-    async def rest(self) -> None:
-        """Give the GPU's memory to the trainer, where the placement says so."""
-        if self.placement.sleeps and not self._asleep:
-            with world.sharing_errors():
-                await self._call("sleep")
-            self._asleep = True
+    def _report_lost(self, links: Sequence[Link]) -> None:
+        for failure in self._failures(links):
+            logger.warning("%s Its requests go to another engine, or to its replacement.", failure)
 
-    async def _call(self, method: str, *arguments: Any) -> None:
-        await asyncio.gather(*(process.call(method, *arguments) for process in self._processes))
-
-
-def _environment(tp: int) -> dict[str, str]:
-    defaults = VLLM_DEFAULTS if torch.cuda.is_available() else VLLM_DEFAULTS | VLLM_CPU_DEFAULTS
-    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    if count := torch.cuda.device_count():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[world.device().index :][:tp])
-    return variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    def _failures(self, links: Sequence[Link]) -> list[str]:
+        """Of all ranks."""
+        everyones = world.gather([str(link.failure) for link in links if link.failure])
+        return list(dict.fromkeys(itertools.chain.from_iterable(everyones)))

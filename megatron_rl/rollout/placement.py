@@ -37,8 +37,8 @@ class Placement:
         return world.rank() % self.tp == 0
 
     def describe(self) -> str:
-        if self.launch.kind == "transformers":
-            return "transformers"
+        if self.launch.kind != "vllm":
+            return self.launch.kind
         cache = self.launch.options["kv_cache_memory_bytes"] / GIB
         rests = "asleep" if self.sleeps else "awake"
         return f"vLLM (TP {self.tp}, {self.processes} a device with {cache:.1f} GiB of cache each, {rests} in training)"
@@ -76,22 +76,32 @@ class EngineMemory:
         return self.processes * PROCESS_BYTES if self.sleeps else self.total
 
 
-def place(config: Config, folder: Path, model: Architecture, demand: Demand, trainer: Footprint) -> Placement:
+def place(
+    config: Config, folder: Path, model: Architecture, demand: Demand, trainer: Footprint, served_gpus: int = 0
+) -> Placement:
+    """For the ranks of a run; or for `serve`, which has these GPUs to itself."""
     rollout, on_gpu = config.rollout, torch.cuda.is_available()
+    ranks, local_ranks = served_gpus or world.size(), served_gpus or world.local_size()
 
     def launch(kind: Any, **options: Any) -> Launch:
-        truncates = rollout.top_p < 1 or rollout.top_k > 0
-        return Launch(kind, folder.absolute(), config.model.dtype, rollout.temperature, truncates, options)
+        settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
+        length = min(demand.max_length, model.max_positions)
+        return Launch(
+            kind, folder.absolute(), config.model.dtype, *settings, length, config.train.replay_routes, options
+        )
 
-    if rollout.engine == "transformers" or (rollout.engine == "auto" and not on_gpu):
+    if rollout.engine == "remote" and not served_gpus:
+        return Placement(launch("remote"))
+    if rollout.engine == "transformers" or (rollout.engine != "vllm" and not on_gpu):
         if rollout.tp > 1 or config.train.replay_routes:
             raise UserError("rollout.tp and train.replay_routes are for vLLM. Set rollout.engine=vllm, or remove them.")
-        return Placement(launch("transformers"), sleeps=on_gpu)
+        processes = rollout.engines_per_gpu if served_gpus and rollout.engines_per_gpu != "auto" else 1
+        return Placement(launch("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
     if importlib.util.find_spec("vllm") is None:
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
-    if problem := engine_tp_problem(rollout.tp, model, world.local_size()):
+    if problem := engine_tp_problem(rollout.tp, model, local_ranks):
         raise UserError(problem)
-    share = engine_memory(config, model, demand, trainer, world.size(), device_bytes())
+    share = engine_memory(config, model, demand, trainer, ranks, device_bytes())
     processes, sleeps = share.processes, share.sleeps
     options: dict[str, Any] = {
         # vLLM's Gated DeltaNet kernels have no float32.
@@ -119,7 +129,7 @@ def engine_memory(
     """`memory` is a GPU's, and None on a CPU."""
     rollout, caching = config.rollout, _caches_prefixes(model, demand)
     weights, sequences = 2 * parameters(model) / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
-    automatic = _processes(weights, sequences) if memory and rollout.tp == 1 else 1
+    automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
     processes = automatic if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
     concurrent = min(MAX_SEQUENCES, -(-sequences // processes))
     least = max(GIB / 8, 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching))
@@ -130,6 +140,7 @@ def engine_memory(
     if memory:
         room = USABLE * memory - processes * (weights + PROCESS_BYTES)
         sleeps = room - trainer.peak < processes * wanted if rollout.sleep == "auto" else rollout.sleep
+        sleeps = sleeps and not rollout.max_staleness
         room -= trainer.idle if sleeps else trainer.least
     cache = rollout.vllm.get("kv_cache_memory_bytes") or max(least, min(wanted, room / processes))
     # vLLM refuses to run more sequences at once than it has recurrent states for.
@@ -146,9 +157,9 @@ def engine_tp_problem(tp: int, model: Architecture, local_ranks: int) -> str | N
     return None
 
 
-def _processes(weights: float, sequences: int) -> int:
+def _processes(weights: float, sequences: int, ranks: int) -> int:
     """vLLM's Python takes longer for a step of many sequences than a small model's kernels do."""
-    cores = len(os.sched_getaffinity(0)) // world.local_size()
+    cores = len(os.sched_getaffinity(0)) // min(ranks, torch.cuda.device_count() or 1)
     return max(1, min(MAX_PROCESSES, cores // 2, sequences // 128, int(SMALL_MODEL_BYTES / weights)))
 
 

@@ -1,11 +1,12 @@
 """What passes between a trainer and an engine's process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from model_bridges.weights import Entry
@@ -33,19 +34,46 @@ class Generation:
     truncated: bool
     routes: NDArray[np.int16] | None = None
     """`[prompt and sampled tokens, blocks, top_k]`; -1 for the last, which the model never read."""
+    versions: NDArray[np.int32] | None = None
+    """Of the weights that sampled each token. The `Desk` adds them."""
 
 
 @dataclass(frozen=True)
 class Launch:
     """All that an engine's process is told at its start. It reads no weights from the folder."""
 
-    kind: Literal["vllm", "transformers"]
+    kind: Literal["vllm", "transformers", "remote"]
     folder: Path
     dtype: str
     temperature: float
     truncates: bool
     """Whether training samples with top-p or top-k."""
+    max_length: int
+    reports_routes: bool
     options: dict[str, Any]
+
+    def terms(self) -> dict[str, Any]:
+        """What a trainer needs to know of a server. But for the kind, device and workers, its own must be the same."""
+        terms = {name: value for name, value in asdict(self).items() if name not in ("folder", "options")}
+        return terms | {
+            "device": "cuda" if torch.cuda.is_available() else "cpu",
+            "workers": self.options.get("tensor_parallel_size", 1),
+        }
+
+
+@dataclass(frozen=True)
+class ByBroadcast:
+    """Where the broadcast's store listens, and the rank in it of the engine's first worker."""
+
+    host: str
+    port: int
+    first_rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class ByFolder:
+    path: str
 
 
 class Backend(Protocol):
@@ -53,13 +81,14 @@ class Backend(Protocol):
 
     def add(self, requests: Mapping[int, Request]) -> None: ...
 
-    def busy(self) -> bool: ...
-
     def step(self) -> dict[int, Generation]:
         """Do some work, and return the requests that it finished."""
 
+    def interrupt(self) -> dict[int, Generation]:
+        """Drop every request, and return what has been sampled for those that have begun."""
+
     def attach(self, handle: Any) -> None:
-        """Open the trainer's staging buffer."""
+        """Open the transport by which `load` gets its buckets."""
 
     def load(self, entries: Sequence[Entry]) -> None: ...
 

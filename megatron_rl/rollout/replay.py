@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt,
 from megatron_rl.data.tables import read_table
 from megatron_rl.records import Group, Trajectory
 from model_bridges.errors import UserError
+from model_bridges.pretrained import Pretrained
 
 
 class Line(BaseModel):
@@ -28,7 +29,7 @@ class Line(BaseModel):
 
 
 class Replay:
-    def __init__(self, path: Path, vocab: int) -> None:
+    def __init__(self, path: Path, source: Pretrained) -> None:
         """Every line is checked now."""
         self._path = path
         steps: dict[int | None, dict[str, Group]] = {}
@@ -40,7 +41,7 @@ class Replay:
                     f"{origin} has episode_step {line.episode_step}, but its group's line before it does not have "
                     f"{line.episode_step - 1}. Write an episode's lines in order, from 0."
                 )
-            group.trajectories.append(_trajectory(origin, line, vocab))
+            group.trajectories.append(_trajectory(origin, line, source.architecture.vocab))
             if None in steps and len(steps) > 1:
                 raise UserError(f"{origin}: some lines have a `step` and some have none. Give it to all or to none.")
         if not steps:
@@ -73,6 +74,8 @@ def write_rollouts(path: Path, step: int, groups: Sequence[Group]) -> None:
                     "loss_mask": trajectory.loss_mask.astype(int).tolist(),
                     "logprobs": None if logprobs is None else logprobs.astype(float).round(6).tolist(),
                 }
+                if (versions := trajectory.versions) is not None and (versions[versions >= 0] != step - 1).any():
+                    line["versions"] = versions.tolist()
                 if trajectory.episode_step or trajectory.turns > 1:
                     line |= {
                         key: getattr(trajectory, key) for key in ("episode_step", "observed_tokens", "conversation")

@@ -1,32 +1,59 @@
-"""The main program of an engine's process. It ends when the trainer does, however that happens."""
+"""The main program of an engine's process. It ends when its parent does, however that happens."""
 
 import contextlib
 import gc
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from megatron_rl.rollout import network
+from megatron_rl.rollout.desk import Client, Desk
 from megatron_rl.rollout.protocol import Backend, Launch
 from model_bridges.errors import RunError, UserError
 from model_bridges.optional import hide_unusable_packages
 
+HEARTBEAT = 1.0
+"""Seconds between the empty replies by which clients tell a busy engine from a stuck one."""
 
-def main(descriptor: int) -> None:
+type Inbox = queue.SimpleQueue[tuple[Client, Any]]
+
+
+def main(descriptor: int, listener: int | None = None) -> None:
     os.set_inheritable(descriptor, False)
-    connection, inbox = Connection(descriptor), queue.SimpleQueue[Any]()
-    threading.Thread(target=_read, args=(connection, inbox), daemon=True).start()
+    parent = Client(Connection(descriptor))
+    clients: list[Client] = [parent]
+    inbox: Inbox = queue.SimpleQueue()
+
+    def follow_parent() -> None:
+        _read(parent, inbox)
+        _end()
+
+    def follow(channel: network.Channel) -> None:
+        clients.append(client := Client(channel))
+        _read(client, inbox)
+        clients.remove(client)
+
+    launch, token = parent.connection.recv()
+    threading.Thread(target=follow_parent, daemon=True).start()
+    if listener is not None:
+        os.set_inheritable(listener, False)
+        threading.Thread(target=network.accept, args=(socket.socket(fileno=listener), token, follow)).start()
     try:
-        _serve(_start(inbox.get()), connection, inbox)
+        _serve(Desk(_start(launch), launch), clients, inbox)
     except UserError as error:
-        connection.send(error)
+        _send(parent, error)
     except BaseException as error:
         traceback.print_exc()
-        connection.send(RunError(f"The engine failed with {type(error).__name__}: {str(error)[:500].rstrip('.')}."))
+        failure = RunError(f"The engine failed with {type(error).__name__}: {str(error)[:500].rstrip('.')}.")
+        for client in list(clients):
+            _send(client, failure)
     _end()
 
 
@@ -41,25 +68,43 @@ def _start(launch: Launch) -> Backend:
     return TransformersBackend(launch)
 
 
-def _serve(backend: Backend, connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
+def _serve(desk: Desk, clients: list[Client], inbox: Inbox) -> None:
     # Decoding makes small objects at a great rate, and each full collection would walk all of the libraries' own.
     gc.freeze()
     gc.set_threshold(50_000)
+    beaten = 0.0
     while True:
-        while not (backend.busy() and inbox.empty()):
-            key, method, arguments = inbox.get()
-            value = getattr(backend, method)(*arguments)
+        if desk.busy and inbox.empty():
+            for client, replies in desk.step().items():
+                _send(client, replies)
+        elif message := _next(inbox):
+            client, (key, method, arguments) = message
+            value = getattr(desk, method)(client, *arguments)
             if key is not None:
-                connection.send({key: value})
-        if finished := backend.step():
-            connection.send(finished)
+                _send(client, {key: value})
+        if time.monotonic() > beaten + HEARTBEAT:
+            beaten = time.monotonic()
+            for client in list(clients):
+                _send(client, {})
 
 
-def _read(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
+def _next(inbox: Inbox) -> tuple[Client, Any] | None:
+    try:
+        return inbox.get(timeout=HEARTBEAT)
+    except queue.Empty:
+        return None
+
+
+def _read(client: Client, inbox: Inbox) -> None:
     with contextlib.suppress(EOFError, OSError):
-        while True:
-            inbox.put(connection.recv())
-    _end()
+        while (message := client.connection.recv())[1] in Desk.CALLS:
+            inbox.put((client, message))
+    client.is_open = False
+
+
+def _send(client: Client, message: Any) -> None:
+    with contextlib.suppress(OSError):  # Its reader notices a client that has gone.
+        client.connection.send(message)
 
 
 def _end() -> None:
@@ -68,4 +113,4 @@ def _end() -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

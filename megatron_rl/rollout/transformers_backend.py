@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.rollout import proof, staging
+from megatron_rl.rollout import proof, transports
 from megatron_rl.rollout.protocol import Generation, Launch, Request
 from model_bridges import boxes, world
 from model_bridges.pretrained import Blueprint
@@ -36,20 +36,23 @@ class TransformersBackend:
     def add(self, requests: Mapping[int, Request]) -> None:
         self._queue.update(requests)
 
-    def busy(self) -> bool:
-        return bool(self._queue)
-
     def step(self) -> dict[int, Generation]:
         longest = max(len(request.prompt) + request.max_new_tokens for request in self._queue.values())
         keys = list(itertools.islice(self._queue, max(1, BATCH_TOKENS // longest)))
         return dict(zip(keys, self._generate([self._queue.pop(key) for key in keys]), strict=True))
 
+    def interrupt(self) -> dict[int, Generation]:
+        """A step finishes the requests that it begins."""
+        self._queue = {}
+        return {}
+
     def attach(self, handle: Any) -> None:
-        self._buffer = staging.attach(handle)
+        self._receive = transports.receiver(handle, worker=0)
 
     def load(self, entries: Sequence[Entry]) -> None:
+        buffer = self._receive(entries)
         for entry in entries:
-            self._parameters[proof.bare_name(entry.name)][boxes.slices(entry.box)].copy_(entry.view(self._buffer))
+            self._parameters[proof.bare_name(entry.name)][boxes.slices(entry.box)].copy_(entry.view(buffer))
         world.synchronize()
 
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:

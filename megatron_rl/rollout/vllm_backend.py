@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import importlib
 import json
 import pickle
 import tempfile
@@ -20,7 +21,7 @@ from vllm.v1.engine import FinishReason
 from megatron_rl.rollout import proof, vllm_scheduling
 from megatron_rl.rollout.protocol import Generation, Launch, Request
 from model_bridges.errors import UserError
-from model_bridges.kernels import compiling
+from model_bridges.kernels import compiling, hopper
 from model_bridges.pretrained import Blueprint
 from model_bridges.tensor_files import read_json
 from model_bridges.weights import Entry
@@ -61,7 +62,7 @@ class VllmBackend:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.vllm.{name}: vLLM has no such argument; the nearest is {nearest}.")
         if torch.cuda.is_available():
-            compiling.tune_in_parallel()
+            _shorten_tuning(launch.folder)
         with tempfile.TemporaryDirectory() as scratch:
             _write_config(launch.folder, Path(scratch))
             self._engine = LLMEngine.from_engine_args(EngineArgs(**{"model": scratch, **options}))
@@ -88,9 +89,6 @@ class VllmBackend:
             self._core.add_request(self._engine.input_processor.process_inputs(str(key), prompt, parameters, tasks))
             self._running[str(key)] = ([], [], [])
 
-    def busy(self) -> bool:
-        return bool(self._running)
-
     def step(self) -> dict[int, Generation]:
         finished = {}
         for output in self._core.get_output().outputs:
@@ -106,14 +104,19 @@ class VllmBackend:
                         f"vLLM ended a request ({reason}) with {len(logprobs)} of {len(tokens)} log-probs"
                     )
                 del self._running[output.request_id]
-                arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
-                finished[int(output.request_id)] = Generation(*arrays, reason == FinishReason.LENGTH, _joined(routes))
+                finished[int(output.request_id)] = _generation(tokens, logprobs, routes, reason == FinishReason.LENGTH)
         if not self._running:
             self._drain()
         return finished
 
+    def interrupt(self) -> dict[int, Generation]:
+        running, self._running = self._running, {}
+        self._core.abort_requests(list(running))
+        self._drain()
+        return {int(key): _generation(*own[:2], [], True) for key, own in running.items() if own[0]}
+
     def attach(self, handle: Any) -> None:
-        self._on_workers("attach_staging", pickle.dumps(handle))
+        self._on_workers("attach_transport", pickle.dumps(handle))
 
     def load(self, entries: Sequence[Entry]) -> None:
         self._on_workers("load_bucket", entries)
@@ -141,12 +144,24 @@ class VllmBackend:
         return self._engine.collective_rpc(method, args=arguments)
 
 
+def _generation(tokens: list[int], logprobs: list[float], routes: list[Any], truncated: bool) -> Generation:
+    arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
+    return Generation(*arrays, truncated, _joined(routes))
+
+
 def _joined(routes: list[NDArray[np.int16]]) -> NDArray[np.int16] | None:
     if not routes:
         return None
     if routes[0].shape[-1] > 1 and not routes[0].any():
         raise RuntimeError("this MoE backend does not report its routes; turn train.replay_routes off")
     return np.concatenate([*routes, np.full_like(routes[0][:1], -1)])
+
+
+def _shorten_tuning(folder: Path) -> None:
+    compiling.tune_in_parallel()
+    if (shape := Blueprint.read(folder).architecture.delta_net) and hopper.suits(shape):
+        importlib.import_module("vllm.model_executor.models.qwen3_5")
+        hopper.fix_settings()
 
 
 def _write_config(folder: Path, stand_in: Path) -> None:

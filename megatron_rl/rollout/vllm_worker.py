@@ -11,13 +11,14 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.sampler import Sampler
 
-from megatron_rl.rollout import proof, sampling_kernel, staging
+from megatron_rl.rollout import proof, sampling_kernel, transports
 from model_bridges.mapping import is_experts
 from model_bridges.weights import Entry
 
 
 class Extension:
     model_runner: Any
+    rank: int
 
     def scale_logits(self, scale: float) -> None:
         for module in self.model_runner.get_model().modules():
@@ -41,23 +42,22 @@ class Extension:
 
         sampler.forward = forward
 
-    def attach_staging(self, handle: bytes) -> None:
-        self._staging = staging.attach(pickle.loads(handle))
+    def attach_transport(self, handle: bytes) -> None:
+        self._receive = transports.receiver(pickle.loads(handle), self.rank)
 
     def load_bucket(self, entries: Sequence[Entry]) -> None:
-        model = self.model_runner.get_model()
+        model, buffer = self.model_runner.get_model(), self._receive(entries)
         if is_experts(entries[0].name):
             parameters = {proof.source_name(name): value for name, value in model.named_parameters()}
             for entry in entries:
-                _load_experts(parameters[proof.bare_name(entry.name)], entry, entry.view(self._staging))
+                _load_experts(parameters[proof.bare_name(entry.name)], entry, entry.view(buffer))
         else:
             # A text-only checkpoint lacks the wrapper's names.
             prefix = "model.language_model." if hasattr(model, "language_model") else "model."
             model.load_weights(
-                (re.sub(r"^model\.(language_model\.)?", prefix, entry.name), entry.view(self._staging))
-                for entry in entries
+                (re.sub(r"^model\.(language_model\.)?", prefix, entry.name), entry.view(buffer)) for entry in entries
             )
-        if self._staging.is_cuda:
+        if buffer.is_cuda:
             torch.cuda.synchronize()
 
     def finish_sync(self, seed: int) -> dict[str, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.config import Config
 from megatron_rl.grpo import loss as grpo
 from megatron_rl.grpo.aggregation import Normaliser
-from megatron_rl.records import Sample
+from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training import costs
 from megatron_rl.training.batching import Work, mini_batches
 from megatron_rl.training.trainer import Trainer
@@ -77,15 +77,23 @@ def prepare(trainer: Trainer, samples: Sequence[Sample]) -> list[MiniBatch]:
     return minis
 
 
-def update(trainer: Trainer, samples: Sequence[Sample], lr: float) -> dict[str, float | None]:
-    """All ranks call this together, with the same samples. Without any there is no update."""
+def update(
+    trainer: Trainer, samples: Sequence[Sample], lr: float, fresh: Sequence[Trajectory] = ()
+) -> dict[str, float | None]:
+    """All ranks call this together, with the same samples. Without any there is no update.
+
+    Samples from older weights differ from the trainer by design, so `fresh` ones then stand in for the comparison.
+    """
     start = time.perf_counter()
+    fresh_gap = _gap(trainer, fresh) if fresh else None
+    _check_gap(trainer.config, fresh_gap)
     minis = prepare(trainer, samples)
     totals, norms, skipped = np.zeros(len(grpo.Sums._fields)), [], 0
     for mini in minis:
         sums, norm = trainer.backward(mini.work, mini.finish)
         totals += sums
-        _check_gap(trainer.config, grpo.Sums(*totals))
+        if not trainer.config.rollout.max_staleness:
+            _check_gap(trainer.config, _mean_gap(grpo.Sums(*totals)))
         skipped += not trainer.step(lr, norm)
         norms.append(norm)
     world.synchronize()
@@ -94,7 +102,8 @@ def update(trainer: Trainer, samples: Sequence[Sample], lr: float) -> dict[str, 
         "loss": total.loss / max(1, len(minis)),
         "grad_norm": sum(norms) / max(1, len(minis)),
         "entropy": total.entropy / total.tokens if minis else None,
-        "logprob_gap": total.gap / total.gap_tokens if total.gap_tokens else None,
+        "logprob_gap": fresh_gap if trainer.config.rollout.max_staleness else _mean_gap(total),
+        **({"logprob_gap_stale": _mean_gap(total)} if trainer.config.rollout.max_staleness else {}),
         **({"kl": total.kl / total.tokens} if minis and trainer.config.algorithm.kl_coef else {}),
         "clipped_frac": total.clipped / max(1, total.tokens),
         "lr": lr,
@@ -105,13 +114,27 @@ def update(trainer: Trainer, samples: Sequence[Sample], lr: float) -> dict[str, 
     }
 
 
-def _check_gap(config: Config, sums: grpo.Sums) -> None:
+def _mean_gap(sums: grpo.Sums) -> float | None:
+    return sums.gap / sums.gap_tokens if sums.gap_tokens else None
+
+
+def _gap(trainer: Trainer, trajectories: Sequence[Trajectory]) -> float:
+    work = trainer.prepare([Sample(trajectory, 0.0, 0) for trajectory in trajectories])
+    differences = [np.zeros(0)]
+    for batch, logprobs in zip(work.batches, trainer.logprobs(work), strict=False):
+        held = [sample.trajectory for sample in batch.samples]
+        engine = [own.logprobs[own.loss_mask] for own in held if own.logprobs is not None]
+        differences.append(logprobs.cpu().numpy() - np.concatenate([np.zeros(0), *engine]))
+    return float(np.abs(np.concatenate(world.gather(np.concatenate(differences)))).mean())
+
+
+def _check_gap(config: Config, gap: float | None) -> None:
     limit = config.rollout.max_logprob_gap
     # Recorded trajectories come from older weights by design.
-    if limit is None or config.rollout.engine == "replay" or not sums.gap > limit * sums.gap_tokens:
+    if limit is None or config.rollout.engine == "replay" or gap is None or not gap > limit:
         return
     raise RunError(
-        f"The engine's and the trainer's log-probs differ by {sums.gap / sums.gap_tokens:.3f} on average, which is "
+        f"The engine's and the trainer's log-probs differ by {gap:.3f} on average, which is "
         f"over rollout.max_logprob_gap ({limit}). They are not computing the same policy, so this update was not made. "
         "Likely causes: an option in rollout.vllm that changes the model or its sampling (quantization, a logits "
         "processor), an environment that alters sampled tokens, a faulty kernel (run `megatron-rl verify` with "

@@ -36,6 +36,11 @@ def swiglu_gradient(gate_up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     return torch.autograd.grad(y, leaf, dy)[0], y.detach()
 
 
+def gate(x: Tensor, z: Tensor) -> Tensor:
+    """Both are `[tokens, heads, dim]`."""
+    return (x.float() * z.float().sigmoid()).to(x.dtype)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is `[tokens, heads, dim]` and the angles are `[tokens, pairs]`. Channel `i` pairs with `i + pairs`."""
     pairs = cos.shape[-1]

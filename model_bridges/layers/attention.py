@@ -32,7 +32,7 @@ class Attention(nn.Module):
         k = self.kernels.rotate(self.k_norm(k), batch.cos, batch.sin)
         output = split_by_token(self.kernels.attend(*(split_by_head(x, cp) for x in (q, k, v)), batch.forest), cp)
         if shape.gated:
-            output = output * gate.sigmoid()
+            output = self.kernels.gate(output, gate)
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def _whole_heads(self, x: Tensor) -> Tensor:

@@ -58,6 +58,7 @@ def cases(kernels):
             lambda k, x, d: k.swiglu_gradient(x.detach(), d.detach().clone()),
             [random(5, 1, 2200), random(5, 1, 1100)],
         ),
+        "gate": (lambda k, x: k.gate(heads(x), x[:, :288].unflatten(1, (3, 96))[..., 48:]), [wide]),
         "rotate": (lambda k, x: k.rotate(heads(x), angles.cos(), angles.sin()), [wide]),
         "convolve": (lambda k, x, w: k.convolve(heads(x), w, forest, False), [wide, random(144, 4)]),
         "convolve and norm": (lambda k, x, w: k.convolve(heads(x), w, forest, True), [wide, random(144, 4)]),

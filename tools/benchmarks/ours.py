@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import random
+import statistics
 import time
 from typing import Any
 
@@ -17,7 +18,8 @@ from megatron_rl.config_file import validate
 from megatron_rl.experience import Sampled
 from megatron_rl.grpo.aggregation import Normaliser
 from megatron_rl.records import Sample, Trajectory
-from megatron_rl.run import open_run
+from megatron_rl.rollout.protocol import Request
+from megatron_rl.run import Run, open_run
 from megatron_rl.training import costs, passes, policy
 from megatron_rl.training.batching import micro_batches
 from megatron_rl.training.memory import SLACK, footprint
@@ -77,6 +79,11 @@ def lora_steps(setting: Setting, turn: Turn) -> Figures:
     return steps(dataclasses.replace(setting, overrides=overrides), turn)
 
 
+def asynchronous_steps(setting: Setting, turn: Turn) -> Figures:
+    """On-policy steps, and then steps that sample ahead, on the same engines."""
+    return steps(dataclasses.replace(setting, overrides=["rollout.max_staleness=2", *setting.overrides]), turn)
+
+
 async def _steps(setting: Setting, turn: Turn) -> Figures:
     workload, data, start = setting.workload, setting.folder / "prompts.ndjson", time.perf_counter()
     prompts = workload.prompt_ids(setting.repeats + 1)
@@ -86,28 +93,31 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
     run = await (opened := open_run(config, Sampled)).__aenter__()
     engine: Any = vars(run.experience)["engine"]
     generate, lengths = engine.generate, workload.lengths()
-    engine.generate = lambda request, group: generate(dataclasses.replace(request, max_new_tokens=next(lengths)), group)
+
+    def with_length(request: Request, slot: int) -> Any:
+        is_probe = request.max_new_tokens != workload.new_tokens
+        return generate(request if is_probe else dataclasses.replace(request, max_new_tokens=next(lengths)), slot)
+
+    engine.generate = with_length
+    # The run's parts share this object, so a change reaches them all.
+    staleness, vars(config.rollout)["max_staleness"] = config.rollout.max_staleness, 0
     await loop.sync(run, 0)
     # vLLM tunes its own kernels on its first prompt.
     await run.experience.collect(0)
     startup = time.perf_counter() - start
     turn()
-    measured = []
-    for step in range(1, setting.repeats + 2):
-        start = time.perf_counter()
-        await loop.take_step(run, step)
-        seconds = time.perf_counter() - start
-        line = json.loads((config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
-        names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
-        measured.append({"seconds": seconds} | {name: line[name] for name in names})
+    measured = [await _timed_step(run) for _ in range(setting.repeats + 1)]
     figures: Figures = medians(measured) | {
         "peak_gib": peak_gib(),
         "startup": startup,
         "engine": run.experience.description,
     }
-    if torch.cuda.is_available():
-        free, total = torch.cuda.mem_get_info()
-        figures["whole_gpu_gib"] = (total - free) / GIB
+    if staleness:
+        vars(config.rollout)["max_staleness"] = staleness
+        # Steps end in bursts, so this is a mean over whole rounds of the pipeline, after the one that fills it.
+        ahead = [await _timed_step(run) for _ in range(3 * (staleness + 1))][staleness + 1 :]
+        figures |= {f"ahead_{name}": statistics.fmean(step[name] for step in ahead) for name in ahead[0]}
+        figures["gain_from_sampling_ahead"] = figures["seconds"] / figures["ahead_seconds"]
     if workload.prompt_tokens > workload.new_tokens:
         run.trainer.config = config.model_copy(
             update={"train": config.train.model_copy(update={"share_prefixes": False})}
@@ -119,8 +129,30 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         await run.experience.rest()
         with profiled(figures):
             policy.update(run.trainer, _samples(workload), 1e-6)
+    with_engine = _used_gib()
     engine.__exit__(opened)
+    if torch.cuda.is_available():
+        # The driver takes a moment to free a process's memory.
+        time.sleep(2)
+        plan, engine_gib = vars(run.experience)["plan"], with_engine - _used_gib()
+        figures |= {"whole_gpu_gib": with_engine, "reserved_gib": torch.cuda.max_memory_reserved() / GIB}
+        figures |= {"engine_gib": engine_gib, "planned_engine_gib": plan.engine.total / GIB, "plan": plan.table()}
     return figures
+
+
+async def _timed_step(run: Run) -> Figures:
+    start = time.perf_counter()
+    await loop.take_step(run, run.done + 1)
+    seconds = time.perf_counter() - start
+    line = json.loads((run.config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
+    names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
+    return {"seconds": seconds} | {name: line[name] for name in names}
+
+
+def _used_gib() -> float:
+    """By all processes."""
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return (total - free) / GIB
 
 
 def offloaded_update(setting: Setting, turn: Turn) -> Figures:

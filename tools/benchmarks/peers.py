@@ -1,5 +1,6 @@
 """transformers with FLA, and TRL's GRPOTrainer with colocated vLLM, at the best settings that we found for them."""
 
+import importlib
 import random
 import time
 from typing import Any
@@ -10,6 +11,7 @@ import triton
 
 from benchmarks.workload import GIB, Figures, Setting, Turn, medians, peak_gib, timed
 from model_bridges import world
+from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import tune_in_parallel
 
 
@@ -112,13 +114,10 @@ def _model(setting: Setting) -> Any:
 
 def _prepare_fla() -> None:
     """The peer gets the settings that we do, and so does not tune itself again at each new batch size."""
-    from model_bridges.kernels.fused import hopper
-
     tune_in_parallel()
     if hopper.is_hopper():
-        norms = {
-            f"modules.l2norm:l2norm_{way}_kernel": triton.Config({"BT": 16}, num_warps=4) for way in ("fwd", "bwd")
-        }
+        importlib.import_module("fla.ops.gated_delta_rule")
+        norms = {f"l2norm_{way}_kernel": triton.Config({"BT": 16}, num_warps=4) for way in ("fwd", "bwd")}
         hopper.fix_settings(hopper.SETTINGS | norms)
 
 

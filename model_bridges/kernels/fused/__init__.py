@@ -10,7 +10,7 @@ from torch import Tensor
 from model_bridges.kernels.fused.attention import attend
 from model_bridges.kernels.fused.convolution import convolve
 from model_bridges.kernels.fused.delta_rule import check_installation, delta_rule, prepare, warm_up
-from model_bridges.kernels.fused.elementwise import rotate, swiglu, swiglu_gradient
+from model_bridges.kernels.fused.elementwise import gate, rotate, swiglu, swiglu_gradient
 from model_bridges.kernels.fused.grouped import accumulate_grouped, grouped_product
 from model_bridges.kernels.fused.norm import add_rms_norm, rms_norm
 from model_bridges.kernels.fused.softmax import softmax_gradient, softmax_statistics
@@ -23,6 +23,7 @@ __all__ = [
     "check_installation",
     "convolve",
     "delta_rule",
+    "gate",
     "grouped_product",
     "prepare",
     "rms_norm",
@@ -34,7 +35,7 @@ __all__ = [
     "warm_up",
 ]
 
-DESCRIPTION = "FLA's delta rule, fused attention, and Triton norms, convolution, SwiGLU, rotary and head"
+DESCRIPTION = "FLA's delta rule, fused attention, and Triton norms, gates, convolution, SwiGLU, rotary and head"
 
 
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -15,8 +15,8 @@ from model_bridges import world
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
 from model_bridges.forest import Forest, Spans
+from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import compile_only
-from model_bridges.kernels.fused import hopper
 
 CHUNK = 64
 
@@ -59,8 +59,8 @@ def check_installation() -> None:
 
 def warm_up(shape: DeltaNetShape, ranks: int) -> None:
     """Compile and tune FLA's kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
-    if hopper.is_hopper() and shape.key_dim == shape.value_dim == hopper.HEAD_DIM:
-        hopper.fix_settings(hopper.SETTINGS)
+    if hopper.suits(shape):
+        hopper.fix_settings()
     spans, keys, values = Spans.of([1024] * 8), shape.key_heads // ranks, shape.value_heads // ranks
 
     def differentiate(with_state: bool, keep: bool) -> None:

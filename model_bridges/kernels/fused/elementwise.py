@@ -1,4 +1,4 @@
-"""SwiGLU and the rotary embedding."""
+"""SwiGLU, attention's output gate, and the rotary embedding."""
 
 from typing import Any
 
@@ -45,6 +45,48 @@ def swiglu_gradient(gate_up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     dx = torch.empty_like(gate_up)
     _launch_swiglu(gate_up, dy, dx)
     return dx, dy
+
+
+@triton.jit
+def _gate(
+    x: tl.tensor, z: tl.tensor, y: tl.tensor, dx: tl.tensor, dz: tl.tensor, z_token: int, z_head: int,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes `y`; or, given `dx`, reads the gradient from there."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask, dense = columns < WIDTH, token * WIDTH + columns
+    value = tl.load(x + dense, mask).to(tl.float32)
+    sigmoid = tl.sigmoid(tl.load(z + token * z_token + columns // DIM * z_head + columns % DIM, mask).to(tl.float32))
+    if dx is None:
+        tl.store(y + dense, value * sigmoid, mask)
+    else:
+        gradient = tl.load(y + dense, mask).to(tl.float32) * sigmoid
+        tl.store(dx + dense, gradient, mask)
+        tl.store(dz + dense, gradient * value * (1 - sigmoid), mask)
+
+
+def _launch_gate(x: Tensor, z: Tensor, y: Tensor, dx: Tensor | None = None, dz: Tensor | None = None) -> None:
+    tokens, heads, dim = x.shape
+    assert z.stride(2) == 1
+    _gate[(tokens, -(-heads * dim // 1024))](x, z, y, dx, dz, *z.stride()[:2], heads * dim, dim, 1024)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, z: Tensor) -> Tensor:
+        ctx.save_for_backward(x, z)
+        _launch_gate(x, z, y := torch.empty_like(x))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, z = ctx.saved_tensors
+        _launch_gate(x, z, dy.contiguous(), dx := torch.empty_like(x), dz := torch.empty_like(x))
+        return dx, dz
+
+
+def gate(x: Tensor, z: Tensor) -> Tensor:
+    return _Gate.apply(x.contiguous(), z)
 
 
 @triton.jit

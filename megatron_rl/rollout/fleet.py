@@ -1,0 +1,88 @@
+"""Where a rank's engines are, and so how they start and how weights reach them. Here: on the trainer's own GPUs."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from megatron_rl.rollout import transports
+from megatron_rl.rollout.link import EngineLost, Link
+from megatron_rl.rollout.placement import Placement
+from megatron_rl.rollout.process import EngineProcess
+from model_bridges import world
+from model_bridges.weights import Entry
+
+
+class Fleet(Protocol):
+    """All ranks call each method together. A link that is lost on the way is skipped, and keeps its `failure`."""
+
+    def slot(self, group: int) -> int | None:
+        """A number by which to choose the group's engine, or None if another rank plays the group."""
+
+    async def muster(self) -> list[Link]:
+        """The engines that this rank is to sync, once they are up. Lost ones are replaced or left out."""
+
+    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+        """Open the way for buckets, and return the buffers to fill in turn."""
+
+    async def deliver(self, links: Sequence[Link], buffer: Tensor, entries: Sequence[Entry]) -> None: ...
+
+    async def serving(self, synced: Sequence[Link]) -> list[Link]:
+        """After a sync: the engines to which this rank sends requests."""
+
+    def close(self) -> None: ...
+
+
+async def surviving(calls: Iterable[asyncio.Future[Any]]) -> list[Any]:
+    """The results from the engines that are still there."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException) and not isinstance(result, EngineLost):
+            raise result
+    return [result for result in results if not isinstance(result, EngineLost)]
+
+
+class Colocated:
+    """Of each `rollout.tp` ranks the first runs the processes, on all of their GPUs."""
+
+    def __init__(self, placement: Placement, logs: Path, timeout: float) -> None:
+        self._placement, self._logs, self._timeout = placement, logs, timeout
+        self._shared: tuple[Tensor, Any] | None = None
+        self._attached: set[Link] = set()
+        self._was_up = False
+        self.processes = [self._start(index) for index in range(placement.processes if placement.leads else 0)]
+
+    def slot(self, group: int) -> int | None:
+        slot, leader = divmod(group, world.size() // self._placement.tp)
+        return slot if leader * self._placement.tp == world.rank() else None
+
+    async def muster(self) -> list[Link]:
+        """A lost engine is started only now, when the trainer has made room. One that never came up ends the run."""
+        if self._was_up:
+            self.processes = [self._start(i) if own.failure else own for i, own in enumerate(self.processes)]
+        calls = [process.call("describe") for process in self.processes]
+        await (surviving(calls) if self._was_up else asyncio.gather(*calls))
+        self._was_up = True
+        return list(self.processes)
+
+    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+        buffer, handle = self._shared = self._shared or transports.shared_buffer(size)
+        await surviving(link.call("attach", handle) for link in links if link not in self._attached)
+        self._attached = set(links)
+        return [buffer]
+
+    async def deliver(self, links: Sequence[Link], buffer: Tensor, entries: Sequence[Entry]) -> None:
+        await surviving(link.call("load", entries) for link in links)
+
+    async def serving(self, synced: Sequence[Link]) -> list[Link]:
+        return list(synced)
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.close()
+
+    def _start(self, index: int) -> EngineProcess:
+        first, log = world.device().index or 0, self._logs / f"engine_{world.rank()}_{index}.log"
+        return EngineProcess(self._placement.launch, range(first, first + self._placement.tp), log, self._timeout)

@@ -1,0 +1,102 @@
+"""How a bucket of weights reaches an engine: in shared memory, by a broadcast, or through a shared folder."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from megatron_rl.rollout import network
+from megatron_rl.rollout.protocol import ByBroadcast, ByFolder
+from model_bridges import world
+from model_bridges.weights import Entry
+
+BUCKET_TIMEOUT = timedelta(seconds=120)
+
+type Receive = Callable[[Sequence[Entry]], Tensor]
+"""In an engine's worker: the buffer that holds the next bucket."""
+
+
+def shared_buffer(size: int) -> tuple[Tensor, Any]:
+    """And the handle by which a process on this machine opens it: CUDA IPC on a GPU, a memory file elsewhere."""
+    if world.device().type == "cuda":
+        buffer = torch.empty(size, dtype=torch.uint8, device=world.device())
+        return buffer, reduce_tensor(buffer)
+    descriptor = os.memfd_create("weights")
+    handle = (f"/proc/{os.getpid()}/fd/{descriptor}", size)
+    weakref.finalize(buffer := _open_shared(handle), os.close, descriptor)
+    return buffer, handle
+
+
+class Broadcast:
+    """A process group of its own, from trainer rank 0 to every worker of every server. NCCL, or gloo on a CPU."""
+
+    def __init__(self, store: dist.TCPStore, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._group: Any = None
+
+    @classmethod
+    def open(cls, host: str, receivers: int) -> "Broadcast":
+        # Left to itself, the store would listen on every interface.
+        listener = network.listen(host, 0)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+        store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
+        return cls(store, 0, 1 + receivers)
+
+    def handle(self, first_rank: int) -> ByBroadcast:
+        return ByBroadcast(self._store.host, self._store.port, first_rank, self._size)
+
+    def exchange(self, bucket: Tensor) -> Tensor:
+        """Blocks until the bucket has gone or come. Raises `RuntimeError` if a member is missing."""
+        if self._group is None and bucket.is_cuda:
+            # Otherwise the loss of a server would end the trainer's process.
+            quiet = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+            with mock.patch.dict(os.environ, quiet):
+                self._group = dist.ProcessGroupNCCL(
+                    self._store, self._rank, self._size, dist.ProcessGroupNCCL.Options()
+                )
+        elif self._group is None:
+            self._group = dist.ProcessGroupGloo(self._store, self._rank, self._size, BUCKET_TIMEOUT)
+        # On a stream of its own, so that gathering the next bucket does not queue behind it.
+        with torch.cuda.stream(torch.cuda.Stream() if bucket.is_cuda else None):
+            self._group.broadcast(bucket, 0).wait(BUCKET_TIMEOUT)
+        return bucket
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.abort()
+
+
+def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:
+    return folder / f"{entries[0].name}.{entries[0].box[0].start}"
+
+
+def receiver(handle: Any, worker: int) -> Receive:
+    """`worker` is the tensor-parallel rank in the engine."""
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if isinstance(handle, ByBroadcast):
+        store = dist.TCPStore(handle.host, handle.port, timeout=BUCKET_TIMEOUT)
+        broadcast = Broadcast(store, handle.first_rank + worker, handle.size)
+        return lambda entries: broadcast.exchange(torch.empty(entries[-1].end, dtype=torch.uint8, device=device))
+    if isinstance(handle, ByFolder):
+        folder = Path(handle.path)
+        return lambda entries: torch.from_file(
+            str(bucket_file(folder, entries)), size=entries[-1].end, dtype=torch.uint8
+        ).to(device)
+    buffer = _open_shared(handle)
+    return lambda _: buffer
+
+
+def _open_shared(handle: Any) -> Tensor:
+    if isinstance(handle[0], str):
+        return torch.from_file(handle[0], shared=True, size=handle[1], dtype=torch.uint8)
+    rebuild, arguments = handle
+    # The trainer's GPU is the first that an engine sees.
+    return rebuild(*arguments[:6], 0, *arguments[7:])

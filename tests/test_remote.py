@@ -1,0 +1,203 @@
+"""`serve` and a trainer in separate processes, on loopback."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import re
+import signal
+import socket
+import sys
+
+import httpx
+import psutil
+import pytest
+from support import runs
+from support.ranks import ROOT, TIMEOUT, cli, read_lines, start
+from support.slurm import wait_for
+
+from megatron_rl.rollout import buckets, network
+from megatron_rl.rollout.engine import Engine
+from megatron_rl.rollout.registry import Registry
+from megatron_rl.rollout.remote import Remote
+from model_bridges.errors import UserError
+
+REMOTE = "rollout.engine=remote"
+
+
+def with_vllm():
+    sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
+
+
+@contextlib.contextmanager
+def serving(run, *settings, count=2):
+    """Yields a function that gives each server's address and the process that last came up there."""
+    (log := run.parent / "serve.log").touch()
+    settings = f"output_dir={run}", "data.eval=null", f"rollout.engines_per_gpu={count}", *settings
+    (process,) = start(("serve", runs.QUICKSTART, *settings), log, prepare=with_vllm)
+
+    def ready():
+        assert process.is_alive(), log.read_text()
+        return {address: int(pid) for address, pid in re.findall(r"(\S+) is ready, as process (\d+)", log.read_text())}
+
+    try:
+        wait_for(lambda: len(ready()) == count, TIMEOUT, "the servers")
+        yield ready
+        engines = ready().values()
+        process.terminate()
+        process.join(30)
+        assert process.exitcode == 0
+        assert not Registry(run).addresses()
+        assert not any(map(psutil.pid_exists, engines))
+    finally:
+        process.kill()
+
+
+def kill_in_the_second_step():
+    generate, victims = Engine.generate, list(map(int, os.environ["VICTIMS"].split()))
+    buckets.BUCKET_BYTES = 30_000
+
+    async def killing(engine, request, slot):
+        if engine.version == 1 and victims and not int(os.environ.get("RANK", 0)):
+            for victim in victims:
+                asyncio.get_running_loop().call_later(0.02, os.kill, victim, 9)
+            victims.clear()
+        return await generate(engine, request, slot)
+
+    Engine.generate = killing
+
+
+def assert_each_group_once(run, steps, prompts=3, group=4):
+    assert [line["step"] for line in runs.metrics(run)] == list(range(1, steps + 1))
+    rows = [row for step in range(1, steps + 1) for row in read_lines(run / "rollouts" / f"step_{step}.jsonl")]
+    origins = [row["group"].partition(": ")[2] for row in rows]
+    assert [origins.count(origin) for origin in set(origins)] == [group] * steps * prompts
+
+
+def test_a_run_on_two_vllm_servers_outlives_one_of_them(tmp_path):
+    run, settings = tmp_path / "run", ("rollout.max_new_tokens=12", "rollout.ignore_eos=true")
+    with serving(run, "rollout.engine=vllm", *settings) as ready:
+        address, victim = next(iter(ready().items()))
+        settings += REMOTE, "rollout.transport=broadcast", "train.steps=3", "optimizer.lr=1e-2", "parallel.pp=2"
+        settings += ("algorithm.entropy_coef=0.1",)
+        options = {"env": {"VICTIMS": str(victim)}, "prepare": kill_in_the_second_step}
+        output = runs.quickstart(run, *settings, ranks=2, **options).succeeded().output
+    assert output.count("Sampling on vllm") >= 2
+    assert f"That is the server at {address}. Its requests go to another engine" in output
+    assert_each_group_once(run, 3)
+    assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(run))
+
+
+def break_a_broadcast():
+    deliver, victims = Remote.deliver, [int(os.environ["VICTIMS"])]
+    buckets.BUCKET_BYTES = 30_000
+    calls = iter(range(1000))
+
+    async def killing(fleet, *arguments):
+        if next(calls) == 3:
+            os.kill(victims.pop(), 9)
+        await deliver(fleet, *arguments)
+
+    Remote.deliver = killing
+
+
+def test_servers_that_die_come_back_with_the_current_weights(tmp_path):
+    run = tmp_path / "run"
+    settings = "train.steps=3", "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1"
+    runs.quickstart(tmp_path / "colocated", *settings).succeeded()
+    with serving(run, count=1) as ready:
+        ((address, first),) = ready().items()
+        options = {"env": {"VICTIMS": str(first)}, "prepare": kill_in_the_second_step}
+        output = runs.quickstart(run, REMOTE, *settings, **options).succeeded().output
+        assert "by folder" in output
+        assert ready()[address] != first
+        assert not (run / "servers" / "weights").exists()
+
+        # Another folder has no list of servers and no token.
+        other, named = tmp_path / "other", (REMOTE, f"rollout.servers=['{address}']", *settings)
+        runs.quickstart(other, *named).refused(address, "another token")
+        token = {"MEGATRON_RL_TOKEN": Registry(run).token()}
+        runs.quickstart(other, *named, "rollout.temperature=0.5", env=token).refused(address, "temperature=1.0")
+        options = {"env": token | {"VICTIMS": str(ready()[address])}, "prepare": break_a_broadcast}
+        output = runs.quickstart(other, *named, "rollout.transport=broadcast", **options).succeeded().output
+        assert "Its requests go to another engine" in output
+    for folder in (run, other):
+        assert_each_group_once(folder, 3)
+        for own, expected in zip(runs.metrics(folder), runs.metrics(tmp_path / "colocated"), strict=True):
+            assert own["logprob_gap"] < 1e-4
+            assert (own["reward_mean"], own["grad_norm"]) == (expected["reward_mean"], expected["grad_norm"])
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def reply(channel, *message):
+    channel.send((0, *message))
+    while not (replies := channel.recv()):
+        pass
+    return replies[0]
+
+
+def test_a_server_answers_only_those_with_the_token_and_runs_no_code(tmp_path):
+    run, sprung = tmp_path / "run", tmp_path / "sprung"
+    with serving(run, count=1) as ready:
+        ((address, pid),) = ready().items()
+        token = Registry(run).token
+        assert (run / "servers" / "token").stat().st_mode & 0o077 == 0
+        listening = [own.laddr for own in psutil.Process(pid).net_connections() if own.status == "LISTEN"]
+        assert listening == [("127.0.0.1", network.split_address(address)[1])]
+
+        with socket.create_connection(network.split_address(address)) as silent:
+            with pytest.raises(httpx.TransportError):
+                httpx.post(f"http://{address}/collective_rpc", json={}, trust_env=False)
+            with pytest.raises(UserError, match="another token"):
+                network.connect(address, lambda: "wrong", 10)
+            skipping = network.Channel(silent)
+            skipping.send((0, "attach", (Touch(sprung),)))
+            with pytest.raises((EOFError, OSError, pickle.UnpicklingError)):
+                reply(skipping, "describe", ())
+
+        for message in (("attach", (Touch(sprung),)), ("__init__", ())):
+            with pytest.raises((EOFError, OSError)):
+                reply(network.connect(address, token, 10), *message)
+        assert not sprung.exists()
+
+        first, second = (network.connect(address, token, 10) for _ in range(2))
+        assert reply(first, "begin", ("one job",)) is None
+        assert "in use by another job" in str(reply(second, "begin", ("another",)))
+        assert ready()[address] == pid
+
+
+def test_a_trainer_without_servers_says_so(tmp_path):
+    finished = runs.quickstart(tmp_path, REMOTE, "rollout.engine_timeout=1")
+    finished.refused("megatron-rl serve", "No rollout server came up", tmp_path / "servers", status=1)
+    with network.listen("127.0.0.1", 0) as taken:
+        port = taken.getsockname()[1]
+        cli("serve", runs.QUICKSTART, f"output_dir={tmp_path}", "--port", port).refused("Cannot listen", port)
+
+
+def stop_the_engine():
+    generate, done = Engine.generate, []
+
+    async def stopping(engine, request, slot):
+        if engine.version == 0:
+            # Only now, as starting takes longer.
+            engine.fleet.processes[0]._timeout = 10
+            await asyncio.sleep(1.5)
+        if engine.version == 1 and not done and os.environ["RANK"] == "1":
+            done.append(os.kill(engine.fleet.processes[0].process.pid, signal.SIGSTOP))
+        return await generate(engine, request, slot)
+
+    Engine.generate = stopping
+
+
+def test_a_colocated_engine_that_hangs_is_replaced(tmp_path):
+    output = runs.quickstart(tmp_path, "optimizer.lr=1e-2", ranks=2, prepare=stop_the_engine).succeeded().output
+    assert re.search(r"silent for rollout.engine_timeout.*engine_1_0.log", output)
+    assert_each_group_once(tmp_path, 2)
+    assert all(step["logprob_gap"] < 1e-4 for step in runs.metrics(tmp_path))
