@@ -58,7 +58,7 @@ async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
         listeners = [stack.enter_context(_listen(host, port and port + index)) for index in range(len(shares))]
         await asyncio.gather(
             *(
-                _keep_running(config, placement.launch, share, listener, token)
+                _keep_running(config, placement.launch, share, listener, token, placement.processes > 1)
                 for share, listener in zip(shares, listeners, strict=True)
             )
         )
@@ -73,16 +73,18 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _keep_running(
-    config: Config, launch: Launch, gpus: Sequence[int], listener: socket.socket, token: str
+    config: Config, launch: Launch, gpus: Sequence[int], listener: socket.socket, token: str, shares_gpu: bool
 ) -> None:
     """The socket outlives the engine, so a trainer finds the next one at the same address."""
     host, port = listener.getsockname()[:2]
     host = socket.gethostname() if host in ("0.0.0.0", "::") else host
     address, log = f"{host}:{port}", config.output_dir / "logs" / f"server_{socket.gethostname()}_{port}.log"
+    # NCCL lets processes share a GPU only if it takes them for different hosts.
+    variables = {"NCCL_HOSTID": f"{socket.gethostname()}:{port}"} if shares_gpu else {}
     was_up, failed_starts = False, 0
     with listener, Registry(config.output_dir).listing(address):
         while failed_starts <= config.rollout.max_retries:
-            engine = EngineProcess(launch, gpus, log, config.rollout.engine_timeout, listener, token)
+            engine = EngineProcess(launch, gpus, log, config.rollout.engine_timeout, listener, token, variables)
             with contextlib.closing(engine):
                 try:
                     await engine.call("describe")

@@ -25,6 +25,8 @@ from megatron_rl.verification.comparison import trainer_logprobs
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ASSETS = os.environ.get("ASSETS")
 VLLM = json.loads(Path(os.environ["VLLM_OPTIONS"]).read_text()) if "VLLM_OPTIONS" in os.environ else {}
+EAGER = VLLM | {"compilation_config": {"custom_ops": ["none"]}, "enforce_eager": True}
+EAGER["ir_op_priority"] = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
 LOAD_IN_VLLM = """
 import json, sys, vllm
 folder, options, ids = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
@@ -93,9 +95,7 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
     print(f"gap without sync: {stale_gap}")
     assert steps[-1]["kl"] > 0.035
     assert stale_gap > 0.2
-    eager = VLLM | {"compilation_config": {"custom_ops": ["none"]}, "enforce_eager": True}
-    eager["ir_op_priority"] = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
-    command = sys.executable, "-c", LOAD_IN_VLLM, run / "hf", json.dumps(eager), json.dumps(ids)
+    command = sys.executable, "-c", LOAD_IN_VLLM, run / "hf", json.dumps(EAGER), json.dumps(ids)
     output = program(*command, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}).succeeded().output
     served = json.loads(output.partition("\nRESULT")[2].splitlines()[0])[-len(expected) :]
     print(f"gap of the export in vLLM: {np.abs(served - expected).mean()}")

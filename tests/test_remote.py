@@ -12,6 +12,7 @@ import sys
 import httpx
 import psutil
 import pytest
+import torch
 from support import runs
 from support.ranks import ROOT, TIMEOUT, cli, read_lines, start
 from support.slurm import wait_for
@@ -26,7 +27,8 @@ REMOTE = "rollout.engine=remote"
 
 
 def with_vllm():
-    sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
+    if not torch.cuda.is_available():
+        sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
 
 
 @contextlib.contextmanager

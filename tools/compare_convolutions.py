@@ -27,7 +27,7 @@ type Convolution = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 def compare(values: int, lengths: list[int]) -> dict[str, float]:
     sizes, tokens = [KEYS, KEYS, values], sum(lengths)
-    forest = Forest(np.zeros(tokens), [Segment(length) for length in lengths], WIDTH)
+    forest = Forest(np.zeros(tokens, dtype=int), [Segment(length) for length in lengths], WIDTH)
     sample = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))[None].cuda()
     projected = torch.randn(tokens, sum(sizes) + values + 2 * values // DIM, device="cuda").bfloat16()
     weight = torch.randn(sum(sizes), WIDTH, device="cuda").bfloat16().requires_grad_()

@@ -11,6 +11,7 @@ import json
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -145,13 +146,17 @@ def main(
     megatron_rl("sft", out / "sft.yaml")
     if not (out / "merged").exists():
         megatron_rl("export", out / "sft", out / "merged")
-    curves = {}
-    for name, reward in {"dapo": "retool", "shuffled": f"{__file__}:shuffled"}.items():
+
+    def curve(name: str, reward: str) -> dict[int, float]:
         rewards = f"rewards={json.dumps([reward])}"
         megatron_rl("train", out / "dapo.yaml", *(overrides or ()), rewards, f"output_dir={out / name}")
         lines = map(json.loads, (out / name / "eval.jsonl").read_text().splitlines())
-        curves[name] = {line["step"]: line["accuracy"] for line in lines}
-    gains = {name: curve[max(curve)] - curve[0] for name, curve in curves.items()}
+        return {line["step"]: line["accuracy"] for line in lines}
+
+    runs = {"dapo": "retool", "shuffled": f"{__file__}:shuffled"}
+    with ThreadPoolExecutor(1 if small else 2) as pool:
+        curves = dict(zip(runs, pool.map(curve, runs, runs.values()), strict=True))
+    gains = {name: own[max(own)] - own[0] for name, own in curves.items()}
     print(json.dumps({"accuracy": curves, "gain": gains}))
     raise typer.Exit(int(not gains["shuffled"] < REQUIRED_GAIN <= gains["dapo"]))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.rollout import transports
 from megatron_rl.rollout.protocol import Backend, Generation, Launch, Request
 from model_bridges.errors import UserError
 from model_bridges.weights import Entry
@@ -61,7 +62,7 @@ class Desk:
         return replies
 
     def describe(self, _: Client) -> dict[str, Any]:
-        return self._launch.terms()
+        return self._launch.terms() | {"place": transports.place()}
 
     def add(self, client: Client, requests: Mapping[int, Request]) -> None:
         self._held += [Job(client, key, request) for key, request in requests.items()]

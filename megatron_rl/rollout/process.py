@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class EngineProcess(Link):
         timeout: float,
         listener: socket.socket | None = None,
         token: str = "",
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         ours, theirs = Pipe()
         descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
@@ -48,7 +49,7 @@ class EngineProcess(Link):
                 stdout=output,
                 stderr=output,
                 pass_fds=descriptors,
-                env=_environment(gpus),
+                env=_environment(gpus) | dict(variables or {}),
                 start_new_session=True,
             )
         super().__init__(ours, f"The engine's log is {log}.", timeout)

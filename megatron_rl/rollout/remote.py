@@ -39,7 +39,7 @@ class Remote:
         self._buffers: list[Tensor] = []
         self._broadcast: transports.Broadcast | None = None
         self._members: list[Server] = []
-        self._has_mustered = False
+        self._has_mustered, self._place = False, transports.place()
         self._folder = self._registry.folder / "weights"
 
     def slot(self, group: int) -> int | None:
@@ -139,12 +139,14 @@ class Remote:
             shutil.rmtree(self._registry.folder / "weights", ignore_errors=True)
 
     def _transport(self) -> str:
-        devices = {world.device().type, *(server.terms["device"] for server in self._members)}
-        if self._rollout.transport == "auto":
-            return "broadcast" if devices == {"cuda"} and torch.distributed.is_nccl_available() else "folder"
-        if self._rollout.transport == "broadcast" and len(devices) > 1:
-            raise UserError("A broadcast cannot join a GPU and a CPU. Set rollout.transport=folder.")
-        return self._rollout.transport
+        wanted, places = self._rollout.transport, [self._place, *(server.terms["place"] for server in self._members)]
+        by_nccl = all(places) and len(set(places)) == len(places)
+        if wanted == "broadcast" and any(places) and not by_nccl:
+            raise UserError(
+                "NCCL needs the trainer and each server on a GPU of its own. Divide the GPUs with "
+                "CUDA_VISIBLE_DEVICES, or set rollout.transport=folder."
+            )
+        return wanted if wanted != "auto" else "broadcast" if by_nccl else "folder"
 
     def _close_broadcast(self) -> None:
         if self._broadcast:

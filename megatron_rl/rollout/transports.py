@@ -35,6 +35,13 @@ def shared_buffer(size: int) -> tuple[Tensor, Any]:
     return buffer, handle
 
 
+def place() -> str | None:
+    """This process's GPU as NCCL sees it, which refuses two members in one place. None without a GPU or NCCL."""
+    if not (torch.cuda.is_available() and dist.is_nccl_available()):
+        return None
+    return f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties().uuid}"
+
+
 class Broadcast:
     """A process group of its own, from trainer rank 0 to every worker of every server. NCCL, or gloo on a CPU."""
 

@@ -1,0 +1,73 @@
+"""Rollout servers that share the trainer's GPU, synced over real NCCL. tests/test_gpu.py says how to run this."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import runs
+from support.ranks import cli, program
+from test_gpu import EAGER, random_model
+from test_remote import serving
+
+from megatron_rl import tiny
+from megatron_rl.rollout import network
+from megatron_rl.rollout.protocol import Request
+from megatron_rl.rollout.registry import Registry
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+PROMPT = list(range(100, 400))
+COLD_START = """
+import json, sys, vllm
+from model_bridges.kernels import hopper
+import vllm.model_executor.models.qwen3_5
+if hopper.is_hopper():
+    hopper.fix_settings()
+engine = vllm.LLM(sys.argv[1], language_model_only=True, max_model_len=1024, max_num_seqs=8, skip_tokenizer_init=True,
+                  gpu_memory_utilization=0.01, kv_cache_memory_bytes=1 << 30, **json.loads(sys.argv[2]))
+greedy = vllm.SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True, detokenize=False)
+(own,) = engine.generate({"prompt_token_ids": json.loads(sys.argv[3])}, greedy)[0].outputs
+print("\\nRESULT", json.dumps([list(own.token_ids), [p[t].logprob for t, p in zip(own.token_ids, own.logprobs)]]))
+"""
+
+
+def greedy(address, run):
+    channel = network.connect(address, Registry(run).token, 60)
+    channel.send((None, "add", ({0: Request(PROMPT, 32, 0.0, 1.0, 0, (), 0)},)))
+    while not (replies := channel.recv()):
+        pass
+    return replies[0]
+
+
+def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    model, run = random_model(tmp_path / "model", num_hidden_layers=4, vocab_size=8192), tmp_path / "run"
+    tiny.write_tiny_model(tmp_path / "tiny", 0)
+    for file in (tmp_path / "tiny").glob("*"):
+        if file.name.startswith(("tokenizer", "chat_template")):
+            file.rename(model / file.name)
+    settings = f"model.path={model}", "model.dtype=bfloat16", f"rollout.vllm={json.dumps(EAGER)}"
+    settings += "rollout.engine=remote", "rollout.max_staleness=1", "rollout.max_new_tokens=64"
+    with serving(run, *settings) as ready:
+        output = runs.quickstart(run, *settings, "train.steps=4", "optimizer.lr=1e-4").succeeded().output
+        served = [greedy(address, run) for address in ready()]
+    print(output, *runs.metrics(run), sep="\n")
+    assert "Weights go to 2 server(s) by broadcast" in output
+    command = sys.executable, "-c", COLD_START, run / "hf", json.dumps(EAGER), json.dumps(PROMPT)
+    output = program(*command, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}).succeeded().output
+    tokens, logprobs = json.loads(output.partition("\nRESULT")[2].splitlines()[0])
+    for own in served:
+        print(f"largest difference from a cold start: {np.abs(own.logprobs - logprobs).max()}")
+        assert own.versions.tolist() == [4] * 32
+        assert own.token_ids.tolist() == tokens
+        np.testing.assert_allclose(own.logprobs, logprobs, atol=1e-3)
+
+
+def test_the_quickstart_learns_asynchronously_on_the_gpu(tmp_path):
+    cli("train", runs.QUICKSTART, f"output_dir={tmp_path}", "rollout.max_staleness=2").succeeded()
+    rewards = [line["reward_mean"] for line in runs.metrics(tmp_path)]
+    print(np.round(rewards, 2))
+    assert np.mean(rewards[:3]) < 0.2
+    assert np.mean(rewards[-5:]) > 0.9
