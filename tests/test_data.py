@@ -1,13 +1,15 @@
 import itertools
 import json
 import re
+import time
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from megatron_rl.config import DataConfig
-from megatron_rl.data import data_warnings, draw, load_tasks
+from megatron_rl.data import data_warnings, draw, load_tasks, plain_prompts, tables
 from megatron_rl.data.tables import MAX_ROW_CHARS
 from model_bridges.errors import UserError
 
@@ -85,8 +87,29 @@ def test_files_as_people_save_them(load, name):
     assert read(load(name, SAME_TASKS[name])) == CLEAN
 
 
-def test_thousands_in_a_semicolon_file_stay(load):
-    assert read(load("a.csv", "question;answer\nQ;1,234\n")) == [("Q", "1,234")]
+@pytest.mark.parametrize("answers", [["1,234"], ["1.234", "7"], ["0,5", "x + 1"]])
+def test_an_ambiguous_number_in_a_semicolon_file_stays_and_is_pointed_out(load, monkeypatch, answers):
+    warnings = []
+    monkeypatch.setattr(tables.logger, "warning", lambda message, *values: warnings.append(message % values))
+    tasks = load("a.csv", "question;answer\n" + "".join(f"Q;{answer}\n" for answer in answers))
+    assert read(tasks) == [("Q", answer) for answer in answers]
+    (warning,) = warnings
+    assert f"a.csv line 2 has the answer {answers[0]}, and in a file with semicolons" in warning
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "written"),
+    [
+        (",", "18.0|0.5|1234.5|-3.0"),
+        (",", "1.80E+01|5e-01|1.2345e+03|\N{MINUS SIGN}3"),
+        (";", "18|0,5|1.234,5|-3"),
+        (";", "18,0|0,5|1\N{NARROW NO-BREAK SPACE}234,5|-3"),
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(load, delimiter, written):
+    lines = [("question", "answer"), *(("2.0", cell) for cell in written.split("|")), ("2.0", "")]
+    tasks = load("a.csv", "\n".join(map(delimiter.join, lines)))
+    assert read(tasks) == [("2.0", answer) for answer in ("18", "0.5", "1234.5", "-3", None)]
 
 
 def test_nested_columns_in_a_csv(load):
@@ -109,6 +132,9 @@ REFUSED = {
     "ragged.csv": (CSV + "One, two,3\n", "line 5 .* 3 cells where the header has 2"),
     "quote.csv": (CSV + '"Open,3\nNext,4\n', "line 5 cannot be read"),
     "twice.csv": ("question,answer,answer\nQ,1,2\n", "`answer` twice"),
+    "totals.csv": (CSV + "Total,4.5\n", "line 5 looks like a row of totals"),
+    "huge.json": (json.dumps([{"prompt": "Q", "notes": "x" * MAX_ROW_CHARS}]), "row 1 is over the limit"),
+    "huge.csv": ("prompt\n" + "x" * (MAX_ROW_CHARS + 1), "line 2 is over the limit"),
     "headless.csv": ("Q,1\n", "no header"),
     "latin.csv": (CSV.encode("cp1252"), "not UTF-8"),
     "empty.jsonl": ("\n", "has no rows"),
@@ -195,6 +221,58 @@ def test_duplication_and_overlap_are_reported(load):
     assert "100 rows hold 2 distinct prompts" in duplicates
     assert "1 of the 2 prompts in b.jsonl" in overlap
     assert "b.jsonl line 2" in overlap
+
+
+def measured(name, monkeypatch):
+    monkeypatch.setattr(plain_prompts, "MIN_ROWS", 1)
+    return plain_prompts.plain_prompts(tables.read_table(Path(name), None), "prompt", 5, without=["images"])
+
+
+@pytest.mark.parametrize("name", ["text.jsonl", "text.parquet", "text.csv", "chat.jsonl", "chat.parquet"])
+def test_a_column_at_once_measures_what_each_row_holds(load, monkeypatch, name):
+    prompts = ["é?", "Longer"]
+    if name.startswith("chat"):
+        prompts = [[{"role": "system", "content": "S"}, *USER], [{"role": "user", "content": "é? é?"}]]
+    rows = [{"prompt": prompt, "answer": 1} for prompt in prompts]
+    content = {"jsonl": jsonl(rows), "parquet": rows, "csv": "prompt\né?\nLonger\n"}[name.partition(".")[2]]
+    tasks, plain = load(name, content, system_prompt="Brief"), measured(name, monkeypatch)
+    assert list(plain.texts()) == [task.prompt for task in tasks]
+    assert plain.lengths == [sum(len(message["content"]) for message in task.messages) for task in tasks]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        *([{"prompt": "Q"}, {"prompt": odd}] for odd in (None, "", " \n", 4, USER, json.dumps(USER), "<image>")),
+        *([{"prompt": USER}, {"prompt": odd}] for odd in ([], USER * 2, [None], [{"role": "user"}], "Q")),
+        [{"prompt": USER}, {"prompt": [*USER, {"role": "assistant", "content": "A"}]}],
+        [{"prompt": "Q"}, {"prompt": "Q", "Images": ["a.png"]}],
+        [{"prompt": "Q"}, "Q"],
+    ],
+)
+def test_one_unusual_row_leaves_the_table_to_the_check_of_each(tmp_path, monkeypatch, rows):
+    (tmp_path / "a.jsonl").write_text(jsonl(rows))
+    assert measured(tmp_path / "a.jsonl", monkeypatch) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "csv"])
+def test_two_million_rows_load_in_seconds(load, tmp_path, suffix):
+    """As in DAPO-Math-17k, each prompt comes a hundred times. Loading has no tokenizer to call."""
+    prompts = [f"Solve the following problem step by step. What is {n} times seven? " * 3 for n in range(20_000)]
+    if suffix == "parquet":
+        rows = [{"prompt": [{"role": "user", "content": p}], "reward_model": {"ground_truth": "7"}} for p in prompts]
+        pq.write_table(pa.concat_tables([pa.Table.from_pylist(rows)] * 100), tmp_path / "a.parquet")
+    elif suffix == "jsonl":
+        (tmp_path / "a.jsonl").write_text(jsonl({"question": prompt, "answer": 7} for prompt in prompts) * 100)
+    else:
+        (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"{prompt},7\n" for prompt in prompts) * 100)
+    start = time.process_time()
+    (warning,) = data_warnings(tasks := load(f"a.{suffix}"), None)
+    print(f"{suffix}: {(seconds := time.process_time() - start):.1f} s of processor time")
+    assert "2,000,000 rows hold 20,000 distinct prompts" in warning
+    assert read(tasks[-1:]) == [(prompts[-1], "7")]
+    assert seconds < 15
 
 
 def take(n, *arguments):

@@ -3,15 +3,17 @@ import logging
 import os
 import pty
 import re
+import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from megatron_rl.config import Config
-from megatron_rl.monitor import Monitor
+from megatron_rl.monitor import Monitor, trackers
 from megatron_rl.monitor.console import setup_logging
 from megatron_rl.monitor.diagnosis import diagnose
 from megatron_rl.records import Group, Trajectory
@@ -167,3 +169,70 @@ def test_a_wandb_failure_warns_once_and_stops_nothing(tmp_path, wandb, capsys, m
     run(tmp_path, 0, 20, wandb_project="p")
     assert len(re.findall("wandb failed.*outage", capsys.readouterr().err)) == 1
     assert len(column(tmp_path / "metrics.jsonl", "step")) == 20
+
+
+def test_wandb_shows_an_episode_as_one_sample(tmp_path, wandb):
+    episode = group(0.25, 1)
+    episode.trajectories[1].episode_step, episode.trajectories[1].response = 1, "the last reply"
+    config = Config(model={"path": "m"}, data={"train": "t"}, output_dir=tmp_path, logging={"wandb_project": "p"})
+    with Monitor(config, 1, 0) as monitor:
+        monitor.log_step(1, {"reward_mean": 1.25}, [episode])
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/samples*")
+    assert json.loads(table.read_text())["data"] == [["g", "", "the last reply", 1.25]]
+
+
+def test_a_wandb_server_that_never_answers_stops_nothing(tmp_path, wandb, capsys, monkeypatch):
+    monkeypatch.setattr(trackers, "_WANDB_PATIENCE_SECONDS", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        start = time.monotonic()
+        run(tmp_path, 0, 3, wandb_project="p")
+        assert time.monotonic() - start < 30
+    assert capsys.readouterr().err.count("wandb failed") == 1
+    assert column(tmp_path / "metrics.jsonl", "step") == [1, 2, 3]
+
+
+OUTAGE = """
+import json, os, sys, threading, psutil
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from megatron_rl.config import Config
+from megatron_rl.monitor import Monitor, trackers
+
+down = threading.Event()
+class Server(BaseHTTPRequestHandler):
+    def do_POST(self):
+        query = self.rfile.read(int(self.headers["Content-Length"]))
+        if down.is_set():
+            threading.Event().wait()
+        run = {"id": "1", "name": "r", "displayName": "r", "project": {"name": "p", "entity": {"name": "e"}}}
+        data = {"upsertBucket": {"bucket": run}} if b"upsertBucket" in query else {"viewer": {"entity": "e"}}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": data}).encode())
+    def log_message(self, *_): pass
+server = ThreadingHTTPServer(("127.0.0.1", 0), Server)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=f"http://127.0.0.1:{server.server_port}", WANDB_API_KEY="0" * 40)
+
+trackers._WANDB_PATIENCE_SECONDS = 5
+config = Config(model={"path": "m"}, data={"train": "t"}, output_dir=sys.argv[1], logging={"wandb_project": "p"})
+with Monitor(config, 40, 0) as monitor:
+    print("started", file=sys.stderr)
+    down.set()
+    if sys.argv[2] == "its process":
+        for child in psutil.Process().children():
+            child.kill()
+    for step in range(1, 41):
+        monitor.log_step(step, {"reward_mean": 0.5}, [])
+"""
+
+
+@pytest.mark.parametrize("lost", ["its server", "its process"])
+def test_losing_wandb_in_the_middle_neither_stops_a_run_nor_keeps_it_from_ending(tmp_path, wandb, lost):
+    done = subprocess.run([sys.executable, "-c", OUTAGE, tmp_path, lost], capture_output=True, text=True, timeout=45)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.partition("started")[2].count("wandb failed") == 1, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    assert len(column(tmp_path / "metrics.jsonl", "step")) == 40

@@ -2,22 +2,24 @@
 
 import csv
 import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
+import pyarrow.json as pj
 import pyarrow.parquet as pq
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
-from megatron_rl.data.rows import PROMPT_NAMES, Row, fold, lookup
+from megatron_rl.data.rows import ANSWER_NAMES, PROMPT_NAMES, Row, fold, lookup
+from megatron_rl.data.spreadsheet_numbers import is_ambiguous, respellings
 from model_bridges.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 MAX_ROW_CHARS = 8_000_000
 _HEADER_LINES = 20
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,22 @@ class Table:
     numbers: Sequence[int]
     row: Callable[[int], Row]
     arrow: pa.Table | None = None
+    read_column: Callable[[str, pa.DataType, Collection[str]], pa.ChunkedArray] | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def origin(self, index: int) -> str:
         return f"{self.place} {self.numbers[index]}"
+
+    def column(self, name: str, kind: pa.DataType, without: Collection[str]) -> pa.ChunkedArray | None:
+        """A whole column at once; or None, if the rows' values differ in type or one has a column of `without`."""
+        if self.arrow is not None:
+            return self.arrow[name]
+        try:
+            return self.read_column(name, kind, without) if self.read_column else None
+        except pa.ArrowException:
+            return None
 
     def rows_with(self, name: str) -> Iterable[Row]:
         """Every row, with at least the column `name`: converting the others out of Arrow would take most of a load."""
@@ -102,7 +114,14 @@ def _read_json(path: Path, prompt_key: str | None) -> Table:
             raise UserError(f'{path} line {numbers[index]} is not an object. Write each row as {{"prompt": ...}}.')
         return value
 
-    return Table(f"{path} line", numbers, row)
+    def read_column(name: str, kind: pa.DataType, without: Collection[str]) -> pa.ChunkedArray:
+        # A value in a column of the type null is an error.
+        absent = {spelled: pa.null() for key in without for spelled in (key, key.capitalize(), key.upper())}
+        options = pj.ParseOptions(pa.schema(absent | {name: kind}), unexpected_field_behavior="ignore")
+        with pa.OSFile(str(path)) as file:
+            return pj.read_json(file, parse_options=options)[name]
+
+    return Table(f"{path} line", numbers, row, read_column=read_column)
 
 
 def _read_document(path: Path, prompt_key: str | None) -> Table:
@@ -124,6 +143,9 @@ def _read_document(path: Path, prompt_key: str | None) -> Table:
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         if not isinstance(row, dict):
             raise UserError(f'{path} row {number} is not an object. Write the file as [{{"prompt": ...}}, ...].')
+        # Its bytes are quicker to count than its characters, and no fewer.
+        if len(text := to_json(row)) > MAX_ROW_CHARS and len(text.decode()) > MAX_ROW_CHARS:
+            raise UserError(f"{path} row {number} is over the limit of {MAX_ROW_CHARS:,} characters. Shorten it.")
     return Table(f"{path} row", range(1, len(rows) + 1), rows.__getitem__)
 
 
@@ -140,21 +162,35 @@ def _read_csv(path: Path, prompt_key: str | None) -> Table:
                 if len(cells) != len(header) and (any(cells[len(header) :]) or any(header[len(cells) :])):
                     raise csv.Error(f"it has {len(cells)} cells where the header has {len(header)}")
                 numbers.append(line)
-                rows.append(cells)
+                rows.append(tuple(cells))  # Which the garbage collector need not walk.
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{path} line {line} cannot be read: {error}. Remove it if it is not a row. Put a cell that holds "
             f'{delimiter!r} or " in double quotes, and write each " inside it twice.'
         ) from None
-    if delimiter == ";":
-        _read_decimal_commas(rows)
-    return Table(f"{path} line", numbers, lambda i: {k: v or None for k, v in zip(header, rows[i], strict=False) if k})
+    columns = {name: [cells[index] for cells in rows] for index, name in enumerate(header) if name}
+    for name, own in columns.items():
+        if fold(name) not in _prompt_names(prompt_key):
+            if changes := _respellings(path, name, own, numbers, delimiter):
+                columns[name] = [changes.get(cell, cell) for cell in own]
+        elif own and fold(own[-1]).rstrip(":") in ("total", "totals", "grand_total"):
+            raise UserError(f"{path} line {numbers[-1]} looks like a row of totals, and not like a task. Remove it.")
+    return Table(
+        f"{path} line",
+        numbers,
+        lambda index: {name: own[index] or None for name, own in columns.items()},
+        read_column=lambda name, kind, _: pa.chunked_array([pa.array(columns[name], kind)]),
+    )
+
+
+def _prompt_names(prompt_key: str | None) -> set[str]:
+    return {fold(prompt_key), fold(prompt_key).partition(".")[0]} if prompt_key else set(PROMPT_NAMES)
 
 
 def _find_header(path: Path, prompt_key: str | None) -> tuple[int, str, list[str]]:
     """The number, delimiter and cells of the first line that names the prompt's column. Above it is a title."""
-    names = {fold(prompt_key), fold(prompt_key).partition(".")[0]} if prompt_key else set(PROMPT_NAMES)
+    names = _prompt_names(prompt_key)
     lines = list(itertools.islice(_lines(path), _HEADER_LINES))
     for number, line in enumerate(lines, 1):
         for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
@@ -167,11 +203,17 @@ def _find_header(path: Path, prompt_key: str | None) -> tuple[int, str, list[str
     )
 
 
-def _read_decimal_commas(rows: list[list[Any]]) -> None:
-    """Spreadsheets that separate by `;` write 0.5 as 0,5. A column of numbers that only this explains is converted."""
-    number, thousands = re.compile(r"(-?\d+(,\d+)?)?"), re.compile(r"-?[1-9]\d{0,2},\d{3}")
-    for column in range(min(map(len, rows), default=0)):
-        cells = [row[column] for row in rows]
-        if all(map(number.fullmatch, cells)) and any("," in cell and not thousands.fullmatch(cell) for cell in cells):
-            for row in rows:
-                row[column] = row[column].replace(",", ".")
+def _respellings(path: Path, name: str, cells: list[str], numbers: list[int], delimiter: str) -> dict[str, str]:
+    found = respellings(distinct := set(cells), decimal_commas=delimiter == ";")
+    if (
+        delimiter == ";"
+        and fold(name) in ANSWER_NAMES
+        and (unclear := set(filter(is_ambiguous, distinct - found.keys())))
+    ):
+        number, cell = next(pair for pair in zip(numbers, cells, strict=True) if pair[1] in unclear)
+        logger.warning(
+            "%s line %d has the answer %s, and in a file with semicolons its mark may or may not be a decimal point. "
+            "It is kept as written. To be sure, save the file with commas between cells and points in numbers.",
+            *(path, number, cell),
+        )
+    return found

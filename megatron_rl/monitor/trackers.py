@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron_rl.config import Config
-    from megatron_rl.records import Group
+    from megatron_rl.records import Attempt, Group
 
 _SAMPLES_EVERY = 20
 _WANDB_PATIENCE_SECONDS = 30
@@ -58,16 +58,19 @@ class Wandb:
 
             row: dict[str, Any] = {"step": step, **metrics}
             if groups and (step == 1 or step % _SAMPLES_EVERY == 0):
-                row["samples"] = wandb.Table(
-                    columns=["group", "prompt", "response", "reward"],
-                    data=[[g.name, t.prompt, t.response, t.reward] for g in groups[:4] for t in g.trajectories[:4]],
-                )
+                samples = [_sample(group, attempt) for group in groups[:4] for attempt in group.attempts[:4]]
+                row["samples"] = wandb.Table(columns=["group", "prompt", "response", "reward"], data=samples)
             self._run.log(row)
 
     def close(self, crashed: bool) -> None:
         if self._run is not None:
             with self._forgiving():
                 self._run.finish(exit_code=int(crashed))
+            with self._forgiving():
+                import wandb
+
+                # Left to the interpreter's exit, a failure of this would end a good run with a traceback.
+                wandb.teardown()
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
@@ -77,6 +80,11 @@ class Wandb:
             if not self._failed:
                 logger.warning("wandb failed, so the run goes on without it; metrics.jsonl has every step: %r", error)
             self._failed = True
+
+
+def _sample(group: Group, attempt: Attempt) -> list[str | float]:
+    """An episode's last reply, with the reward of all its turns."""
+    return [group.name, attempt.steps[-1].prompt, attempt.steps[-1].response, attempt.reward]
 
 
 class TensorBoard:

@@ -1,0 +1,38 @@
+"""A CSV column of numbers as spreadsheets and pandas write them, spelled as a JSON file's numbers would be."""
+
+import re
+from collections.abc import Collection
+from decimal import Decimal
+
+_MINUS = "\N{MINUS SIGN}"
+_POINT = re.compile(rf"[-{_MINUS}]?\d+(\.\d+)?([eE][-+]\d\d)?")
+_COMMA = re.compile(rf"[-{_MINUS}]?(\d+|[1-9]\d{{0,2}}([.\s]\d{{3}})+)(,\d+)?([eE][-+]\d\d)?")
+_EITHER = re.compile(rf"[-{_MINUS}]?[1-9]\d{{0,2}}[.,]\d{{3}}")
+"""A thousand and more, or a number with three decimals."""
+
+
+def respellings(cells: Collection[str], decimal_commas: bool) -> dict[str, str]:
+    """For the cells that change. Only a column that holds nothing but numbers does, as `0,5` may also be a pair.
+
+    `decimal_commas` says that the file may have them, which is why spreadsheets separate by `;`.
+    """
+    if decimal_commas and _all_match(_COMMA, cells) and any("," in c and not _EITHER.fullmatch(c) for c in cells):
+        return {cell: _plain(re.sub(r"[.\s]", "", cell).replace(",", ".")) for cell in cells if cell}
+    if _all_match(_POINT, cells):
+        return {cell: plain for cell in cells if cell and (plain := _plain(cell)) != cell}
+    return {}
+
+
+def is_ambiguous(cell: str) -> bool:
+    """In a file that may have decimal commas."""
+    return bool(_EITHER.fullmatch(cell) or re.fullmatch(r"-?\d+,\d+", cell))
+
+
+def _all_match(number: re.Pattern[str], cells: Collection[str]) -> bool:
+    return all(map(number.fullmatch, filter(None, cells)))
+
+
+def _plain(number: str) -> str:
+    """One gap in a column makes pandas write 18 as 18.0. Other zeros, as in 007 or 3.10, may be meant."""
+    number = number.replace(_MINUS, "-")
+    return format(Decimal(number).normalize(), "f") if "e" in number.lower() else number.removesuffix(".0")
