@@ -24,10 +24,10 @@ def blocks(page, language):
 
 
 def shell_lines(page):
-    """Each command's words, up to a redirection. Commands in the running text count too."""
+    """Each command's words, up to a redirection and with 1 for `N`. Commands in the running text count too."""
     lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
     lines += re.findall(r"`(megatron-rl [a-z-]+ (?:configs|runs)/[^`]*)`", page.read_text())
-    found = (shlex.split(re.split(r" [>&|]", line)[0], comments=True) for line in lines)
+    found = (shlex.split(re.split(r" [>&|]", re.sub(r"=N\b", "=1", line))[0], comments=True) for line in lines)
     return [words for words in found if words]
 
 
@@ -51,7 +51,7 @@ def test_a_command_parses_and_its_config_is_valid(line, monkeypatch):
     if name.startswith("--"):
         cli(name).succeeded()
         return
-    given = typer.main.get_command(commands.app).commands[name].make_context(name, arguments).params
+    given = typer.main.get_command(commands.app).commands[name].make_context(name, [*arguments]).params
     if "config" in given and str(given["config"]).startswith("configs/"):
         load_config(ROOT / given["config"], given["overrides"] or ())
     elif given.get("overrides"):
@@ -73,7 +73,9 @@ def test_the_targets_scripts_and_keys_that_a_page_names_exist(page):
             assert {section, *(f"{section}.{key}" for key in (values if is_section else ()))} <= known.keys()
     if page.name != "verl.md":  # It also names verl's keys.
         named = re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_]+)(?:=[^`]*)?`", page.read_text())
-        assert [key for key in named if key not in known and not key.endswith(("jsonl", "yaml", "py", "sbatch"))] == []
+        assert [
+            key for key in named if key not in known and not key.endswith(("json", "jsonl", "yaml", "py", "sbatch"))
+        ] == []
 
 
 def test_the_manual_has_its_pages_and_shows_the_commands():
