@@ -129,12 +129,13 @@ def test_what_cannot_be_the_same_is_never_called_harmless(check, flag):
         ("data.train_batch_size=${size}", "holds a variable"),
         (f"{ACTOR}ppo_mini_batch_size=0", "at least 1"),
         (f"{ROLLOUT}top_p=7", "rollout.top_p: should be less than or equal to 1"),
+        (f"{ROLLOUT}engine_kwargs.vllm.a=1 {ROLLOUT}engine_kwargs.vllm.a.b=2", "another flag sets `a`"),
         ("no_such_file.txt", "key=value, or a file"),
     ],
 )
 def test_refusals_name_the_flag(flag, message):
     with pytest.raises(UserError, match=message):
-        translate([*GRPO, flag])
+        translate([*GRPO, *flag.split()])
 
 
 def test_several_files_are_mixed_by_their_rows(tmp_path):
@@ -146,7 +147,9 @@ def test_several_files_are_mixed_by_their_rows(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_script_reads_as_its_flags(tmp_path, encoding):
-    script = "set -x # GRPO\r\npython3 -m verl.trainer.main_ppo \\\r\n  " + " \\\r\n  ".join(GRPO) + ' "$@"\r\n'
+    script = (
+        "set -x # GRPO\r\npython3 -m verl.trainer.main_ppo \\\r\n  " + " \\\r\n  ".join(GRPO) + ' "$@" 2>&1 | tee\r\n'
+    )
     (tmp_path / "job.sh").write_bytes(script.encode(encoding))
     assert translate([str(tmp_path / "job.sh")]) == translate(GRPO)
 

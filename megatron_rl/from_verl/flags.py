@@ -1,5 +1,6 @@
 """A job's `key=value` flags, as Hydra would read them."""
 
+import itertools
 import math
 import re
 import shlex
@@ -99,7 +100,7 @@ def _words(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _expand(argument: str) -> list[str]:
-    """A file's flags are split as a shell would, and the command in front of them is left out."""
+    """A file's flags are split as a shell would, without the command before them or a redirection after."""
     if "=" in argument or not Path(argument).is_file():
         return [argument]
     try:
@@ -112,4 +113,5 @@ def _expand(argument: str) -> list[str]:
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the flags in {argument}: {error}.") from None
     start = next((index for index, word in enumerate(words) if re.match(r"--config|\+*\w+\.[\w.]+=", word)), 0)
-    return [word for word in words[start:] if word != "$@"]
+    flags = itertools.takewhile(lambda word: not re.match(r"\d?>|[|&;]", word), words[start:])
+    return [word for word in flags if word != "$@"]

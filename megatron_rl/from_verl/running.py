@@ -3,6 +3,7 @@
 from typing import Any
 
 from megatron_rl.from_verl.draft import Draft
+from model_bridges.errors import UserError
 
 _MEGATRON = {
     "tp": "tensor_model_parallel_size",
@@ -62,7 +63,8 @@ def engine(draft: Draft) -> None:
         *outer, last = name.removeprefix(prefix).removeprefix("rollout.").replace("-", "_").split(".")
         section = options
         for part in outer:
-            section = section.setdefault(part, {})
+            if not isinstance(section := section.setdefault(part, {}), dict):
+                raise UserError(f"{flags.show(name)}: another flag sets `{part}` to a plain value. Remove one.")
         section[last] = flags.value(name)
     if options:
         draft.put("rollout.vllm", options, *names)
