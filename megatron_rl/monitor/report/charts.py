@@ -45,7 +45,7 @@ KINDS = (
     ),
     Kind("Response length", "Mean sampled tokens in an episode.", ("response_tokens_mean",), always=True),
     Kind("Truncation", "Episodes that reached a limit.", ("truncated_frac",), always=True, percent=True),
-    Kind("Entropy", "Of the trained tokens, in nats. Near 0, exploration has ended.", ("entropy",), always=True),
+    Kind("Entropy", "In nats. Near 0, exploration has ended.", ("entropy",), always=True),
     Kind("Log-prob gap", "Mean difference between the engine and the trainer.", ("logprob_gap",), always=True),
     Kind("Time by phase", "Seconds in a step.", ("time_rollout", "time_train", "time_sync"), always=True, stacked=True),
     Kind("Groups without advantage", "Their rewards are all equal.", ("zero_advantage_frac",), percent=True),
@@ -92,10 +92,10 @@ def charts(metrics: Mapping[str, Series]) -> list[Chart]:
     return found
 
 
-def number(value: float, percent: bool = False) -> str:
+def number(value: float, percent: bool = False, digits: int = 3) -> str:
     if percent:
-        return f"{100 * value:.3g}%"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.3g}"
+        return f"{100 * value:.{digits}g}%"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.{digits}g}"
 
 
 def _chart(kind: Kind, names: list[str], metrics: Mapping[str, Series], first: int, last: int) -> Chart:
@@ -136,7 +136,7 @@ def _chart(kind: Kind, names: list[str], metrics: Mapping[str, Series], first: i
         faint = _path(outline if lows != highs else outline[: len(xs)])
         lines.append(Line(name, _path(points), faint, lows != highs, points if len(xs) <= 15 else [], readings))
     x_ticks = [(x(t), f"{t:,.0f}") for t in _ticks(first, last) if first <= t <= last and t == int(t)]
-    return Chart(kind, lines, x_ticks, [(y(t), number(t, kind.percent)) for t in y_ticks], len(names) - len(lines))
+    return Chart(kind, lines, x_ticks, [(y(t), number(t, kind.percent, 6)) for t in y_ticks], len(names) - len(lines))
 
 
 def _bins(series: Series) -> list[Series]:
