@@ -46,7 +46,12 @@ KINDS = (
     Kind("Response length", "Mean sampled tokens in an episode.", ("response_tokens_mean",), always=True),
     Kind("Truncation", "Episodes that reached a limit.", ("truncated_frac",), always=True, percent=True),
     Kind("Entropy", "In nats. Near 0, exploration has ended.", ("entropy",), always=True),
-    Kind("Log-prob gap", "Mean difference between the engine and the trainer.", ("logprob_gap",), always=True),
+    Kind(
+        "Log-prob gap",
+        "Mean difference between the engine and the trainer.",
+        ("logprob_gap", "logprob_gap_stale"),
+        always=True,
+    ),
     Kind("Time by phase", "Seconds in a step.", ("time_rollout", "time_train", "time_sync"), always=True, stacked=True),
     Kind("Groups without advantage", "Their rewards are all equal.", ("zero_advantage_frac",), percent=True),
     Kind("Gradient norm", "Before clipping.", ("grad_norm",)),
