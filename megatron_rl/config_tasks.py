@@ -24,11 +24,11 @@ class Section(BaseModel):
 
 class EnvConfig(Section):
     name: str = "single_turn"
-    """`single_turn`, `tool_use`, `code_agent`, `file.py:name` or `module:name`."""
+    """`single_turn`, `double_check`, `tool_use`, `code_agent`, `file.py:name` or `module:name`."""
     options: dict[str, Any] = {}
     """Keyword arguments for the environment's function."""
     tools: list[str] = []
-    """The functions that the model may call: `code_interpreter`, `file.py:name` or `module:name`."""
+    """The functions that the model may call: `code_interpreter`, `zoom`, `file.py:name` or `module:name`."""
     max_turns: PositiveInt = 8
     """The model's replies in an episode."""
     max_turn_tokens: PositiveInt | None = None
@@ -41,6 +41,8 @@ class EnvConfig(Section):
     """A longer result of a tool loses its middle."""
     max_calls_per_turn: PositiveInt = 8
     """Further calls in one reply are not run."""
+    images: bool = False
+    """The environment shows images. Only needed where the data has none, and no tool's return type is an `Image`."""
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
@@ -51,7 +53,7 @@ class EnvConfig(Section):
 
 class RewardConfig(Section):
     name: str
-    """`math`, `format`, `exact`, `similarity`, `retool`, `code`, `file.py:name` or `module:name`."""
+    """`math`, `format`, `exact`, `similarity`, `retool`, `digits`, `code`, `file.py:name` or `module:name`."""
     weight: float = 1.0
     """The factor of this reward in the sum."""
 
@@ -72,6 +74,8 @@ class DataSetConfig(Section):
     """Unset is `data.prompt_key`."""
     answer_key: str | None = None
     """Unset is `data.answer_key`."""
+    image_key: str | Literal[False] | None = None
+    """Unset is `data.image_key`."""
     system_prompt: str | None = None
     """Unset is `data.system_prompt`."""
     env: EnvConfig | None = None
@@ -86,6 +90,27 @@ class DataSetConfig(Section):
         return self
 
 
+class DigitsConfig(Section):
+    source: str | None = None
+    """A folder of folders `0` to `9`, or a file or hub set with `image` and `label`. Unset is scikit-learn's digits."""
+    counts: list[PositiveInt] = Field(default=[1, 2, 3], min_length=1)
+    """How many digits an image holds; the rows take these in turn."""
+    side: int = Field(default=64, ge=4, le=1024)
+    """A digit's height and width, in pixels."""
+    canvas: int | None = Field(default=None, le=8192)
+    """Put the digits anywhere on an empty square with sides of so many pixels, to give `zoom` something to find."""
+    question: str | None = None
+    """The prompt's text. Unset asks for the answer in a box."""
+    blank: bool = False
+    """Show white images, as a control: a model can then only guess."""
+
+    @model_validator(mode="after")
+    def _check_room(self) -> Self:
+        if self.canvas is not None and self.canvas < self.side * max(self.counts):
+            raise ValueError(f"the canvas must be at least side x the largest count, {self.side * max(self.counts)}")
+        return self
+
+
 class DataConfig(Section):
     train: str | None = None
     """A file, a folder of files, a hub id (`name`, `name:split` or `name:subset:split`), or a `builtin:` set."""
@@ -95,6 +120,8 @@ class DataConfig(Section):
     """The column that holds the prompt, as text or messages. Found by its name when unset."""
     answer_key: str | None = None
     """The column that holds the answer; dots reach into nested columns. Found by its name when unset."""
+    image_key: str | Literal[False] | None = None
+    """The column that holds a row's image or images. Found by its name when unset; false is none."""
     system_prompt: str | None = None
     """A system message for rows that have none."""
     enable_thinking: bool | None = None
@@ -103,6 +130,15 @@ class DataConfig(Section):
     """The longest prompt, after the chat template."""
     overlong_prompts: Literal["error", "skip"] = "error"
     """What to do with a longer one. Prompts are never cut."""
+    max_image_tokens: PositiveInt = 1024
+    """A larger image is scaled down to this. One of Qwen3.5's tokens is 32 x 32 pixels."""
+    min_image_tokens: PositiveInt | None = None
+    """A smaller image is scaled up to this. Unset is the model's own least size, 64 for Qwen3.5."""
+    max_image_pixels: int = Field(default=100_000_000, gt=0, le=170_000_000)
+    """A larger image is an error, and is not decoded."""
+    allow_image_urls: bool = False
+    """Fetch the images that the data names by an http or https address."""
+    digits: DigitsConfig = DigitsConfig()
     shuffle: bool = True
     """Draw the training rows in a new order each epoch."""
     mix: dict[str, DataSetConfig] = {}

@@ -1,11 +1,14 @@
 """The records that pass between stages: Task -> Trajectory (in a Group) -> Sample."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 type Message = dict[str, Any]
 
@@ -29,6 +32,38 @@ class Task:
         """The text of the last user message."""
         content = next((m["content"] for m in reversed(self.messages) if m["role"] == "user"), "")
         return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+    @property
+    def images(self) -> "list[Image]":
+        """The prompt's images in RGB and at their own size. The group shares them, so copy one before drawing on it."""
+        return [part["image"].full for part in image_parts(self.messages)]
+
+
+def image_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return [part for content in contents for part in content if part.get("type") == "image"]
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedImage:
+    """An image in a sequence, where it takes `rows * columns` tokens from `start` on, whatever their ids are."""
+
+    start: int
+    rows: int
+    columns: int
+    pixels: NDArray[np.uint8]
+    """`[height, width, 3]`, resized as the model sees it. A group's sequences share the one array."""
+    digest: str
+    """Of the pixels and their shape."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def file(self) -> str:
+        """Where it is stored, from the folder of a file of trajectories."""
+        return f"images/{self.digest}.png"
 
 
 @dataclass
@@ -59,6 +94,7 @@ class Trajectory:
     tool_errors: int = 0
     versions: NDArray[np.int32] | None = None
     """For each sampled token, how many steps the weights that sampled it had been trained; -1 for the others."""
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def sampled_tokens(self) -> int:

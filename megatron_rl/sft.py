@@ -59,7 +59,7 @@ class Supervised(WithoutEngine):
         if config.data.train is None:
             raise UserError("sft needs data.train, and does not read data.mix. Set it to a file or a hub id.")
         self._config, self.tasks_drawn, model = config, tasks_drawn, source.architecture
-        chat = Chat(source.folder, config, model.vocab)
+        chat = Chat(source.folder, config, model.vocab, source.use_images)
         splits: list[Split] = ["train"] if config.data.eval is None else ["train", "eval"]
         self.sets = {split: Demonstrations(config, split, chat, model.max_positions) for split in splits}
         self.steps = 0

@@ -14,12 +14,12 @@ from model_bridges.pretrained import Pretrained
 def starting_model(config: Config) -> Pretrained:
     """All ranks call this together."""
     path = config.model.path
-    if path == tiny.NAME:
+    if path in tiny.WRITERS:
         folder = config.output_dir / "initial_model"
         if not all(world.gather(folder.exists())):
             with building(folder) as partial:
                 if world.rank() == 0:
-                    tiny.write_tiny_model(partial, config.seed)
+                    tiny.WRITERS[path](partial, config.seed)
         path = str(folder)
     with world.sharing_errors():
         source = open_model(path)

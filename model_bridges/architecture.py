@@ -9,6 +9,8 @@ class RotaryShape:
     frequencies: tuple[float, ...]
     """One for each rotating pair of channels; the rest of a head does not rotate."""
     scale: float = 1.0
+    axes: tuple[int, ...] = ()
+    """What turns each pair within an image: 0 is its place in the text, 1 the row and 2 the column."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,31 @@ class ExpertsShape:
 
 
 @dataclass(frozen=True)
+class VisionShape:
+    blocks: int
+    hidden: int
+    mlp: int
+    heads: int
+    output: int
+    patch: int
+    """The side of a patch, in pixels."""
+    merge: int
+    """The side of a token, in patches."""
+    frames: int
+    table_side: int
+    """Of the square of learned position embeddings."""
+    rope_theta: float
+    activation: str
+    placeholder: int
+    """The token that stands wherever an image does."""
+
+    @property
+    def cell(self) -> int:
+        """The side of a token, in pixels."""
+        return self.patch * self.merge
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab: int
     hidden: int
@@ -72,6 +99,8 @@ class Architecture:
     """The norms multiply by `1 + weight`."""
     delta_net: DeltaNetShape | None = None
     experts: ExpertsShape | None = None
+    vision: VisionShape | None = None
+    """The tower that the config describes, whether or not a run uses it."""
 
     @property
     def blocks(self) -> int:

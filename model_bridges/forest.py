@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from model_bridges import world
+from model_bridges.images import Grid, position_steps
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,10 @@ class Level:
 
 
 class Forest:
-    def __init__(self, tokens: NDArray[np.integer], segments: Sequence[Segment], conv_width: int = 1) -> None:
-        """The segments lie in `tokens` one after another, sorted by depth."""
+    def __init__(
+        self, tokens: NDArray[np.integer], segments: Sequence[Segment], conv_width: int = 1, images: Sequence[Grid] = ()
+    ) -> None:
+        """The segments lie in `tokens` one after another, sorted by depth. Each image lies within one."""
         self.spans = Spans.of([segment.length for segment in segments])
         starts = self.spans.host_offsets.numpy()
         paths: list[NDArray[np.int64]] = []
@@ -59,8 +62,9 @@ class Forest:
         assert starts[-1] == len(tokens)
 
         self.tokens = world.upload(tokens.astype(np.int64))
-        positions = [np.arange(len(path) - s.length, len(path)) for path, s in zip(paths, segments, strict=True)]
-        self.positions = world.upload(np.concatenate(positions))
+        self.images = images
+        self.positions = world.upload(_positions(paths, self.spans.lengths, images))
+        """`[tokens]`, or `[tokens, 3]` where there are images."""
         self.levels = _levels(segments, depths)
         self.context = Spans.of([len(path) for path in paths])
         """What each segment attends to: its ancestors, then itself."""
@@ -76,6 +80,14 @@ class Forest:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+
+def _positions(paths: list[NDArray[np.int64]], lengths: list[int], images: Sequence[Grid]) -> NDArray[np.int64]:
+    if not images:
+        return np.concatenate([np.arange(len(path) - n, len(path)) for path, n in zip(paths, lengths, strict=True)])
+    steps, offsets = position_steps(sum(lengths), images)
+    ends = np.concatenate([steps[path].cumsum()[len(path) - n :] for path, n in zip(paths, lengths, strict=True)])
+    return np.ascontiguousarray((ends - steps + offsets).T)
 
 
 def _levels(segments: Sequence[Segment], depths: list[int]) -> list[Level]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from model_bridges import cpu_support, kernels, world
 from model_bridges.architecture import Architecture
 from model_bridges.forest import Forest
+from model_bridges.images import ImageFormat
 from model_bridges.layers.adapters import adapter_for
 from model_bridges.layers.attention import Attention
 from model_bridges.layers.base import Adaptable, Batch, Build
@@ -28,6 +29,7 @@ from model_bridges.layers.moe import MixtureOfExperts
 from model_bridges.layers.norm import StreamNorm
 from model_bridges.layers.rotary import Rotary
 from model_bridges.layers.stack import Layer, Stack
+from model_bridges.layers.vision import Tower
 from model_bridges.layout import Layout
 from model_bridges.lora import Lora, is_adapted
 from model_bridges.mapping import Rule
@@ -36,7 +38,7 @@ from model_bridges.mapping import Rule
 class Stage(HybridModel):
     """One pipeline stage. Its weights are uninitialised until they are loaded."""
 
-    def __init__(self, build: Build, layout: Layout, index: int) -> None:
+    def __init__(self, build: Build, layout: Layout, index: int, images: ImageFormat | None) -> None:
         model, stages = build.architecture, layout.stages(build.architecture.blocks)
 
         def layer(body: type[nn.Module]) -> ModuleSpec:
@@ -62,12 +64,15 @@ class Stage(HybridModel):
             vp_stage=index // layout.pp if layout.interleave > 1 else None,
         )
         self.build, self.rotary = build, Rotary(model.attention.rotary)
+        self.tower = Tower(build, images) if images and self.pre_process else None
 
     def forward(self, forest: Forest, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
         """This rank's hidden states after the stage. The forest's length must be a multiple of TP x CP."""
         cp = self.build.groups.cp
         if self.pre_process:
-            stream = embed(own_part(forest.tokens, cp), self.embedding.word_embeddings.weight, self.build)
+            assert self.tower or not forest.images
+            insert = functools.partial(self.tower.insert, images=forest.images) if self.tower else None
+            stream = embed(own_part(forest.tokens, cp), self.embedding.word_embeddings.weight, self.build, insert)
         else:
             stream = self.decoder.input_tensor
         if routes is not None:
@@ -111,7 +116,7 @@ def arrange_ranks(layout: Layout) -> None:
     )
 
 
-def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype) -> list[Stage]:
+def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype, images: ImageFormat | None) -> list[Stage]:
     """This rank's stages: one, or several when they are interleaved."""
     experts = {}
     if shape := model.experts:
@@ -149,4 +154,4 @@ def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype) -> lis
     groups = ProcessGroupCollection.use_mpu_process_groups()
     build = Build(model, config, groups, kernels.select(world.device(), dtype))
     with cpu_support.constructing():
-        return [Stage(build, layout, turn * layout.pp + groups.pp.rank()) for turn in range(layout.interleave)]
+        return [Stage(build, layout, turn * layout.pp + groups.pp.rank(), images) for turn in range(layout.interleave)]

@@ -13,8 +13,9 @@ from transformers import AutoConfig
 from model_bridges import boxes
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.families import FAMILIES
+from model_bridges.families import FAMILIES, qwen3_5_vision
 from model_bridges.families.common import HEAD, Family
+from model_bridges.images import ImageFormat
 from model_bridges.mapping import Rule, source_shapes
 from model_bridges.separate_experts import Fused
 from model_bridges.tensor_files import Tensors, read_json
@@ -63,7 +64,38 @@ class Pretrained:
         self.aliases = {HEAD: embedding} if self.architecture.tied and HEAD in tensors.specs else {}
         """Some tied checkpoints store the embedding twice."""
         self.passed_through = [name for name in tensors.specs if name not in self.shapes and name not in self.aliases]
+        self.images: ImageFormat | None = None
+        self.tower: list[Rule] = []
+        """Its part of the table. Both wait for `use_images`, so that a run on text pays nothing for the tower."""
         self._check(blueprint.family)
+
+    def use_images(self, need: str) -> ImageFormat:
+        """Make the vision tower part of the model, before anything is built from it. `need` says who asks, and why.
+
+        The tower stays among the tensors that are passed through, which is where a checkpoint keeps it while frozen.
+        """
+        if self.images is None:
+            if problem := self.why_blind():
+                raise UserError(
+                    f"{need}, but {self.folder} {problem}. Use a model that sees, as Qwen3.5's releases do."
+                )
+            assert self.architecture.vision
+            self.tower = qwen3_5_vision.table(self.architecture.vision)
+            self.table += self.tower
+            self.shapes |= source_shapes(self.tower)
+            self._check_shapes()
+            self.images = ImageFormat.read(self.folder, self.architecture.vision)
+        return self.images
+
+    def why_blind(self) -> str | None:
+        model, shape = self.architecture, self.architecture.vision
+        if shape is None or not any(name.startswith(qwen3_5_vision.PREFIX) for name in self.stored.specs):
+            return "has no vision tower"
+        if shape.activation != "gelu_pytorch_tanh":
+            return f"has a vision tower with the activation {shape.activation}, which is not supported"
+        if shape.output != model.hidden or shape.placeholder >= model.vocab:
+            return "has an out_hidden_size or an image_token_id that does not fit its language model"
+        return None
 
     def copy_assets(self, to: Path) -> None:
         """Copy everything but weights: the config, tokenizer, chat templates, processor and licence."""
@@ -73,7 +105,7 @@ class Pretrained:
             elif path.is_file() and not any(fnmatch(path.name, glob) for glob in ("*.safetensors*", *OTHER_WEIGHTS)):
                 shutil.copyfile(path, to / path.name)
 
-    def _check(self, family: Family) -> None:
+    def _check_shapes(self) -> None:
         specs = self.tensors.specs
         for name, shape in self.shapes.items():
             if name not in specs:
@@ -86,6 +118,10 @@ class Pretrained:
                 )
             if specs[name].dtype not in ("BF16", "F16", "F32"):
                 raise UserError(f"{self.folder}: {name} is {specs[name].dtype}. Train from bf16, fp16 or fp32 weights.")
+
+    def _check(self, family: Family) -> None:
+        self._check_shapes()
+        specs = self.tensors.specs
         unknown = [name for name in self.passed_through if not any(fnmatch(name, p) for p in family.passed_through)]
         if unknown:
             raise UserError(

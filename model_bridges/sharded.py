@@ -49,20 +49,29 @@ class Shard:
 
 class ShardedModel:
     def __init__(
-        self, source: Pretrained, layout: Layout, dtype: torch.dtype, lora: Lora | None = None, seed: int = 0
+        self,
+        source: Pretrained,
+        layout: Layout,
+        dtype: torch.dtype,
+        lora: Lora | None = None,
+        seed: int = 0,
+        train_vision: bool = False,
     ) -> None:
         """Build this rank's stages and read only their shards. The ranks must be arranged for the layout."""
         self.source, self.layout, self.dtype, self.lora, self._seed = source, layout, dtype, lora, seed
-        self.architecture = source.architecture
-        self.stages = build_stages(source.architecture, layout, dtype)
+        self.architecture, self.train_vision = source.architecture, train_vision
+        self.stages = build_stages(source.architecture, layout, dtype, source.images)
         self.groups, self.kernels = self.stages[0].build.groups, self.stages[0].build.kernels
         adapters = list(lora.table(source.table)) if lora else []
-        self.trained_shapes = source_shapes(adapters) or source.shapes
+        language = [rule for rule in source.table if rule not in source.tower]
+        self.trained_shapes = source_shapes((adapters or language) + (source.tower if train_vision else []))
         rules = {rule.parameter: rule for rule in (*source.table, *adapters)}
         self.shards: list[Shard] = []
         for stage in self.stages:
             if lora:
                 stage.add_adapters(lora, rules)
+            if stage.tower:
+                stage.tower.requires_grad_(train_vision)
             for name, parameter in stage.global_parameters():
                 rule = rules[name]
                 group = self.groups.ep if isinstance(rule, ExpertParallel) else self.groups.tp

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 
+from megatron_rl.data import digits
 from megatron_rl.data.rows import Row
 from megatron_rl.data.tables import Table
 from model_bridges.errors import UserError
@@ -25,7 +26,8 @@ GENERATORS: dict[str, Callable[[], list[Row]]] = {"builtin:last_digit": _last_di
 
 def generated_table(source: str, split: str) -> Table:
     if source not in GENERATORS:
-        raise UserError(f"data.{split}: there is no `{source}`. The built-in sets are {', '.join(GENERATORS)}.")
+        known = ", ".join([*GENERATORS, *digits.TASKS])
+        raise UserError(f"data.{split}: there is no `{source}`. The built-in sets are {known}.")
     rows = GENERATORS[source]()
     random.Random(0).shuffle(rows)
     rows = rows[HELD_OUT:] if split == "train" else rows[:HELD_OUT]

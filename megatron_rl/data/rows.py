@@ -31,7 +31,7 @@ def fold(name: str) -> str:
 def lookup(row: Any, name: str) -> Any:
     """The value of a column, or None. Dots reach into nested columns."""
     if isinstance(row, str) and row.startswith("{"):
-        row = _from_text(row)
+        row = from_text(row)
     if not isinstance(row, dict):
         return None
     if name in row:
@@ -70,7 +70,7 @@ def read_messages(row: Row, column: str) -> list[Message]:
 def read_conversation(row: Row, column: str) -> list[Message]:
     value = lookup(row, column)
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-        value = _from_text(value)
+        value = from_text(value)
     if not isinstance(value, list):
         if isinstance(value, dict | bytes):
             raise RowError("has a prompt that is neither text nor a list of messages. Set data.prompt_key.")
@@ -78,7 +78,8 @@ def read_conversation(row: Row, column: str) -> list[Message]:
         value = [{"role": "user", "content": text or ""}]
     has_prompt = False
     for message in map(checked_message, value):
-        has_prompt |= bool(message_text(message).strip()) and message["role"] == "user"
+        filled = message_text(message).strip() or _shows_image(message)
+        has_prompt |= bool(filled) and message["role"] == "user"
     if not has_prompt:
         raise RowError(f"has no prompt: `{column}` is missing, empty or has no user message. Mend or remove the row.")
     return value
@@ -99,6 +100,15 @@ def message_text(message: Message) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         return "".join(str(part.get("text") or "") for part in content)
     raise RowError(f"has a {message['role']} message whose content is {content!r:.80}. It must be text.")
+
+
+def is_image_part(part: dict[str, Any]) -> bool:
+    named = part.get("image") is not None or part.get("image_url") is not None
+    return named or part.get("type") in ("image", "image_url")
+
+
+def _shows_image(message: Message) -> bool:
+    return isinstance(message.get("content"), list) and any(map(is_image_part, message["content"]))
 
 
 def read_answer(row: Row, key: str | None) -> str | None:
@@ -133,7 +143,7 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def _from_text(cell: str) -> Any:
+def from_text(cell: str) -> Any:
     """A nested value in a flat file: JSON, or the Python literal that pandas writes."""
     try:
         return json.loads(cell)

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from megatron_rl.config import DataConfig
+from megatron_rl.data import digits
 from megatron_rl.data.generated import generated_table
 from megatron_rl.data.tables import SUFFIXES, Table, arrow_table, read_table
 from model_bridges.errors import UserError
@@ -16,7 +18,25 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(\w*json\w*|parquet|[ct]sv|txt|xlsx?|arrow|gz|zip)$", re.IGNORECASE)
 
 
-def open_source(source: str, split: Split, prompt_key: str | None) -> list[Table]:
+def open_source(source: str, split: Split, config: DataConfig) -> list[Table]:
+    if source in digits.TASKS:
+        return [digits.digit_table(source, split, config, _glyphs(config))]
+    return _open(source, split, config.prompt_key)
+
+
+def _glyphs(config: DataConfig) -> list[digits.Glyph]:
+    if (source := config.digits.source) is None:
+        return digits.bundled_glyphs()
+    if (folder := Path(source).expanduser()).is_dir() and (glyphs := digits.folder_glyphs(folder, config)):
+        return glyphs
+    try:
+        tables = _open(source, "train", "label")
+    except UserError as error:
+        raise UserError(str(error).replace("data.train", "data.digits.source")) from None
+    return digits.table_glyphs(tables, config)
+
+
+def _open(source: str, split: Split, prompt_key: str | None) -> list[Table]:
     if not source:
         raise UserError(f"data.{split} is empty. Set it to a file, a folder or a hub id.")
     if source.startswith("builtin:"):

@@ -11,6 +11,7 @@ from megatron_rl.config import Config
 from megatron_rl.envs.chat import Chat
 from megatron_rl.envs.code import code_agent
 from megatron_rl.envs.episode import Episode, LimitReached, Sample
+from megatron_rl.envs.looking import double_check
 from megatron_rl.envs.rewards import Rewards
 from megatron_rl.envs.scores import read_score
 from megatron_rl.envs.sequences import to_trajectories
@@ -32,7 +33,12 @@ async def tool_use(episode: Episode) -> None:
         await episode.generate()
 
 
-BUILTINS: dict[str, Callable[..., Any]] = {"single_turn": single_turn, "tool_use": tool_use, "code_agent": code_agent}
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "single_turn": single_turn,
+    "double_check": double_check,
+    "tool_use": tool_use,
+    "code_agent": code_agent,
+}
 
 
 class Environment:
@@ -55,6 +61,11 @@ class Environment:
         self._max_new_tokens, self._timed_out = config.rollout.max_new_tokens, False
         self.max_length = min(max_positions, config.data.max_prompt_tokens + self._max_new_tokens)
         self.prompt_limit = min(config.data.max_prompt_tokens, self.max_length - 1)
+
+    def need_for_images(self) -> str | None:
+        if self.tools.with_images:
+            return f"The tool `{self.tools.with_images[0]}` returns images"
+        return "env.images is set" if self.config.images else None
 
     def context_limit(self, prompt_tokens: int) -> int:
         return min(prompt_tokens + self._max_new_tokens, self.max_length)
@@ -105,7 +116,7 @@ class Environment:
             raise UserError(f"The environment `{config.env.name}` must be `async def name(episode)`.")
         if config.env.name in BUILTINS and not config.rewards:
             raise UserError(f"`rewards` is empty, and {self._title} gives none of its own. Name a reward.")
-        if config.env.tools and self._function in (single_turn, code_agent):
+        if config.env.tools and self._function in (single_turn, double_check, code_agent):
             raise UserError(f"env.tools is set, but {self._title} calls no tools. Set env.name=tool_use.")
         if self._function is code_agent and all(reward.name != "code" for reward in config.rewards):
             raise UserError("The environment `code_agent` is scored by the reward `code`. Set rewards=[code].")

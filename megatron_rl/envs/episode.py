@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from PIL.Image import Image
 
 from megatron_rl import clock
 from megatron_rl.envs.scores import is_finite_number
 
 if TYPE_CHECKING:  # A reward's process imports this package, and should not wait for transformers.
     from megatron_rl.envs.environment import Environment
-    from megatron_rl.records import Message, Task
+    from megatron_rl.records import Message, PlacedImage, Task
     from megatron_rl.rollout.protocol import Generation
 
-type Sample = Callable[[list[int], int, int], Awaitable[Generation]]
-"""A prompt, the most tokens to add, and the turn's number -> the reply."""
+type Content = str | Image | Sequence[str | Image]
+
+
+class Sample(Protocol):
+    def __call__(self, prompt: list[int], most: int, turn: int, /, *images: PlacedImage) -> Awaitable[Generation]:
+        """The reply, of at most `most` tokens, in the turn with this number. The images are all of the prompt's."""
 
 
 class LimitReached(BaseException):
@@ -34,6 +40,8 @@ class Turn:
     given: list[int]
     generation: Generation
     conversation: list[Message]
+    images: tuple[PlacedImage, ...] = ()
+    """All of its context's so far."""
     reward: float = 0.0
     tool_failures: list[bool] = field(default_factory=list)
 
@@ -69,29 +77,35 @@ class Episode:
         room = limit - len(self._tokens) - len(given)
         if room < 1:
             raise self._cut("rollout.max_new_tokens")
+        chat, earlier = self._environment.chat, self._turns[-1].images if self._tokens else ()
+        images = earlier + chat.images(given, self._messages[self._covered :], len(self._tokens))
         self._sampling = True
         try:
             with clock.paused():
                 most = min(room, self._environment.config.max_turn_tokens or room)
                 # A group's requests share one list for their prompt, which then travels to the engine once.
-                generation = await self._sample(self._tokens + given if self._tokens else given, most, len(self._turns))
+                prompt = self._tokens + given if self._tokens else given
+                generation = await self._sample(prompt, most, len(self._turns), *images)
         finally:
             self._sampling = False
         sampled = generation.token_ids.tolist()
-        text = self._environment.chat.text(sampled)
+        text = chat.text(sampled)
         self._messages.append({"role": "assistant", "content": text})
-        self._turns.append(Turn(not self._tokens, given, generation, list(self._messages)))
+        self._turns.append(Turn(not self._tokens, given, generation, chat.recorded(self._messages), images))
         self._tokens, self._covered, self._limit = self._tokens + given + sampled, len(self._messages), limit
         return text
 
-    def observe(self, text: str, role: Literal["user", "tool"] = "user") -> None:
-        """Add a message for the model to read. It carries no loss."""
+    def observe(self, text: Content, role: Literal["user", "tool"] = "user") -> None:
+        """Add a message for the model to read: text, a PIL image, or a list of both. It carries no loss."""
         self._require_idle()
-        if not isinstance(text, str) or role not in ("user", "tool"):
+        items = text if isinstance(text, list | tuple) and any(isinstance(item, Image) for item in text) else [text]
+        if not all(isinstance(item, str | Image) for item in items) or role not in ("user", "tool"):
             raise TypeError(
-                f"observe() takes text and the role `user` or `tool`, and got {text!r:.60} and {role!r:.20}"
+                f"observe() takes text and the role `user` or `tool`, and got {text!r:.60} and {role!r:.20}. "
+                "For the text it also takes a PIL image, or a list of texts and such images"
             )
-        self._messages.append({"role": role, "content": text})
+        parts = [{"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": x} for x in items]
+        self._messages.append({"role": role, "content": text if isinstance(text, str) else self._own(parts)})
 
     async def call_tools(self) -> list[str]:
         """Run the calls in the last reply and observe their results, which this returns. Without calls it is empty."""
@@ -104,7 +118,7 @@ class Episode:
         results = await self._environment.tools.run(reply, self.task)
         turn.tool_failures = [result.failed for result in results]
         for result in results:
-            self.observe(result.text, "tool")
+            self.observe(result.content, "tool")
         return [result.text for result in results]
 
     def restart(self, messages: Sequence[Message]) -> None:
@@ -120,7 +134,7 @@ class Episode:
                 "restart() takes a list of messages with `role` and `content` that does not end in the assistant's, "
                 f"and got {messages!r:.80}"
             )
-        messages = copy.deepcopy(list(messages))
+        messages = [copy.deepcopy(message | {"content": self._own(message["content"])}) for message in messages]
         if messages[: self._covered] != self._messages[: self._covered]:
             self._tokens, self._covered = [], 0
         self._messages = messages
@@ -130,6 +144,12 @@ class Episode:
         if not is_finite_number(value):
             raise TypeError(f"add_reward() takes a finite number, and got {value!r:.60}")
         self._last_turn("add_reward").reward += float(value)
+
+    def _own(self, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        origin, picture = f"On {self.task.origin}, the environment", self._environment.chat.picture
+        return [p | {"image": picture(p.get("image"), origin)} if p.get("type") == "image" else p for p in content]
 
     def _new_tokens(self) -> tuple[list[int], int]:
         """What the model has yet to read, and the length that this context may reach."""

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from megatron_rl.records import Task, Trajectory
+from megatron_rl.records import Message, Task, Trajectory, image_parts
 
 
 class Convention:
@@ -66,7 +66,17 @@ def _trl_arguments(task: Task, columns: dict[str, Any], trajectories: list[Traje
         for value in columns.values()
     )
     return {name: [value] * len(trajectories) for name, value in columns.items() if name != "prompt"} | {
-        "prompts": [task.messages if chat else task.prompt] * len(trajectories),
+        "prompts": [_without_pixels(task.messages) if chat else task.prompt] * len(trajectories),
         "completions": [[{"role": "assistant", "content": t.response}] if chat else t.response for t in trajectories],
         "completion_ids": [t.token_ids[t.loss_mask].tolist() for t in trajectories],
     }
+
+
+def _without_pixels(messages: list[Message]) -> list[Message]:
+    """TRL's prompts only mark where an image goes."""
+    return [
+        m | {"content": [{"type": "image"} if part.get("type") == "image" else part for part in m["content"]]}
+        if image_parts([m])
+        else m
+        for m in messages
+    ]

@@ -9,6 +9,7 @@ from megatron_rl import plugins
 from megatron_rl.config import RewardConfig, SandboxConfig
 from megatron_rl.envs.builtin_rewards import BUILTINS
 from megatron_rl.envs.code import code_reward, read_cases
+from megatron_rl.envs.looking import digits_reward
 from megatron_rl.envs.reward_arguments import Convention
 from megatron_rl.envs.scores import read_score
 from megatron_rl.envs.services import Services
@@ -45,7 +46,7 @@ class Rewards:
 class _Reward:
     def __init__(self, config: RewardConfig, services: Services) -> None:
         self.config = config
-        function = plugins.resolve(config.name, "reward", BUILTINS | {"code": code_reward})
+        function = plugins.resolve(config.name, "reward", BUILTINS | {"code": code_reward, "digits": digits_reward})
         if inspect.isclass(function) or inspect.isbuiltin(function):
             raise UserError(f"The reward `{config.name}` is not a Python function. Name a function or an instance.")
         self._call = function if plugins.is_async(function) else Worker(config.name)

@@ -6,12 +6,14 @@ import contextlib
 import inspect
 import json
 import logging
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from PIL.Image import Image
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
@@ -21,6 +23,7 @@ from megatron_rl import clock, plugins
 from megatron_rl.config import EnvConfig
 from megatron_rl.envs.calls import Call, parse_calls
 from megatron_rl.envs.code import code_interpreter, shorten
+from megatron_rl.envs.looking import zoom
 from megatron_rl.envs.services import Services
 from model_bridges.errors import RunError, UserError
 
@@ -31,8 +34,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ToolResult:
-    text: str
+    content: str | list[str | Image]
     failed: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.content if isinstance(part, str))
+
+    def shortened(self, most: int) -> "ToolResult":
+        if isinstance(self.content, str):
+            return ToolResult(shorten(self.content, most), self.failed)
+        return ToolResult(
+            [shorten(part, most) if isinstance(part, str) else part for part in self.content], self.failed
+        )
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -42,11 +56,13 @@ class _WithoutTitles(GenerateJsonSchema):
 
 class Tool:
     def __init__(self, spec: str) -> None:
-        self.function = plugins.resolve(spec, "tool", {"code_interpreter": code_interpreter})
+        self.function = plugins.resolve(spec, "tool", {"code_interpreter": code_interpreter, "zoom": zoom})
         self.name = spec.rpartition(":")[2]
         try:
             description, described, _ = parse_google_format_docstring(inspect.getdoc(self.function) or "")
             self._parameters = inspect.signature(self.function).parameters
+            returns = str(inspect.signature(self.function).return_annotation)
+            self.returns_images = re.search(r"\bImage\b", returns) is not None
             # Numbered, since a parameter may have a name that pydantic keeps for itself, such as `json`.
             fields: dict[str, Any] = {
                 f"p{index}": self._field(parameter, described.get(name))
@@ -103,6 +119,7 @@ class Toolbox:
         self._services = {name: services.wanted_by(t.function, f"The tool `{name}`") for name, t in self._tools.items()}
         self._warned: set[str] = set()
         self.schemas = [tool.schema for tool in self._tools.values()]
+        self.with_images = [name for name, tool in self._tools.items() if tool.returns_images]
 
     async def run(self, reply: str, task: Any) -> list[ToolResult]:
         """One result for each call. They run in order, as one may depend on what the last one did."""
@@ -110,7 +127,7 @@ class Toolbox:
         results = [await self._run(call, task) for call in calls[:most]]
         if len(calls) > most:
             results.append(_error(f"only the first {most} calls of a reply are run."))
-        return [ToolResult(shorten(result.text, self._config.max_tool_chars), result.failed) for result in results]
+        return [result.shortened(self._config.max_tool_chars) for result in results]
 
     async def _run(self, call: Call, task: Any) -> ToolResult:
         if call.problem:
@@ -124,10 +141,7 @@ class Toolbox:
             return _error(f"wrong arguments for `{call.name}`. {'; '.join(problems)}.")
         try:
             async with clock.limit(self._config.max_tool_seconds):
-                value = await _call(tool.function, arguments)
-                if isinstance(value, str):
-                    return ToolResult(value)
-                return ToolResult(json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False))
+                return _result(await _call(tool.function, arguments))
         except (UserError, RunError):
             raise
         except (Exception, SystemExit) as error:
@@ -139,6 +153,20 @@ class Toolbox:
                 )
             return _error(f"{type(error).__name__}: {error}")
         return _error(f"`{call.name}` gave no result within {self._config.max_tool_seconds:g} seconds.")
+
+
+def _result(value: Any) -> ToolResult:
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not (images := [part for part in parts if isinstance(part, Image)]):
+        return ToolResult(_as_text(value))
+    # The model chose the arguments, so a crop of nothing is its mistake and not the user's.
+    if any(0 in image.size for image in images):
+        return _error("the image has no pixels.")
+    return ToolResult([part if isinstance(part, Image) else _as_text(part) for part in parts])
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
 
 
 def _error(problem: str) -> ToolResult:

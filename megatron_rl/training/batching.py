@@ -42,7 +42,7 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     """All ranks call this together, with the same samples."""
     layout, dp = model.layout, model.groups.dp
     shortest = SHORTEST_PREFIX[world.device().type] if config.share_prefixes else None
-    flops = functools.partial(costs.flops, model.architecture)
+    flops = functools.partial(costs.flops, model.architecture, train_vision=model.train_vision)
     share = packing.divide(find_trees(samples, shortest), dp.size(), flops)[dp.rank()]
     filled = packing.fill(find_trees(share, shortest), config.max_tokens_per_microbatch)
     trees = [tree for batch in filled for tree in batch]

@@ -1,6 +1,7 @@
 """Arithmetic and memory, estimated from a model's shapes. docs/parallelism.md explains the terms."""
 
 import functools
+import math
 import time
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from megatron_rl.config import Config
 from megatron_rl.training.prefixes import Tree
 from model_bridges import world
-from model_bridges.architecture import Architecture
+from model_bridges.architecture import Architecture, VisionShape
+from model_bridges.families import qwen3_5_vision
 from model_bridges.layout import Layout
 from model_bridges.lora import Lora
 
@@ -20,6 +22,11 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H80
 def lora_of(config: Config) -> Lora | None:
     rank = config.model.lora_rank
     return Lora(rank, config.model.lora_alpha or 2 * rank) if rank else None
+
+
+def needs_reference(config: Config) -> bool:
+    """A model of its own for the KL loss. Under LoRA it is the model without adapters, unless the tower moves too."""
+    return config.algorithm.kl_coef > 0 and (config.model.train_vision or not config.model.lora_rank)
 
 
 def matrices(model: Architecture, kind: str) -> list[tuple[int, int]]:
@@ -59,12 +66,27 @@ def _active_weights(model: Architecture) -> float:
     return sum(elements(model, model.layers(range(model.blocks)), model.experts.top_k if model.experts else 0))
 
 
-def flops(model: Architecture, tree: Tree) -> float:
+@functools.cache
+def tower_parameters(shape: VisionShape | None) -> float:
+    return sum(math.prod(rule.sources[0].shape) for rule in qwen3_5_vision.table(shape)) if shape else 0
+
+
+def tower_flops(shape: VisionShape, tokens: int) -> float:
+    """Of the forward pass over one image."""
+    patches, merged = tokens * shape.merge**2, shape.hidden * shape.merge**2
+    block = 4 * shape.hidden + 2 * shape.mlp + 2 * patches
+    patch = shape.hidden * (3 * shape.frames * shape.patch**2 + shape.blocks * block)
+    return 2 * (patches * patch + tokens * merged * (merged + shape.output))
+
+
+def flops(model: Architecture, tree: Tree, train_vision: bool = False) -> float:
     """Forward and backward: 6 for each weight that a token meets, and 12 for each channel of a query and a key."""
     lengths = [len(sample.trajectory.token_ids) for sample in tree.samples]
     pairs = sum(length**2 - shared**2 for length, shared in zip(lengths, tree.shared, strict=True)) / 2
+    tower = sum(tower_flops(model.vision, image.stop - image.start) for image in tree.images) if model.vision else 0
     return (
-        6 * tree.tokens * _active_weights(model)
+        (3 if train_vision else 1) * tower
+        + 6 * tree.tokens * _active_weights(model)
         + 6 * model.vocab * model.hidden * sum(sample.trajectory.sampled_tokens for sample in tree.samples)
         + 12 * pairs * model.attention.heads * model.attention.head_dim * model.mixers.count("*")
     )

@@ -38,6 +38,11 @@ class Activations:
         held = in_flight * tokens * (sum(kept[recompute:]) + stream * len(kept[:recompute]))
         # One layer's backward pass has about three times its kept tensors alive.
         working = 3 * tokens * max(kept)
+        if self.config.model.train_vision and (tower := model.vision) and self.pp_rank == 0:
+            # As if every token were an image's. Each block keeps its input, and one at a time runs again.
+            patches = tokens * tower.merge**2 / layout.cp / layout.tp
+            held += in_flight * patches * tower.hidden * (tower.blocks + 6)
+            working = max(working, patches * (24 * tower.hidden + 4 * tower.mlp))
         if self.pp_rank == layout.pp - 1:
             vocab = model.padded_vocab(layout.tp) // layout.tp
             working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
@@ -76,7 +81,9 @@ class Footprint:
         return self.idle + self.gradients + self.activations
 
 
-def footprint(config: Config, model: Architecture, layout: Layout, ranks: int, tokens: int) -> Footprint:
+def footprint(
+    config: Config, model: Architecture, layout: Layout, ranks: int, tokens: int, images: bool = False
+) -> Footprint:
     """On the fullest pipeline rank, for micro-batches of `tokens`."""
     itemsize, table = getattr(torch, config.model.dtype).itemsize, model.vocab * model.hidden
     stages, footprints = layout.stages(model.blocks), []
@@ -92,9 +99,14 @@ def footprint(config: Config, model: Architecture, layout: Layout, ranks: int, t
             dense, routed = costs.elements(model, kinds, experts, lora_rank)
             trained, of_stage = dense + routed / layout.ep, dense * layout.tp + routed
             count += trained
+        if pp_rank == 0 and (images or config.model.train_vision):
+            tower = costs.tower_parameters(model.vision)
+            count += tower
+            if config.model.train_vision:
+                trained, of_stage = trained + tower, of_stage + tower * layout.tp
         # Weights in float32 are their own masters.
         state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
-        has_reference = config.algorithm.kl_coef and not (config.train.offload_reference or lora_rank)
+        has_reference = costs.needs_reference(config) and not config.train.offload_reference
         activations = Activations(config, model, layout, pp_rank)
         least = SLACK * activations.bytes(tokens, 2, recompute=len(kinds) if config.train.recompute else 0)
         footprints.append(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from megatron_rl.records import Sample
 from megatron_rl.training.prefixes import Tree
 from model_bridges.forest import Segment
+from model_bridges.images import Grid
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class PackedBatch:
     targets: NDArray[np.int64]
     routes: NDArray[np.int16] | None
     """`[tokens, blocks, top_k]`: the experts to replay, or -1."""
+    images: list[Grid]
 
     @property
     def context(self) -> float:
@@ -99,7 +101,13 @@ def pack(trees: Sequence[Tree], multiple: int, replay_routes: bool = False) -> P
     positions = np.concatenate([none, *(place[:-1][mask[1:]] for place, mask in zip(places, masks, strict=True))])
     targets = np.concatenate([none, *(tokens[1:][mask[1:]] for tokens, mask in zip(ids, masks, strict=True))])
     routes = _routes(samples, places, used) if replay_routes else None
-    return PackedBatch(np.concatenate(runs), segments, samples, positions, targets, routes)
+    images = {
+        int(place[image.start]): image
+        for sample, place in zip(samples, places, strict=True)
+        for image in sample.trajectory.images
+    }
+    grids = [Grid(start, image.rows, image.columns, image.pixels) for start, image in images.items()]
+    return PackedBatch(np.concatenate(runs), segments, samples, positions, targets, routes, grids)
 
 
 def _routes(samples: list[Sample], places: list[NDArray[np.int64]], length: int) -> NDArray[np.int16] | None:

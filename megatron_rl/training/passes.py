@@ -27,13 +27,12 @@ def run(
 
     def forward(indices: Iterator[int], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
         index = next(indices)
-        forest = Forest(batches[index].tokens, batches[index].segments, delta_net.conv_width if delta_net else 1)
+        batch = batches[index]
+        forest = Forest(batch.tokens, batch.segments, delta_net.conv_width if delta_net else 1, batch.images)
         if delta_net:
             model.kernels.prepare(forest)
-        routes = batches[index].routes
-        return stage(forest, recompute, None if routes is None else world.upload(routes)), functools.partial(
-            at_head, stage, index
-        )
+        routes = None if batch.routes is None else world.upload(batch.routes)
+        return stage(forest, recompute, routes), functools.partial(at_head, stage, index)
 
     def at_head(stage: Stage, index: int, hidden: Tensor) -> tuple[Tensor, int, Tensor]:
         positions, targets = world.upload(batches[index].positions), world.upload(batches[index].targets)

@@ -1,15 +1,18 @@
-"""Find the prefixes that samples have in common, from their tokens alone."""
+"""Find the prefixes that samples have in common, from their tokens and images alone."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megatron_rl.records import Sample
+from megatron_rl.records import PlacedImage, Sample
 
 MAX_DEPTH = 6
 """Each level of a forest is another call of the delta rule in every layer."""
+FIRST_IMAGE = 1 << 30
+"""Images are numbered from here, above every token."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ class Tree:
     @property
     def tokens(self) -> int:
         return sum(len(sample.trajectory.token_ids) for sample in self.samples) - sum(self.shared)
+
+    @property
+    def images(self) -> list[PlacedImage]:
+        """Those that are encoded: an image in a shared prefix counts once."""
+        pairs = zip(self.samples, self.shared, strict=True)
+        return [image for sample, shared in pairs for image in sample.trajectory.images if image.start >= shared]
 
     def part(self, start: int, stop: int) -> "Tree":
         return Tree(self.samples[start:stop], [0, *self.shared[start + 1 : stop]])
@@ -44,8 +53,10 @@ def find_trees(samples: Sequence[Sample], shortest: int | None) -> list[Tree]:
     if shortest is None or not samples:
         return [Tree([sample], [0]) for sample in samples]
     # The closing bytes sort a sample after those that continue it, so it needs no tokens of its own.
-    ordered = sorted(samples, key=lambda sample: sample.trajectory.token_ids.astype(">u4").tobytes() + b"\xff")
-    common = [0, *itertools.starmap(_common_length, itertools.pairwise(ordered))]
+    contents = _contents(samples)
+    order = sorted(range(len(samples)), key=lambda index: contents[index].astype(">u4").tobytes() + b"\xff")
+    ordered = [samples[index] for index in order]
+    common = [0, *(_common_length(contents[a], contents[b]) for a, b in itertools.pairwise(order))]
     shared = list(common)
     # Runs of samples that branch from one point: their range, that point, and how many segments lie above it.
     pending = [(0, len(ordered), 0, 0)]
@@ -66,8 +77,18 @@ def find_trees(samples: Sequence[Sample], shortest: int | None) -> list[Tree]:
     return [Tree(ordered[a:b], shared[a:b]) for a, b in itertools.pairwise([*roots, len(ordered)])]
 
 
-def _common_length(a: Sample, b: Sample) -> int:
-    first, second = a.trajectory.token_ids, b.trajectory.token_ids
+def _contents(samples: Sequence[Sample]) -> list[NDArray[np.int32]]:
+    """The tokens, with each image's own number in its places. So samples never part inside an image."""
+    digests = sorted({image.digest for sample in samples for image in sample.trajectory.images})
+    numbers, contents = {digest: FIRST_IMAGE + index for index, digest in enumerate(digests)}, []
+    for trajectory in (sample.trajectory for sample in samples):
+        contents.append(trajectory.token_ids.copy() if trajectory.images else trajectory.token_ids)
+        for image in trajectory.images:
+            contents[-1][image.start : image.stop] = numbers[image.digest]
+    return contents
+
+
+def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

@@ -14,11 +14,12 @@ from megatron_rl.config import Config
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training import memory, passes
 from megatron_rl.training.batching import Work, micro_batches
-from megatron_rl.training.costs import lora_of
+from megatron_rl.training.costs import lora_of, needs_reference
 from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.optimizer import Optimizer, Slot
 from megatron_rl.training.packing import PackedBatch
 from model_bridges import world
+from model_bridges.errors import UserError
 from model_bridges.layout import Layout
 from model_bridges.model import arrange_ranks
 from model_bridges.pretrained import Pretrained
@@ -33,12 +34,19 @@ class Trainer:
         self.config, dtype = config, getattr(torch, config.model.dtype)
         arrange_ranks(layout)
         lora = lora_of(config)
-        self._reference = None if reference is None or lora else ShardedModel(reference, layout, dtype)
+        if config.model.train_vision and not source.images:
+            raise UserError(
+                "model.train_vision is set, but neither the data nor the environment has images. Remove it."
+            )
+        reference = None if lora and not needs_reference(config) else reference
+        if reference and source.images:
+            reference.use_images("The run has images")
+        self._reference = None if reference is None else ShardedModel(reference, layout, dtype)
         self._reference_home = None
         if self._reference:
             frozen = [shard.parameter.requires_grad_(False) for shard in self._reference.shards]
             self._reference_home = HostWeights(frozen) if config.train.offload_reference else None
-        self.model = ShardedModel(source, layout, dtype, lora, config.seed)
+        self.model = ShardedModel(source, layout, dtype, lora, config.seed, config.model.train_vision)
         self.optimizer = Optimizer(self.model, config.optimizer)
         self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
         self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
@@ -53,7 +61,7 @@ class Trainer:
         return passes.logprobs(self.model, work.batches, self.config.rollout.temperature)
 
     def reference_logprobs(self, works: Sequence[Work]) -> list[list[Tensor]] | None:
-        if self.model.lora and self.config.algorithm.kl_coef:
+        if self.config.algorithm.kl_coef and not needs_reference(self.config):
             with self.model.without_adapters():
                 return [self.logprobs(work) for work in works]
         if self._reference is None:

@@ -4,6 +4,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.config_file import validate
+from megatron_rl.data.pictures import placed
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.starting import checked_layout, starting_model
 from megatron_rl.training import costs, memory
@@ -19,6 +21,7 @@ from megatron_rl.verification import comparison
 from megatron_rl.verification.comparison import Errors
 from megatron_rl.verification.reference import Reference
 from model_bridges import world
+from model_bridges.architecture import VisionShape
 from model_bridges.errors import RunError, UserError
 from model_bridges.kernels import compiling
 from model_bridges.tensor_files import SafetensorsFolder
@@ -53,6 +56,27 @@ def make_samples(vocab: int, seed: int) -> list[Sample]:
     return samples
 
 
+def make_image_samples(vocab: int, shape: VisionShape, seed: int) -> list[Sample]:
+    """A wide image and a tall one. The second group has the first's tokens, and another image in the second place."""
+    random, samples = np.random.default_rng([seed, 1]), []
+    wide, *talls = (
+        replace(
+            placed(random.integers(256, size=(h * shape.cell, w * shape.cell, 3), dtype=np.uint8), shape.cell), start=at
+        )
+        for at, h, w in [(3, 3, 7), (30, 5, 2), (30, 5, 2)]
+    )
+    prompt = random.integers(vocab, size=45)
+    prompt[wide.start : wide.stop] = prompt[talls[0].start : talls[0].stop] = shape.placeholder
+    for group, tall in enumerate(talls, start=2):
+        for length in (25, 4):
+            ids = np.concatenate([prompt, random.integers(vocab, size=length)]).astype(np.int32)
+            # A policy may sample the placeholder, which is then a token like any other.
+            ids[-2] = shape.placeholder
+            trajectory = Trajectory(ids, np.arange(len(ids)) >= len(prompt), images=(wide, tall))
+            samples.append(Sample(trajectory, random.normal(), group))
+    return samples
+
+
 def _verify(config: Config) -> None:
     source = starting_model(config)
     if not isinstance(source.stored, SafetensorsFolder):
@@ -61,21 +85,29 @@ def _verify(config: Config) -> None:
         raise UserError("verify compares the model's own weights. Leave out model.lora_rank.")
     layout, exact = checked_layout(config, source.architecture, world.size()), config.model.dtype == "float32"
     samples, temperature = make_samples(source.architecture.vocab, config.seed), config.rollout.temperature
+    train_vision, suspects = config.model.train_vision, samples[:1]
+    if train_vision or source.why_blind() is None:
+        shape = source.use_images("model.train_vision is set").shape
+        samples += make_image_samples(source.architecture.vocab, shape, config.seed)
+        suspects.append(samples[-1])
     reference = expected = peer = None
     if world.rank() == 0:
         fits = memory.available_bytes() > 12 * costs.parameters(source.architecture)
-        reference = Reference(source.folder, torch.float32, world.device() if fits else torch.device("cpu"))
+        device = world.device() if fits else torch.device("cpu")
+        reference = Reference(source.folder, torch.float32, device, train_vision)
         expected = reference.differentiate(samples, temperature)
         reference.model.cpu()
         if not exact:
             compiling.tune_in_parallel()
-            outcome = Reference(source.folder, torch.bfloat16, world.device()).differentiate(samples, temperature)
-            peer = comparison.between(outcome, expected)
+            rounded = Reference(source.folder, torch.bfloat16, world.device(), train_vision)
+            peer = comparison.between(rounded.differentiate(samples, temperature), expected)
+            del rounded
     peer = world.gather(peer)[0]
     trainer = Trainer(config, layout, source)
     trainer.warm_up()
     logger.info(
-        "Verifying in %s on %d rank(s) with %s. Kernels: %s.",
+        "Verifying %s in %s on %d rank(s) with %s. Kernels: %s.",
+        "text and images" if source.images else "text",
         *(config.model.dtype, world.size(), layout.describe(), trainer.model.kernels.DESCRIPTION),
     )
     errors = comparison.measure(trainer, samples, expected)
@@ -84,7 +116,10 @@ def _verify(config: Config) -> None:
         for name, value, limit in checks:
             print(f"{'ok  ' if value <= limit else 'FAIL'} {name}: {value:.2e} (limit {limit:.2e})")
     if not all(value <= limit for _, value, limit in checks):
-        layer = comparison.first_difference(trainer, samples[0], reference, LOGPROB_TOLERANCE if exact else 0.05)
+        tolerance = LOGPROB_TOLERANCE if exact else 0.05
+        layer = next(
+            filter(None, (comparison.first_difference(trainer, s, reference, tolerance) for s in suspects)), None
+        )
         where = f"The first to differ is {layer}" if layer else "Each layer's output agrees on a single sample"
         raise RunError(f"The model differs from transformers'. {where}; the worst gradient is {errors.worst_tensor()}.")
     logger.info("The log-probs and all %d gradients agree with transformers.", len(errors.gradients))

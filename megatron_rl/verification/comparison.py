@@ -80,7 +80,7 @@ def gradient_errors(trainer: Trainer, expected: dict[str, Tensor] | None) -> dic
 def first_difference(trainer: Trainer, sample: Sample, reference: Reference | None, tolerance: float) -> str | None:
     """The first layer whose output is off by more than the relative tolerance, in a forward pass of one sample."""
     model, ids = trainer.model, sample.trajectory.token_ids
-    expected = world.gather(reference.streams(ids) if reference else [])[0]
+    expected = world.gather(reference.streams(sample.trajectory) if reference else [])[0]
     batch = packing.pack([Tree([sample], [0])], model.layout.tp * model.layout.cp)
     tp, cp = model.groups.tp, model.groups.cp
     rows = (torch.arange(len(batch.tokens)) - (len(batch.tokens) - len(ids))).chunk(cp.size())[cp.rank()]
@@ -99,7 +99,7 @@ def first_difference(trainer: Trainer, sample: Sample, reference: Reference | No
         passes.logprobs(model, [batch] * model.layout.micro_batches(1), 1.0)
     first = min(set().union(*world.gather(wrong)), default=None)
     if not first:
-        return None if first is None else "the embedding"
+        return None if first is None else "the vision tower" if sample.trajectory.images else "the embedding"
     block, is_mlp = divmod(first - 1, 2)
     mixer = "attention" if model.architecture.mixers[block] == "*" else "Gated DeltaNet"
     return f"layer {block} ({'MLP' if is_mlp else mixer})"

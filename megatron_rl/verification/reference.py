@@ -15,7 +15,7 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_rl.records import Sample
+from megatron_rl.records import Sample, Trajectory
 from megatron_rl.rollout.proof import bare_name
 
 ACCELERATED = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
@@ -29,12 +29,15 @@ class Outcome:
 
 
 class Reference:
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, train_vision: bool = False) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         wrapped = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
         loader = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
         self.model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device).eval()
+        self._folder = folder
+        if wrapped:
+            self.model.model.visual.requires_grad_(train_vision)
 
     def differentiate(self, samples: Sequence[Sample], temperature: float) -> Outcome:
         """For an on-policy GRPO update with `token-mean`, whose gradient is that of `-advantage * logprob`."""
@@ -42,8 +45,7 @@ class Reference:
         self.model.zero_grad()
         for sample in samples:
             ids = torch.tensor(sample.trajectory.token_ids, dtype=torch.long, device=self.model.device)
-            with self._exact():
-                logits = self.model(ids[None], use_cache=False).logits[0, :-1].float() / temperature
+            logits = self.logits(sample.trajectory)[:-1].float() / temperature
             own = logits.log_softmax(-1).gather(1, ids[1:, None])[torch.tensor(sample.trajectory.loss_mask[1:]), 0]
             (-sample.advantage * own.sum() / total).backward()
             logprobs.append(own.detach().cpu().numpy())
@@ -53,16 +55,46 @@ class Reference:
         self.model.zero_grad()
         return Outcome(logprobs, gradients)
 
+    def logits(self, trajectory: Trajectory) -> Tensor:
+        """`[tokens, vocab]`."""
+        ids = torch.tensor(trajectory.token_ids[None], dtype=torch.long, device=self.model.device)
+        with self._exact(), contextlib.ExitStack() as stack:
+            inputs = {}
+            if trajectory.images:
+                kinds = torch.zeros_like(ids)
+                for image in trajectory.images:
+                    kinds[0, image.start : image.stop] = 1
+                inputs = {"mm_token_type_ids": kinds, **self._pixel_inputs(trajectory)}
+                if not torch.equal(kinds.bool(), ids == self.model.config.image_token_id):
+                    # transformers finds images by their ids, and refuses a placeholder that was sampled.
+                    masks = kinds.bool()[..., None], None
+                    stack.enter_context(mock.patch.object(self.model.model, "get_placeholder_mask", return_value=masks))
+            return self.model(ids, use_cache=False, **inputs).logits[0]
+
+    def _pixel_inputs(self, trajectory: Trajectory) -> dict[str, Tensor]:
+        """The pixels are already of their final size. Where the model's files are silent, the releases' values hold."""
+        tower, processor, stated = self.model.config.vision_config, transformers.Qwen2VLImageProcessorPil, {}
+        with contextlib.suppress(OSError):
+            stated = processor.get_image_processor_dict(self._folder)[0]
+        inputs = processor(
+            **{key: stated.get(key, [0.5] * 3) for key in ("image_mean", "image_std")},
+            patch_size=tower.patch_size,
+            merge_size=tower.spatial_merge_size,
+            temporal_patch_size=tower.temporal_patch_size,
+            do_resize=False,
+        )([image.pixels for image in trajectory.images], input_data_format="channels_last", return_tensors="pt")
+        return dict(inputs.to(self.model.device))
+
     @torch.no_grad()
-    def streams(self, token_ids: NDArray[np.int32]) -> list[Tensor]:
+    def streams(self, trajectory: Trajectory) -> list[Tensor]:
         """The residual stream `[tokens, hidden]` after the embedding, and after each mixer and each MLP."""
         streams: list[Tensor] = []
         decoder = self.model.get_decoder()
         norms = [n for layer in decoder.layers for n in (layer.input_layernorm, layer.post_attention_layernorm)]
-        with contextlib.ExitStack() as stack, self._exact():
+        with contextlib.ExitStack() as stack:
             for norm in (*norms, decoder.norm):
                 stack.enter_context(norm.register_forward_pre_hook(lambda _, x: streams.append(x[0][0].float().cpu())))
-            self.model(torch.tensor(token_ids[None], dtype=torch.long, device=self.model.device), use_cache=False)
+            self.logits(trajectory)
         return streams
 
     @contextlib.contextmanager

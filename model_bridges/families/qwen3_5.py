@@ -5,15 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from model_bridges.architecture import Architecture, DeltaNetShape
-from model_bridges.families import common
+from model_bridges.families import common, qwen3_5_vision
 from model_bridges.mapping import ColumnParallel, Replicated, RowParallel, Rule, Source
 
 
 def translate(config: Any) -> Architecture:
     text = config.get_text_config()
     base = common.translate(text, qk_norm=True, gated=True, qkv_bias=text.attention_bias, out_bias=text.attention_bias)
+    rotary, sections = base.attention.rotary, text.rope_parameters.get("mrope_section", [11, 11, 10])
+    # The pairs take the three axes in turn, until those of the row or the column are used up.
+    axes = tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(len(rotary.frequencies)))
     return replace(
         base,
+        attention=replace(base.attention, rotary=replace(rotary, axes=axes)),
+        vision=qwen3_5_vision.translate(config),
         mixers="".join("*" if kind == "full_attention" else "G" for kind in text.layer_types),
         # The untied sizes say so only at the top level.
         tied=config.tie_word_embeddings,

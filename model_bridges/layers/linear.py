@@ -3,6 +3,7 @@
 Megatron does that only with Apex's compiled extension. Without it each gradient is rounded to bf16, stored, and added.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -153,8 +154,9 @@ class _Lookup(torch.autograd.Function):
         return None, None
 
 
-def embed(tokens: Tensor, weight: Tensor, build: Build) -> Tensor:
-    """Look up `[tokens]` in a table whose rows are cut over tensor-parallel ranks."""
+def embed(tokens: Tensor, weight: Tensor, build: Build, amend: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Look up `[tokens]` in a table whose rows are cut over tensor-parallel ranks. `amend` changes a rank's term."""
     rows = tokens - build.groups.tp.rank() * len(weight)
     held = rows.clamp(0, len(weight) - 1)
-    return _sum_over_ranks((_Lookup.apply(held, weight) * (held == rows)[:, None])[:, None], build)
+    term = _Lookup.apply(held, weight) * (held == rows)[:, None]
+    return _sum_over_ranks((amend(term) if amend else term)[:, None], build)

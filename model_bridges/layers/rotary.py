@@ -10,9 +10,10 @@ from model_bridges.architecture import RotaryShape
 class Rotary:
     def __init__(self, shape: RotaryShape) -> None:
         self.frequencies = torch.tensor(shape.frequencies, dtype=torch.float32, device=world.device())
-        self.scale = shape.scale
+        self.scale, self.axes = shape.scale, torch.tensor(shape.axes, dtype=torch.long, device=world.device())
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """`[tokens]` -> cosines and sines, `[tokens, pairs]` in float32."""
-        angles = positions[:, None].float() * self.frequencies
+        """`[tokens]`, or `[tokens, 3]` with images -> cosines and sines, `[tokens, pairs]` in float32."""
+        by_pair = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self.axes)
+        angles = by_pair.float() * self.frequencies
         return angles.cos() * self.scale, angles.sin() * self.scale
