@@ -87,13 +87,14 @@ class Planner:
     memory: float
     prompt_tokens: int
     """The longest prompt."""
+    images: bool = False
 
     def estimate(self, config: Config, layout: Layout) -> Plan:
         rollout = config.rollout
         length = self.prompt_tokens + rollout.max_new_tokens
-        demand = Demand(rollout.prompts_per_step * rollout.group_size, self.prompt_tokens, length)
+        demand = Demand(rollout.prompts_per_step * rollout.group_size, self.prompt_tokens, length, self.images)
         tokens = max(length, min(config.train.max_tokens_per_microbatch, demand.sequences * length))
-        trainer = footprint(config, self.model, layout, self.gpus, tokens)
+        trainer = footprint(config, self.model, layout, self.gpus, tokens, self.images)
         engine = EngineMemory()
         if rollout.engine in ("auto", "vllm"):
             engine = engine_memory(config, self.model, demand, trainer, self.gpus, self.memory)

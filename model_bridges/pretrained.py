@@ -49,6 +49,10 @@ class Blueprint:
     def table(self, names: Collection[str] = ()) -> list[Rule]:
         return self.family.table(self.architecture, names)
 
+    def image_format(self, folder: Path) -> ImageFormat:
+        assert self.architecture.vision
+        return ImageFormat.read(folder, self.architecture.vision)
+
 
 class Pretrained:
     def __init__(self, folder: Path, stored: Tensors) -> None:

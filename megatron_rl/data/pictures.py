@@ -35,7 +35,7 @@ class Picture:
     def __init__(self, value: Any, origin: str, config: DataConfig, folder: Path = Path()) -> None:
         """A relative path is looked for in `folder`, and then in the working directory."""
         self._origin, self._config = origin, config
-        self._name = f"the image {_brief(value.strip())}" if isinstance(value, str) else "an image"
+        self._name = f"the image {_brief(str(value).strip())}" if isinstance(value, str | Path) else "an image"
         self._source = self._locate(value.strip(), folder) if isinstance(value, str) else value
         if not isinstance(self._source, str | Path | bytes | Image.Image):
             raise UserError(f"{origin} has {value!r:.60} for an image. Give a path, a file's bytes or a data: URL.")

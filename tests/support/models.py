@@ -52,9 +52,9 @@ LLAMA3_ROPE = {
 }
 
 
-def _wrapped(tied, **text):
+def _wrapped(tied, **vision):
     config = transformers.Qwen3_5Config(
-        text_config=HYBRID | text, vision_config=VISION, tie_word_embeddings=tied, **PLACEHOLDERS
+        text_config=HYBRID, vision_config=VISION | vision, tie_word_embeddings=tied, **PLACEHOLDERS
     )
     return transformers.Qwen3_5ForConditionalGeneration(config)
 
@@ -81,6 +81,7 @@ BUILDERS = {
     "moe_text": lambda: transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**EXPERTS)),
     "tied": lambda: _wrapped(True),
     "untied": lambda: _wrapped(False),
+    "seeing": lambda: _wrapped(True, depth=2, patch_size=4, num_position_embeddings=25),
     "released": lambda: _wrapped(True),
     "text": lambda: transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**HYBRID)),
     "llama": lambda: transformers.LlamaForCausalLM(

@@ -1,0 +1,64 @@
+"""The images of recorded trajectories: PNG files of the very pixels that the model saw, each stored once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, NonNegativeInt
+
+from megatron_rl.config import DataConfig
+from megatron_rl.data.pictures import Picture, placed
+from megatron_rl.records import PlacedImage, Trajectory
+from model_bridges.errors import UserError
+from model_bridges.pretrained import Pretrained
+
+
+class ImageLine(BaseModel):
+    file: str
+    """From the folder of the file that names it."""
+    start: NonNegativeInt
+
+
+def write_images(folder: Path, images: Sequence[PlacedImage]) -> list[dict[str, Any]]:
+    """Returns what a line says of them."""
+    for image in images:
+        if not (path := folder / image.file).exists():
+            path.parent.mkdir(exist_ok=True)
+            Image.fromarray(image.pixels).save(path.with_suffix(".partial"), "PNG", compress_level=1)
+            path.with_suffix(".partial").replace(path)
+    return [ImageLine(file=image.file, start=image.start).model_dump() for image in images]
+
+
+class ImageReader:
+    def __init__(self, source: Pretrained) -> None:
+        self._source = source
+        self._read: dict[Path, PlacedImage] = {}
+
+    def attach(self, trajectory: Trajectory, lines: Sequence[ImageLine], origin: str, folder: Path) -> None:
+        images = [replace(self._image(folder, line.file, origin), start=line.start) for line in lines]
+        for end, image in zip([0, *(image.stop for image in images)], images, strict=False):
+            if image.start < end or image.stop > len(trajectory.token_ids):
+                problem = "overlaps the one before, or runs past token_ids"
+            elif trajectory.loss_mask[image.start : image.stop].any():
+                problem = "lies where loss_mask is 1"
+            else:
+                continue
+            raise UserError(f"{origin}: the image in tokens {image.start} to {image.stop - 1} {problem}. Mend `start`.")
+        trajectory.images = tuple(images)
+
+    def _image(self, folder: Path, file: str, origin: str) -> PlacedImage:
+        if (path := folder / file) not in self._read:
+            cell = self._source.use_images(f"{origin} has an image").shape.cell
+            if not path.is_file():
+                raise UserError(f"{origin} has the image {path}, which is missing. Keep images/ beside the file.")
+            image = Picture(path, origin, DataConfig()).full
+            if image.width % cell or image.height % cell:
+                raise UserError(
+                    f"{origin} has the image {path} of {image.width} x {image.height} pixels. A recorded image is not "
+                    f"resized, so make its sides multiples of {cell}."
+                )
+            self._read[path] = placed(np.array(image), cell)
+        return self._read[path]

@@ -1,0 +1,121 @@
+"""Images, samples that hold them, and a model whose tokenizer has a whole call of `zoom` as one token."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoTokenizer
+
+from megatron_rl import tiny
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.data.pictures import placed
+from megatron_rl.records import Sample, Trajectory
+from megatron_rl.starting import checked_layout
+from megatron_rl.training import policy
+from megatron_rl.training.trainer import Trainer
+from megatron_rl.verification import comparison
+from megatron_rl.verification.reference import Reference
+from model_bridges import world
+from model_bridges.pretrained import Blueprint
+from support import models
+from support.agents import xml_call
+from support.trainers import make_config
+
+PLACEHOLDER = models.PLACEHOLDERS["image_token_id"]
+ZOOM = xml_call("zoom", box=[0, 0, 500, 1000])
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def sequence(cell, *pieces):
+    """Tokens and images from runs of tokens and from `(rows, columns, seed)`."""
+    ids, images = [], []
+    for piece in pieces:
+        if isinstance(piece, tuple):
+            rows, columns, seed = piece
+            images.append(replace(placed(np.array(noise(columns * cell, rows * cell, seed)), cell), start=len(ids)))
+            piece = [PLACEHOLDER] * (rows * columns)
+        ids += map(int, piece)
+    return ids, tuple(images)
+
+
+def image_samples(cell):
+    """Equal tokens with other images, or with one turned; a tool's image; a sampled placeholder; and plain text."""
+    random = np.random.default_rng(0)
+    a, b, c, d, e = (random.integers(120, size=n) for n in (9, 5, 20, 3, 40))
+    wide, other, turned, large = (2, 5, 1), (2, 5, 2), (5, 2, 1), (7, 10, 3)
+    rows = [
+        ([a, wide, b], [c], 0),
+        ([a, wide, b], [d, [PLACEHOLDER], d], 0),
+        ([a, wide, b], [c[:10], d, (3, 1, 4), d, (3, 1, 5), b], 0),
+        ([a, other, b], [c], 1),
+        ([a, turned, b], [c], 2),
+        ([large, d, wide, d], [b], 3),
+        ([large, d, wide, d], [d], 3),
+        ([a], [e], 4),
+        ([e, c], [e], 5),
+    ]
+    samples = []
+    for prompt, response, group in rows:
+        ids, images = sequence(cell, *prompt, *response)
+        mask = np.arange(len(ids)) >= len(sequence(cell, *prompt)[0])
+        for image in images:
+            mask[image.start : image.stop] = False
+        samples.append(Sample(Trajectory(np.array(ids, np.int32), mask, images=images), float(random.normal()), group))
+    return samples
+
+
+def samples_for(folder):
+    return image_samples(Blueprint.read(folder).architecture.vision.cell)
+
+
+def make_trainer(folder, settings=""):
+    world.join()
+    config, source = make_config(folder, settings), open_model(str(folder))
+    source.use_images("The test has images")
+    reference = open_model(str(folder)) if config.algorithm.kl_coef else None
+    return Trainer(config, checked_layout(config, source.architecture, world.size()), source, reference)
+
+
+@functools.cache
+def expected(folder, train_vision):
+    return Reference(folder, torch.float32, torch.device("cpu"), train_vision).differentiate(samples_for(folder), 1.0)
+
+
+def parity(folder, settings):
+    """The largest log-prob difference, each tensor's gradient error, the norm over the true one, and the images in
+    each micro-batch of each rank. Under LoRA, whose adapters start at nothing, only the tower is compared."""
+    trainer, samples = make_trainer(folder, settings), samples_for(folder)
+    model = trainer.model
+    wanted = expected(folder, model.train_vision) if world.rank() == 0 else None
+    if model.lora:
+        model.trained_shapes = {name: shape for name, shape in model.trained_shapes.items() if "lora" not in name}
+    errors = comparison.measure(trainer, samples, wanted)
+    norm = float(trainer.optimizer._megatron.get_grad_norm())
+    true_norm = wanted and float(torch.cat([x.flatten() for x in wanted.gradients.values()]).double().norm())
+    counts = world.gather([len(batch.images) for batch in trainer.prepare(samples).batches])
+    by_tensor = {name: errors.relative([name]) for name in errors.gradients}
+    return float(errors.logprobs.max()), by_tensor, wanted and norm / true_norm, counts
+
+
+def encoded_images(folder, settings):
+    """How many images an update gives to the tower, and the tokens that it computes."""
+    trainer, seen = make_trainer(folder, settings), []
+    trainer.model.stages[0].tower.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    tokens = policy.update(trainer, samples_for(folder), 0.0)["tokens_computed"]
+    return len(seen), tokens
+
+
+def write_zooming_model(folder):
+    """The token for `+` becomes a call, which random weights then make often enough."""
+    tiny.write_tiny_vision_model(folder, seed=0)
+    path = folder / "tokenizer.json"
+    path.write_text(path.read_text().replace('"+"', '"' + ZOOM.replace("\n", "\\n") + '"'))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = "{% if tools %}<tool_call>{% endif %}" + tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,101 @@
+"""Images in the engines' own processes: transformers, and the real vLLM on the CPU."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import pictures
+from support.ranks import ROOT
+from support.trainers import make_config
+
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.records import Trajectory
+from megatron_rl.rollout.engine import Engine
+from megatron_rl.rollout.placement import Demand, place
+from megatron_rl.rollout.protocol import Request
+from megatron_rl.training.memory import Footprint
+from megatron_rl.verification.reference import Reference
+from model_bridges.errors import RunError
+from model_bridges.weights import StoredWeights
+
+TEXT = list(range(20, 29))
+STRAY = [pictures.PLACEHOLDER] * 3
+LAST = "model.visual.merger.linear_fc2.weight"
+
+
+def weights(folder, factor):
+    """With only the tower changed, so that whatever outlives a sync of it shows."""
+    source = open_model(str(folder))
+    source.use_images("The test has images")
+    read = source.tensors.read
+    source.tensors.read = lambda name, box: read(name, box) * (factor if name == LAST else 1)
+    return StoredWeights(source, torch.float32)
+
+
+@torch.no_grad()
+def gap(reference, request, generation):
+    ids = np.concatenate([request.prompt, generation.token_ids])
+    logits = reference.logits(Trajectory(ids, np.zeros(len(ids), bool), images=request.images))
+    chosen = logits[len(request.prompt) - 1 : -1].log_softmax(-1)[
+        range(len(generation.token_ids)), generation.token_ids
+    ]
+    return np.abs(chosen.numpy() - generation.logprobs).mean()
+
+
+@pytest.mark.parametrize(
+    ("engine", "tolerance"),
+    [
+        ("transformers", 1e-4),
+        ("vllm", 0.05),
+        pytest.param("vllm rollout.vllm.tensor_parallel_size=2", 0.05, marks=pytest.mark.slow),
+    ],
+)
+def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
+    tmp_path, monkeypatch, model_folder, engine, tolerance
+):
+    monkeypatch.syspath_prepend(ROOT / "tests" / "support" / "vllm_plugin")
+    folder = model_folder("seeing")
+    requests = []
+    for pieces in [
+        (TEXT, (2, 9, 1), TEXT[:2]),
+        (TEXT, (2, 9, 1), TEXT[:2]),
+        (TEXT, (2, 9, 2), TEXT[:2]),
+        (TEXT, (9, 2, 1), STRAY, TEXT[:1], (3, 5, 3), TEXT[:2]),
+        # Long enough for vLLM's prefix cache.
+        (TEXT, (12, 30, 4), TEXT[:2]),
+        (TEXT, STRAY),
+    ]:
+        ids, images = pictures.sequence(8, *pieces)
+        requests.append(Request(ids, 12 + len(requests), 1.0, 1.0, 0, (), seed=len(requests), images=images))
+    references = {factor: Reference(folder, torch.float32, torch.device("cpu")) for factor in (1, -1)}
+    references[-1].model.get_parameter(LAST).data *= -1
+    demand, model = Demand(8, 1000, 1024, images=True), open_model(str(folder)).architecture
+    placement = place(make_config(folder, f"rollout.engine={engine}"), folder, model, demand, Footprint())
+
+    async def exercise():
+        with Engine(placement, tmp_path) as own:
+            for factor in (1, -1):
+                await own.load_weights(weights(folder, factor), 0, 0)
+                replies = await asyncio.gather(*(own.generate(request, 0) for request in requests))
+                for request, reply in zip(requests, replies, strict=True):
+                    print(gap(references[factor], request, reply), gap(references[-factor], request, reply))
+                    assert gap(references[factor], request, reply) < tolerance
+                    assert not request.images or gap(references[-factor], request, reply) > 0.15
+                assert gap(references[factor], replace(requests[2], images=requests[0].images), replies[2]) > 0.1
+
+            lost = weights(folder, 1)
+            fill = lost.fill
+
+            def damaging(buffer, entries):
+                checksums = fill(buffer, entries)
+                for entry in (entry for entry in entries if entry.name.endswith("blocks.1.attn.qkv.bias")):
+                    entry.view(buffer)[3] += 1
+                return checksums
+
+            lost.fill = damaging
+            with pytest.raises(RunError, match=r"visual\.blocks\.1\.attn\.qkv\.bias"):
+                await own.load_weights(lost, 0, 0)
+
+    asyncio.run(exercise())

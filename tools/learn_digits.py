@@ -1,0 +1,85 @@
+"""Can GRPO teach a model to read handwritten digits, and does it need the images for that?
+
+A Qwen3.5 with random weights, tower included, answers with one token. It is trained twice, side by side: on
+scikit-learn's digits, and on white images. docs/vision.md has the results.
+
+    python tools/learn_digits.py runs/digits [--small] [section.key=value ...]
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+from learn_tool_use import FULL
+
+from megatron_rl import tiny
+
+REQUIRED = 0.9
+CHANCE = 0.15
+"""The commonest digit is a little over a tenth of the held-out ones."""
+
+
+def write_config(folder: Path, small: bool, seed: int) -> None:
+    digits = {"counts": [1], "side": 8, "question": "?"}
+    config = {
+        "model": {"path": str(folder / "random"), "dtype": "float32" if small else "bfloat16", "train_vision": True},
+        "data": {
+            "train": "builtin:read_digits",
+            "eval": "builtin:read_digits",
+            "max_prompt_tokens": 64,
+            "digits": digits,
+        },
+        "rewards": ["digits"],
+        "rollout": {"prompts_per_step": 64, "group_size": 8, "max_new_tokens": 1},
+        "algorithm": {"preset": "grpo", "entropy_coef": 0.2},
+        "optimizer": {"lr": 2e-3 if small else 3e-4, "warmup_steps": 5, "schedule": "linear"},
+        "train": {"steps": 100},
+        "eval": {"every": 20},
+        "checkpoint": {"every": 0},
+        "logging": {"rollouts_every": 20},
+        "seed": seed,
+    }
+    if not small:
+        config["rollout"] |= {"engine": "vllm", "engines_per_gpu": 1, "sleep": False}
+    (folder / "digits.yaml").write_text(yaml.safe_dump(config))
+
+
+def main(
+    out: Annotated[Path, typer.Argument(help="The experiment's folder. A second run resumes in it.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for both runs.")] = None,
+    small: Annotated[bool, typer.Option("--small", help="A size for two CPU cores.")] = False,
+    seed: int = 0,
+) -> None:
+    """Print both curves as JSON. The exit status is 1 unless the images give 90%, and the white ones chance."""
+    if not (out / "digits.yaml").exists():
+        tiny.write_tiny_vision_model(out / "random", seed, **({} if small else FULL))
+        write_config(out, small, seed)
+    command = [sys.executable, "-m", "megatron_rl", "train", str(out / "digits.yaml"), *(overrides or ())]
+    with (out / "blank.log").open("w") as log:
+        runs = {
+            "images": subprocess.Popen([*command, f"output_dir={out / 'images'}"]),
+            "blank": subprocess.Popen(
+                [*command, f"output_dir={out / 'blank'}", "data.digits.blank=true"], stdout=log, stderr=log
+            ),
+        }
+    if failed := [name for name, run in runs.items() if run.wait()]:
+        sys.exit(f"Failed: {', '.join(failed)}. The run on white images writes to {log.name}.")
+    curves, gaps = {}, {}
+    for name in runs:
+        evaluations, steps = (
+            [json.loads(line) for line in (out / name / file).read_text().splitlines()]
+            for file in ("eval.jsonl", "metrics.jsonl")
+        )
+        curves[name] = {line["step"]: line["accuracy"] for line in evaluations}
+        gaps[name] = max(line["logprob_gap"] for line in steps)
+    print(json.dumps({"accuracy": curves, "largest_logprob_gap": gaps}))
+    seeing, blank = curves["images"], curves["blank"]
+    raise typer.Exit(int(seeing[max(seeing)] < REQUIRED or max(blank.values()) > CHANCE))
+
+
+if __name__ == "__main__":
+    typer.run(main)
