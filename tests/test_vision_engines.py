@@ -48,8 +48,8 @@ def gap(reference, request, generation):
     ("engine", "tolerance"),
     [
         ("transformers", 1e-4),
-        ("vllm", 0.05),
-        pytest.param("vllm rollout.vllm.tensor_parallel_size=2", 0.05, marks=pytest.mark.slow),
+        ("vllm", 0.03),
+        pytest.param("vllm rollout.vllm.tensor_parallel_size=2", 0.03, marks=pytest.mark.slow),
     ],
 )
 def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
@@ -80,7 +80,6 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
                 await own.load_weights(weights(folder, factor), 0, 0)
                 replies = await asyncio.gather(*(own.generate(request, 0) for request in requests))
                 for request, reply in zip(requests, replies, strict=True):
-                    print(gap(references[factor], request, reply), gap(references[-factor], request, reply))
                     assert gap(references[factor], request, reply) < tolerance
                     assert not request.images or gap(references[-factor], request, reply) > 0.15
                 assert gap(references[factor], replace(requests[2], images=requests[0].images), replies[2]) > 0.1

@@ -19,7 +19,7 @@ from megatron_rl.verification import comparison
 from megatron_rl.verification.reference import Reference
 from model_bridges import world
 from model_bridges.pretrained import Blueprint
-from support import models
+from support import models, trainers
 from support.agents import xml_call
 from support.trainers import make_config
 
@@ -119,3 +119,9 @@ def write_zooming_model(folder):
     tokenizer.chat_template = "{% if tools %}<tool_call>{% endif %}" + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def has_tower_for_text(folder):
+    trainer = trainers.make_trainer(folder)
+    names = [*trainer.weights.shapes, *dict(trainer.model.stages[0].named_parameters())]
+    return any("visual" in name or "tower" in name for name in names)
