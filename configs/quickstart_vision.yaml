@@ -8,7 +8,7 @@ data:
   digits: {counts: [1], side: 8, question: "?"}
 rewards: [digits]
 rollout: {engine: transformers, prompts_per_step: 64, group_size: 8, max_new_tokens: 2}
-algorithm: {preset: grpo, entropy_coef: 0.1}
-optimizer: {lr: 2e-3, warmup_steps: 5, schedule: linear}
+algorithm: {preset: grpo, entropy_coef: 0.2}
+optimizer: {lr: 1e-3, warmup_steps: 5, schedule: linear}
 train: {steps: 140}
 output_dir: runs/quickstart_vision

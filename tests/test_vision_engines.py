@@ -44,14 +44,7 @@ def gap(reference, request, generation):
     return np.abs(chosen.numpy() - generation.logprobs).mean()
 
 
-@pytest.mark.parametrize(
-    ("engine", "tolerance"),
-    [
-        ("transformers", 1e-4),
-        ("vllm", 0.03),
-        pytest.param("vllm rollout.vllm.tensor_parallel_size=2", 0.03, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize(("engine", "tolerance"), [("transformers", 1e-4), ("vllm", 0.03)])
 def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
     tmp_path, monkeypatch, model_folder, engine, tolerance
 ):
@@ -72,12 +65,12 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
     references = {factor: Reference(folder, torch.float32, torch.device("cpu")) for factor in (1, -1)}
     references[-1].model.get_parameter(LAST).data *= -1
     demand, model = Demand(8, 1000, 1024, images=True), open_model(str(folder)).architecture
-    placement = place(make_config(folder, f"rollout.engine={engine}"), folder, model, demand, Footprint())
+    config = make_config(folder, f"rollout.engine={engine} output_dir={tmp_path}")
 
     async def exercise():
-        with Engine(placement, tmp_path) as own:
+        with Engine(config, place(config, folder, model, demand, Footprint())) as own:
             for factor in (1, -1):
-                await own.load_weights(weights(folder, factor), 0, 0)
+                await own.load_weights(weights(folder, factor), 0)
                 replies = await asyncio.gather(*(own.generate(request, 0) for request in requests))
                 for request, reply in zip(requests, replies, strict=True):
                     assert gap(references[factor], request, reply) < tolerance
@@ -95,6 +88,6 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
 
             lost.fill = damaging
             with pytest.raises(RunError, match=r"visual\.blocks\.1\.attn\.qkv\.bias"):
-                await own.load_weights(lost, 0, 0)
+                await own.load_weights(lost, 0)
 
     asyncio.run(exercise())

@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 from support import models, pictures, runs
 from support.ranks import ROOT, cli, program, read_lines, write_lines
+from test_remote import serving, with_vllm
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.rollout.replay import Replay
@@ -87,6 +88,24 @@ def test_the_digit_environments_run_on_any_number_of_ranks(tmp_path, model, mixe
         every = reference.logits(trajectory)[:-1].log_softmax(-1).detach().numpy()
         chosen = every[range(len(every)), trajectory.token_ids[1:]]
         assert np.abs(chosen - trajectory.logprobs[1:])[trajectory.loss_mask[1:]].max() < 1e-4
+
+
+@pytest.mark.slow
+def test_vllm_on_two_ranks_follows_a_trained_tower(tmp_path, model, mixed):
+    settings = "rollout.engine=vllm", "rollout.tp=2", "parallel.pp=2", "optimizer.lr=2e-2", "train.steps=3"
+    train(model, tmp_path, *mixed, *settings, ranks=2, prepare=with_vllm).succeeded()
+    assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(tmp_path))
+
+
+@pytest.mark.slow
+def test_images_travel_to_a_server_that_runs_ahead(tmp_path, model, mixed, monkeypatch):
+    monkeypatch.setattr(runs, "QUICKSTART", QUICKSTART)
+    settings = *SMALL, *mixed, "rollout.engine=remote", "rollout.max_staleness=1", "train.steps=3"
+    with serving(tmp_path / "run", f"model.path={model}", *settings, count=1):
+        train(model, tmp_path / "run", *settings).succeeded()
+    steps = runs.metrics(tmp_path / "run")
+    assert all(step["logprob_gap"] < 1e-5 for step in steps)
+    assert max(step["staleness_max"] for step in steps) == 1
 
 
 def test_a_trained_tower_resumes_replays_and_is_evaluated(tmp_path, model):

@@ -33,6 +33,7 @@ ROWS = {
     "ahead": (Workload("2B", 32, 8, 256, 2048, long_tail=True), "asynchronous_steps"),
     "offload-4b": (Workload("4B", 1, 2, 8192, 16384), "offloaded_update"),
     "lora-9b": (Workload("9B", 8, 8, 256, 512), "lora_steps"),
+    "image": (Workload("2B", 16, 8, 1056, 128, image_side=32), "shared_image"),
     "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
 }
 WITH_PEER = ("forward_backward", "steps")
@@ -57,6 +58,7 @@ def main(
     if tiny:
         prompt, new = (-(-length // 128) for length in (workload.prompt_tokens, workload.new_tokens))
         workload = dataclasses.replace(workload, size="tiny", prompts=2, prompt_tokens=prompt, new_tokens=new)
+        workload = dataclasses.replace(workload, image_side=workload.image_side // 16)
     with tempfile.TemporaryDirectory() as folder:
         options = json.loads(vllm.read_text()) if vllm else {}
         setting = Setting(workload, Path(folder), repeats, options, overrides or [], profile)
@@ -78,7 +80,7 @@ def _write_model(setting: Setting, with_weights: bool) -> None:
 
     from model_bridges.random_weights import RandomTensors
 
-    models.write_config(setting.folder, setting.workload.size)
+    models.write_config(setting.folder, setting.workload.size, real_tower=setting.workload.image_side > 0)
     if with_weights:
         models.write_tokenizer(setting.folder, setting.workload.size)
         RandomTensors(setting.folder).write()

@@ -24,7 +24,7 @@ CHANCE = 0.15
 
 
 def write_config(folder: Path, small: bool, seed: int) -> None:
-    digits = {"counts": [1], "side": 8, "question": "?"}
+    digits = {"counts": [1], "side": 16, "question": "?"}
     config = {
         "model": {"path": str(folder / "random"), "dtype": "float32" if small else "bfloat16", "train_vision": True},
         "data": {
@@ -35,8 +35,8 @@ def write_config(folder: Path, small: bool, seed: int) -> None:
         },
         "rewards": ["digits"],
         "rollout": {"prompts_per_step": 64, "group_size": 8, "max_new_tokens": 1},
-        "algorithm": {"preset": "grpo", "entropy_coef": 0.2},
-        "optimizer": {"lr": 2e-3 if small else 3e-4, "warmup_steps": 5, "schedule": "linear"},
+        "algorithm": {"preset": "grpo", "entropy_coef": 0.3},
+        "optimizer": {"lr": 1e-3 if small else 2e-4, "warmup_steps": 5, "schedule": "linear"},
         "train": {"steps": 100},
         "eval": {"every": 20},
         "checkpoint": {"every": 0},

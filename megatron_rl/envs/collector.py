@@ -14,7 +14,7 @@ from megatron_rl.data.sources import Split
 from megatron_rl.envs.chat import Chat
 from megatron_rl.envs.environment import Environment
 from megatron_rl.envs.services import Services
-from megatron_rl.records import Task, Trajectory
+from megatron_rl.records import PlacedImage, Task, Trajectory
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.placement import Demand
 from megatron_rl.rollout.protocol import Generation, Request
@@ -53,7 +53,8 @@ class Collector:
 
     def __init__(self, config: Config, source: Pretrained, splits: Sequence[Split]) -> None:
         self._config, self._skipped = config, False
-        self._chat = Chat(source.folder, config, source.architecture.vocab)
+        self._chat = Chat(source.folder, config, source.architecture.vocab, source.use_images)
+        self._source = source
         self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
         services = Services(config.sandbox)
         for name, weight, own in set_configs(config):
@@ -67,10 +68,16 @@ class Collector:
                     self.sets[split].append(DataSet(name, weight, tasks[split], environment))
         if not self.sets[splits[0]]:
             raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
+        for data_set in (data_set for sets in self.sets.values() for data_set in sets):
+            if origin := data_set.tasks.first_with_image:
+                self._chat.expect_images(f"{origin} has an image")
+            elif need := data_set.environment.need_for_images():
+                self._chat.expect_images(need)
         self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
 
     def demand(self, sequences: int) -> Demand:
-        return Demand(sequences, self._longest, next(iter(self.sets.values()))[0].environment.max_length)
+        max_length = next(iter(self.sets.values()))[0].environment.max_length
+        return Demand(sequences, self._longest, max_length, images=self._source.images is not None)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
         environment = data_set.environment
@@ -94,9 +101,11 @@ class Collector:
         """One group."""
         stop_tokens = () if self._config.rollout.ignore_eos else self._chat.stop_tokens
 
-        async def sample(own_seed: int, tokens: list[int], most: int, turn: int) -> Generation:
+        async def sample(own_seed: int, tokens: list[int], most: int, turn: int, *images: PlacedImage) -> Generation:
             settings = (sampling.temperature, sampling.top_p, sampling.top_k)
-            return await engine.generate(Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32)), slot)
+            return await engine.generate(
+                Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32), images), slot
+            )
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
         samplers = [functools.partial(sample, own_seed) for own_seed in seeds]

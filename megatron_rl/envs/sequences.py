@@ -47,6 +47,7 @@ def _sequence(context: Sequence[Turn], trained: Sequence[Turn], prompt: str, ste
         conversation=context[-1].conversation,
         tool_calls=len(failures),
         tool_errors=sum(failures),
+        images=context[-1].images,
         versions=versions,
     )
 

@@ -11,7 +11,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.rollout.protocol import Launch
-from megatron_rl.training.costs import GIB, parameters
+from megatron_rl.training.costs import GIB, parameters, tower_parameters
 from megatron_rl.training.memory import USABLE, Footprint, device_bytes
 from model_bridges import world
 from model_bridges.architecture import Architecture
@@ -52,6 +52,7 @@ class Demand:
     prompt_tokens: int
     """Of the longest prompt that was seen."""
     max_length: int
+    images: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,8 @@ def place(
     def launch(kind: Any, **options: Any) -> Launch:
         settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
         length = min(demand.max_length, model.max_positions)
-        return Launch(
-            kind, folder.absolute(), config.model.dtype, *settings, length, config.train.replay_routes, options
-        )
+        routes = config.train.replay_routes
+        return Launch(kind, folder.absolute(), config.model.dtype, *settings, length, routes, options, demand.images)
 
     if rollout.engine == "remote" and not served_gpus:
         return Placement(launch("remote"))
@@ -128,7 +128,8 @@ def engine_memory(
 ) -> EngineMemory:
     """`memory` is a GPU's, and None on a CPU."""
     rollout, caching = config.rollout, _caches_prefixes(model, demand)
-    weights, sequences = 2 * parameters(model) / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
+    held = parameters(model) + demand.images * tower_parameters(model.vision)
+    weights, sequences = 2 * held / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
     automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
     processes = automatic if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
     concurrent = min(MAX_SEQUENCES, -(-sequences // processes))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from megatron_rl.records import PlacedImage
 from model_bridges.weights import Entry
 
 
@@ -23,6 +24,8 @@ class Request:
     stop_tokens: tuple[int, ...]
     seed: int
     """vLLM ignores it: a generator for each request would slow every step. It is seeded at each sync."""
+    images: tuple[PlacedImage, ...] = ()
+    """Where the prompt has them. A placeholder anywhere else is an ordinary token."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Launch:
     max_length: int
     reports_routes: bool
     options: dict[str, Any]
+    images: bool = False
+    """Whether the model has its vision tower."""
 
     def terms(self) -> dict[str, Any]:
         """What a trainer needs to know of a server. But for the kind, device and workers, its own must be the same."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt,
 
 from megatron_rl.data.tables import read_table
 from megatron_rl.records import Group, Trajectory
+from megatron_rl.rollout.image_files import ImageLine, ImageReader, write_images
 from model_bridges.errors import UserError
 from model_bridges.pretrained import Pretrained
 
@@ -26,6 +27,7 @@ class Line(BaseModel):
     response: str = ""
     episode_step: NonNegativeInt = 0
     observed_tokens: NonNegativeInt = 0
+    images: list[ImageLine] = []
 
 
 class Replay:
@@ -33,6 +35,7 @@ class Replay:
         """Every line is checked now."""
         self._path = path
         steps: dict[int | None, dict[str, Group]] = {}
+        images, folder = ImageReader(source), path if path.is_dir() else path.parent
         for origin, line in _lines(path):
             name = str(line.group)
             group = steps.setdefault(line.step, {}).setdefault(name, Group(name, []))
@@ -42,6 +45,7 @@ class Replay:
                     f"{line.episode_step - 1}. Write an episode's lines in order, from 0."
                 )
             group.trajectories.append(_trajectory(origin, line, source.architecture.vocab))
+            images.attach(group.trajectories[-1], line.images, origin, folder)
             if None in steps and len(steps) > 1:
                 raise UserError(f"{origin}: some lines have a `step` and some have none. Give it to all or to none.")
         if not steps:
@@ -76,7 +80,9 @@ def write_rollouts(path: Path, step: int, groups: Sequence[Group]) -> None:
                 }
                 if (versions := trajectory.versions) is not None and (versions[versions >= 0] != step - 1).any():
                     line["versions"] = versions.tolist()
-                if trajectory.episode_step or trajectory.turns > 1:
+                if trajectory.images:
+                    line["images"] = write_images(path.parent, trajectory.images)
+                if trajectory.episode_step or trajectory.turns > 1 or trajectory.images:
                     line |= {
                         key: getattr(trajectory, key) for key in ("episode_step", "observed_tokens", "conversation")
                     }

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl.rollout import proof, transports
 from megatron_rl.rollout.protocol import Generation, Launch, Request
+from megatron_rl.rollout.transformers_images import show_images
 from model_bridges import boxes, world
 from model_bridges.pretrained import Blueprint
 from model_bridges.weights import Entry
@@ -22,13 +23,18 @@ class TransformersBackend:
     def __init__(self, launch: Launch) -> None:
         if launch.dtype == "float32":
             sys.modules["fla"] = None  # type: ignore[assignment]
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModel, AutoModelForCausalLM
 
         blueprint = Blueprint.read(launch.folder)
         config = blueprint.config.get_text_config()
         config.tie_word_embeddings = blueprint.architecture.tied
         with world.device():
             self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, launch.dtype)).eval()
+            if launch.images:
+                self._image_format = blueprint.image_format(launch.folder)
+                self._model.visual = AutoModel.from_config(
+                    blueprint.config.vision_config, dtype=self._model.dtype
+                ).eval()
         self._parameters = {proof.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
         self._temperature = launch.temperature
         self._queue: dict[int, Request] = {}
@@ -75,11 +81,13 @@ class TransformersBackend:
         generators = [np.random.default_rng(request.seed) for request in requests]
         sampled: list[list[tuple[int, float]]] = [[] for _ in requests]
         running, cache = list(range(len(requests))), None
+        shifts = inputs.new_zeros(len(requests), 1)
         while running:
-            positions = (real.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-            output = self._model(
-                inputs, real.long(), positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-            )
+            embedded = self._model.get_input_embeddings()(inputs)
+            positions = (real.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :] + shifts[running]
+            if cache is None and any(request.images for request in requests):
+                positions, shifts = show_images(embedded, positions, requests, self._model.visual, self._image_format)
+            output = self._model(None, real.long(), positions, cache, embedded, use_cache=True, logits_to_keep=1)
             logits, cache = output.logits[:, -1].float(), output.past_key_values
             tokens = _sample(logits, [requests[i] for i in running], [generators[i].random() for i in running])
             logprobs = (logits / self._temperature).log_softmax(-1).gather(1, tokens)

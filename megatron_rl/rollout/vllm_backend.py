@@ -49,9 +49,15 @@ class VllmBackend:
     def __init__(self, launch: Launch) -> None:
         # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
         self._scale = 1 / launch.temperature if launch.truncates else 1.0
+        for_images: dict[str, Any] = {}
+        if launch.images:
+            from megatron_rl.rollout import vllm_images
+
+            for_images = vllm_images.OPTIONS
         options = {
             "logprobs_mode": "raw_logprobs" if launch.truncates else "processed_logprobs",
             **FIXED,
+            **for_images,
             **({} if torch.cuda.is_available() else ON_CPU),
             **launch.options,
         }
@@ -66,6 +72,9 @@ class VllmBackend:
         with tempfile.TemporaryDirectory() as scratch:
             _write_config(launch.folder, Path(scratch))
             self._engine = LLMEngine.from_engine_args(EngineArgs(**{"model": scratch, **options}))
+        if launch.images:
+            image_format = Blueprint.read(launch.folder).image_format(launch.folder)
+            self._with_images = vllm_images.ImagePrompts(image_format, self._engine.model_config.dtype)
         self._core = self._engine.engine_core
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
@@ -85,7 +94,10 @@ class VllmBackend:
                 logprobs=0,
                 detokenize=False,
             )
-            prompt, tasks = tokens_input(request.prompt), self._engine.get_supported_tasks()
+            prompt = (
+                self._with_images(request.prompt, request.images) if request.images else tokens_input(request.prompt)
+            )
+            tasks = self._engine.get_supported_tasks()
             self._core.add_request(self._engine.input_processor.process_inputs(str(key), prompt, parameters, tasks))
             self._running[str(key)] = ([], [], [])
 
@@ -124,6 +136,7 @@ class VllmBackend:
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which the old weights computed")
+        self._engine.reset_encoder_cache()
         kv_heads = self._engine.model_config.get_total_num_kv_heads()
         return proof.mismatches(checksums, self._on_workers("finish_sync", seed), kv_heads)
 

@@ -55,7 +55,8 @@ class Extension:
             # A text-only checkpoint lacks the wrapper's names.
             prefix = "model.language_model." if hasattr(model, "language_model") else "model."
             model.load_weights(
-                (re.sub(r"^model\.(language_model\.)?", prefix, entry.name), entry.view(buffer)) for entry in entries
+                (re.sub(r"^model\.(?!visual\.)(language_model\.)?", prefix, entry.name), entry.view(buffer))
+                for entry in entries
             )
         if buffer.is_cuda:
             torch.cuda.synchronize()

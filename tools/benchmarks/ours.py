@@ -15,9 +15,10 @@ from benchmarks.workload import GIB, Figures, Setting, Turn, Workload, medians, 
 from megatron_rl import loop
 from megatron_rl.config import Config
 from megatron_rl.config_file import validate
+from megatron_rl.data.pictures import placed
 from megatron_rl.experience import Sampled
 from megatron_rl.grpo.aggregation import Normaliser
-from megatron_rl.records import Sample, Trajectory
+from megatron_rl.records import PlacedImage, Sample, Trajectory
 from megatron_rl.rollout.protocol import Request
 from megatron_rl.run import Run, open_run
 from megatron_rl.training import costs, passes, policy
@@ -32,6 +33,8 @@ from model_bridges.random_weights import RandomTensors
 from model_bridges.sharded import ShardedModel
 
 MEMORY_LIMIT = 76 * GIB
+CELL = 32
+"""The side of an image's token, in pixels."""
 
 
 async def coin(response: str) -> float:
@@ -119,12 +122,8 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         figures |= {f"ahead_{name}": statistics.fmean(step[name] for step in ahead) for name in ahead[0]}
         figures["gain_from_sampling_ahead"] = figures["seconds"] / figures["ahead_seconds"]
     if workload.prompt_tokens > workload.new_tokens:
-        run.trainer.config = config.model_copy(
-            update={"train": config.train.model_copy(update={"share_prefixes": False})}
-        )
-        figures["time_train_unshared"] = _update(run.trainer, workload, 1)["seconds"]
+        figures["time_train_unshared"] = _unshared_update(run.trainer, workload, 1)["seconds"]
         figures["gain_from_sharing"] = figures["time_train_unshared"] / figures["time_train"]
-        run.trainer.config = config
     if setting.profile:
         await run.experience.rest()
         with profiled(figures):
@@ -174,6 +173,27 @@ def tenfold(setting: Setting, turn: Turn) -> Figures:
     return few | {f"tenfold_{key}": value for key, value in many.items()} | {"ratio": many["seconds"] / few["seconds"]}
 
 
+def shared_image(setting: Setting, turn: Turn) -> Figures:
+    """Without sharing, each sample encodes its image and reads its prompt for itself."""
+    trainer = _trainer(setting)
+    turn()
+    figures = _update(trainer, setting.workload, setting.repeats)
+    if setting.profile:
+        with profiled(figures):
+            policy.update(trainer, _samples(setting.workload), 1e-6)
+    apart = _unshared_update(trainer, setting.workload, setting.repeats)
+    figures |= {f"unshared_{key}": value for key, value in apart.items()}
+    return figures | {"gain_from_sharing": apart["seconds"] / figures["seconds"]}
+
+
+def _unshared_update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
+    config = trainer.config
+    trainer.config = config.model_copy(update={"train": config.train.model_copy(update={"share_prefixes": False})})
+    figures = _update(trainer, workload, repeats)
+    trainer.config = config
+    return figures
+
+
 def _limit_memory() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_LIMIT / torch.cuda.mem_get_info()[1]))
@@ -183,7 +203,7 @@ def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
     samples, metrics = _samples(workload), {}
     figures = timed(lambda: metrics.update(policy.update(trainer, samples, 1e-6)), repeats)
     longest = max(len(batch.tokens) for batch in trainer.prepare(samples).batches)
-    planned = footprint(trainer.config, trainer.model.architecture, Layout(), 1, longest)
+    planned = footprint(trainer.config, trainer.model.architecture, Layout(), 1, longest, workload.image_side > 0)
     activations = SLACK * trainer.activations.bytes(longest, 2, trainer.recomputed)
     figures["planned_gib"] = (planned.idle - planned.staging + planned.gradients + activations) / GIB
     return figures | {name: metrics[name] for name in ("tokens_computed", "mfu")}
@@ -197,15 +217,23 @@ def _trainer(setting: Setting, *overrides: str) -> Trainer:
 
 
 def _source(setting: Setting) -> Pretrained:
-    return Pretrained(setting.folder, RandomTensors(setting.folder))
+    source = Pretrained(setting.folder, RandomTensors(setting.folder, tower=setting.workload.image_side > 0))
+    if setting.workload.image_side:
+        source.use_images("The workload has images")
+    return source
 
 
 def _samples(workload: Workload) -> list[Sample]:
     generator, lengths, samples = np.random.default_rng(1), workload.lengths(), []
     for group, prompt in enumerate(workload.prompt_ids(1)):
+        images: tuple[PlacedImage, ...] = ()
+        if side := workload.image_side * CELL:
+            pixels = generator.integers(256, size=(side, side, 3), dtype=np.uint8)
+            images = (dataclasses.replace(placed(pixels, CELL), start=2),)
         for _ in range(workload.group):
             ids = np.concatenate([prompt, generator.integers(10, 900, next(lengths))]).astype(np.int32)
-            samples.append(Sample(Trajectory(ids, np.arange(len(ids)) >= len(prompt)), generator.normal(), group))
+            trajectory = Trajectory(ids, np.arange(len(ids)) >= len(prompt), images=images)
+            samples.append(Sample(trajectory, generator.normal(), group))
     return samples
 
 

@@ -30,6 +30,8 @@ class Workload:
     long_tail: bool = False
     batch: int = 8
     """The sequences in a micro-batch: the peer's, and in the `pass` rows ours too."""
+    image_side: int = 0
+    """In tokens, of the square image in each prompt. It counts among `prompt_tokens`."""
 
     def prompt_ids(self, steps: int) -> list[list[int]]:
         return np.random.default_rng(0).integers(10, 900, (steps * self.prompts, self.prompt_tokens)).tolist()
