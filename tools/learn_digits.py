@@ -20,7 +20,7 @@ from megatron_rl import tiny
 
 REQUIRED = 0.9
 CHANCE = 0.15
-"""The commonest digit is a little over a tenth of the held-out ones."""
+"""The commonest digit is an eighth of the held-out ones."""
 
 
 def write_config(folder: Path, small: bool, seed: int) -> None:
@@ -37,7 +37,7 @@ def write_config(folder: Path, small: bool, seed: int) -> None:
         "rollout": {"prompts_per_step": 64, "group_size": 8, "max_new_tokens": 1},
         "algorithm": {"preset": "grpo", "entropy_coef": 0.3},
         "optimizer": {"lr": 1e-3 if small else 2e-4, "warmup_steps": 5, "schedule": "linear"},
-        "train": {"steps": 100},
+        "train": {"steps": 80},
         "eval": {"every": 20},
         "checkpoint": {"every": 0},
         "logging": {"rollouts_every": 20},

@@ -47,7 +47,8 @@ class Reference:
             ids = torch.tensor(sample.trajectory.token_ids, dtype=torch.long, device=self.model.device)
             logits = self.logits(sample.trajectory)[:-1].float() / temperature
             own = logits.log_softmax(-1).gather(1, ids[1:, None])[torch.tensor(sample.trajectory.loss_mask[1:]), 0]
-            (-sample.advantage * own.sum() / total).backward()
+            with self._exact():
+                (-sample.advantage * own.sum() / total).backward()
             logprobs.append(own.detach().cpu().numpy())
         gradients = {
             bare_name(name): p.grad.float().cpu() for name, p in self.model.named_parameters() if p.grad is not None
