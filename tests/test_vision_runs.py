@@ -138,6 +138,7 @@ def test_a_frozen_tower_stays_and_text_needs_none(tmp_path, model, on_ranks):
     assert not on_ranks(1, pictures.has_tower_for_text, model)
 
 
+@pytest.mark.slow
 def test_lora_trains_beside_the_tower_against_the_starting_model(tmp_path, model):
     exported = tmp_path / "exported"
     train(model, tmp_path, "model.lora_rank=4", "algorithm.kl_coef=0.1", "parallel.tp=2", ranks=2).succeeded()
@@ -172,6 +173,7 @@ def test_sft_has_the_loss_of_transformers_though_one_rank_checked_no_image(tmp_p
     assert changed(model, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_an_image_that_breaks_on_one_rank_ends_all_with_its_row(tmp_path, model):
     pictures.noise(64, 64).save(tmp_path / "good.png")
     (tmp_path / "half.png").write_bytes((tmp_path / "good.png").read_bytes()[:999])

@@ -10,7 +10,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import yaml
@@ -25,7 +25,7 @@ CHANCE = 0.15
 
 def write_config(folder: Path, small: bool, seed: int) -> None:
     digits = {"counts": [1], "side": 16, "question": "?"}
-    config = {
+    config: dict[str, Any] = {
         "model": {"path": str(folder / "random"), "dtype": "float32" if small else "bfloat16", "train_vision": True},
         "data": {
             "train": "builtin:read_digits",

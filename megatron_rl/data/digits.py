@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from megatron_rl.config import DataConfig
-from megatron_rl.data.pictures import Picture
+from megatron_rl.data.pictures import Drawing, Picture
 from megatron_rl.data.row_images import folder_of, image_column, listed_images
 from megatron_rl.data.rows import Row, RowError, as_text, lookup
 from megatron_rl.data.tables import Table
@@ -40,12 +40,11 @@ def digit_table(name: str, split: str, config: DataConfig, glyphs: list[Glyph]) 
     def row(index: int) -> Row:
         generator, count = random.Random(f"{split} {index}"), settings.counts[index % len(settings.counts)]
         chosen = [glyphs[index // len(settings.counts)], *generator.choices(glyphs, k=count - 1)]
-        image = _drawn([picture() for _, picture in chosen], settings.side, settings.canvas, generator)
-        return {
-            "prompt": settings.question or question,
-            "image": Image.new("RGB", image.size, "white") if settings.blank else image,
-            "answer": solve([digit for digit, _ in chosen]),
-        }
+        width, height = size = (settings.canvas or count * settings.side, settings.canvas or settings.side)
+        corner = generator.randint(0, width - count * settings.side), generator.randint(0, height - settings.side)
+        draw = functools.partial(_drawn, [] if settings.blank else chosen, settings.side, size, corner)
+        image = Drawing(f"{split} {index}", size, draw)
+        return {"prompt": settings.question or question, "image": image, "answer": solve([n for n, _ in chosen])}
 
     return Table(f"{name} row", range(1, len(glyphs) * len(settings.counts) + 1), row)
 
@@ -89,12 +88,10 @@ def _load(value: object, origin: str, config: DataConfig, folder: Path) -> Image
     return Picture(value, origin, config, folder).full
 
 
-def _drawn(glyphs: list[Image.Image], side: int, canvas: int | None, generator: random.Random) -> Image.Image:
-    """In a row, which lies anywhere on the canvas. That takes the colour of the first glyph's corner."""
-    squares = [glyph.convert("RGB").resize((side, side), Image.Resampling.BICUBIC) for glyph in glyphs]
-    width = side * len(squares)
-    image = Image.new("RGB", (canvas or width, canvas or side), squares[0].getpixel((0, 0)))
-    left, top = generator.randint(0, image.width - width), generator.randint(0, image.height - side)
+def _drawn(glyphs: list[Glyph], side: int, size: tuple[int, int], corner: tuple[int, int]) -> Image.Image:
+    """In a row from `corner` on. The rest takes the colour of the first glyph's own corner."""
+    squares = [load().convert("RGB").resize((side, side), Image.Resampling.BICUBIC) for _, load in glyphs]
+    image = Image.new("RGB", size, squares[0].getpixel((0, 0)) if squares else "white")
     for index, square in enumerate(squares):
-        image.paste(square, (left + index * side, top))
+        image.paste(square, (corner[0] + index * side, corner[1]))
     return image

@@ -9,6 +9,7 @@ import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlparse
@@ -29,6 +30,17 @@ DOWNLOAD_SECONDS = 60
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _in_use = weakref.WeakValueDictionary[str, NDArray[np.uint8]]()
 """Pixels by digest. Equal images are one array, which then travels between processes once."""
+# data.max_image_pixels takes its place.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A generated image, which is made only on the rank that shows it."""
+
+    name: str
+    size: tuple[int, int]
+    draw: Callable[[], Image.Image] = field(compare=False)
 
 
 class Picture:
@@ -37,7 +49,7 @@ class Picture:
         self._origin, self._config = origin, config
         self._name = f"the image {_brief(str(value).strip())}" if isinstance(value, str | Path) else "an image"
         self._source = self._locate(value.strip(), folder) if isinstance(value, str) else value
-        if not isinstance(self._source, str | Path | bytes | Image.Image):
+        if not isinstance(self._source, str | Path | bytes | Image.Image | Drawing):
             raise UserError(f"{origin} has {value!r:.60} for an image. Give a path, a file's bytes or a data: URL.")
         self._resized: PlacedImage | None = None
 
@@ -59,6 +71,8 @@ class Picture:
     @functools.cached_property
     def size(self) -> tuple[int, int]:
         """The width and the height as they are stored, which a rotation in the EXIF data may swap."""
+        if isinstance(self._source, Drawing):
+            return self._source.size
         with self._opened() as image:
             return image.size
 
@@ -83,10 +97,11 @@ class Picture:
     def _opened(self) -> Iterator[Image.Image]:
         if isinstance(self._source, str):
             self._source = self._download(self._source)
-        source, limit = self._source, self._config.max_image_pixels
+        source = self._source.draw() if isinstance(self._source, Drawing) else self._source
+        limit = self._config.max_image_pixels
         too_large = f"is over data.max_image_pixels ({limit:,}). Scale it down, or raise the limit."
         try:
-            with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+            with contextlib.ExitStack() as stack:
                 if not isinstance(source, Image.Image):
                     file = io.BytesIO(source) if isinstance(source, bytes) else source
                     source = stack.enter_context(Image.open(file, formats=FORMATS))
