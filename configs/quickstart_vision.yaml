@@ -1,5 +1,5 @@
-# A tiny Qwen3.5 with random weights learns to read the handwritten digits that scikit-learn ships. Nothing is downloaded.
-# It does not yet know when to stop, so expect one warning about truncated responses at the start.
+# A tiny Qwen3.5 with random weights learns to read the handwritten digits of scikit-learn. Nothing is downloaded.
+# Nothing rewards it for stopping after the digit, so expect warnings about truncated responses.
 model: {path: "builtin:tiny_vision", dtype: float32, train_vision: true}
 data:
   train: "builtin:read_digits"
