@@ -79,7 +79,7 @@ class Sampled:
         self.steps = count_steps(config, rows / rollout.prompts_per_step, DEFAULT_STEPS)
 
         demand = self._collector.demand(rollout.sequences_in_flight)
-        planner = Planner(model, world.size(), device_bytes() or math.inf, demand.prompt_tokens)
+        planner = Planner(model, world.size(), device_bytes() or math.inf, demand.prompt_tokens, demand.images)
         self.plan = plan = planner.fitting(config, layout)
         self._placement = place(config, source.folder, model, demand, plan.trainer)
         self.starts_first = self._placement.sleeps and not plan.starts_together

@@ -33,9 +33,9 @@ def describe_plan(config: Config, gpus: int, gib: float) -> str:
 
 
 def _architecture(name: str) -> Architecture:
-    if name == tiny.NAME:
+    if name in tiny.WRITERS:
         with tempfile.TemporaryDirectory() as scratch:
-            tiny.write_tiny_model(Path(scratch), seed=0)
+            tiny.WRITERS[name](Path(scratch), 0)
             return _architecture(scratch)
     folder = locate(name, weights=False)
     checkpoint = find_checkpoint(folder)

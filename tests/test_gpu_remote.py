@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import runs
 from support.ranks import cli, program
 from test_gpu import EAGER, random_model
@@ -44,6 +45,9 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, monk
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
     model, run = random_model(tmp_path / "model", num_hidden_layers=4, vocab_size=8192), tmp_path / "run"
+    # As in the releases. An export would otherwise round what the sync sends whole.
+    stored = load_file(model / "model.safetensors")
+    save_file({n: x.float() if "A_log" in n else x for n, x in stored.items()}, model / "model.safetensors")
     tiny.write_tiny_model(tmp_path / "tiny", 0)
     for file in (tmp_path / "tiny").glob("*"):
         if file.name.startswith(("tokenizer", "chat_template")):
@@ -59,7 +63,7 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, monk
     output = program(*command, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}).succeeded().output
     tokens, logprobs = json.loads(output.partition("\nRESULT")[2].splitlines()[0])
     for own in served:
-        print(f"largest difference from a cold start: {np.abs(own.logprobs - logprobs).max()}")
+        print(f"differences from a cold start: {np.abs(own.logprobs - logprobs)}")
         assert own.versions.tolist() == [4] * 32
         assert own.token_ids.tolist() == tokens
         np.testing.assert_allclose(own.logprobs, logprobs, atol=1e-3)

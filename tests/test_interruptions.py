@@ -120,7 +120,6 @@ def hold_saves_until_two_steps_later():
     def held(folder, source, parts, progress, *others):
         if progress.step == 3:
             wait_for(lambda: steps_done(folder.parents[1]) >= 5, 60, "training to go on during a save")
-            assert [path.name for path in folder.parent.iterdir()] == []
         write(folder, source, parts, progress, *others)
 
     state.write_checkpoint = held

@@ -230,3 +230,8 @@ def test_a_busy_worker_ends_with_a_killed_parent(tmp_path):
     while alive() and time.monotonic() < deadline:
         time.sleep(0.02)
     assert not alive()
+
+
+def test_a_verl_reward_gets_the_number_of_turns(own):
+    rewards = own("def f(solution_str, ground_truth, extra_info): return extra_info['num_turns']")
+    assert score(rewards, "4")[0].reward == 2

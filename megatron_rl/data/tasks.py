@@ -11,7 +11,8 @@ import numpy as np
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture
-from megatron_rl.data.row_images import folder_of, image_column, listed_images, with_images
+from megatron_rl.data.plain_prompts import plain_prompts
+from megatron_rl.data.row_images import IMAGE_NAMES, folder_of, image_column, listed_images, with_images
 from megatron_rl.data.rows import (
     Row,
     RowError,
@@ -89,6 +90,11 @@ class TaskSet(Sequence[Task]):
             key = self._config.prompt_key or find_prompt_column(table.row(0))
             if lookup(table.row(0), key) is None and self._config.prompt_key:
                 raise RowError(f"has no prompt in `{key}` (data.prompt_key). Its columns: {', '.join(table.row(0))}.")
+            image_names = [self._config.image_key] if self._config.image_key else IMAGE_NAMES
+            if plain := plain_prompts(table, key, len(default_system), without=image_names):
+                self._lengths.extend(plain.lengths)
+                self.prompt_hashes.extend(hash((text.strip(),)) for text in plain.texts())
+                return key
             for index, (row, listed) in enumerate(self._rows_and_images(table, key)):
                 messages, system, text = read_messages(row, key), default_system, ""
                 pictures = []

@@ -47,15 +47,20 @@ class Convention:
         if "conversation" in self._names:
             values["conversation"] = conversations[0] if conversations else []
         if "solution_str" in self._names:
-            return values | _verl_arguments(task) | {"solution_str": "".join(responses)}
+            return values | _verl_arguments(task, conversations[0] if conversations else []) | {"solution_str": "".join(responses)}
         return values | {"response": "".join(responses)}
 
 
-def _verl_arguments(task: Task) -> dict[str, Any]:
+def _verl_arguments(task: Task, conversation: list[Message]) -> dict[str, Any]:
     """verl's `ground_truth` may be a list or a dict, so it is passed as it was read."""
     model = task.columns.get("reward_model")
     truth = model.get("ground_truth", task.answer) if isinstance(model, dict) else task.answer
-    values = {"data_source": task.columns.get("data_source", ""), "extra_info": task.columns.get("extra_info") or {}}
+    extra = task.columns.get("extra_info") or {}
+    if isinstance(extra, dict):
+        # verl adds these two, and ReTool's reward reads the first. The prompt is one turn.
+        turns = 1 + max(1, len(conversation) - len(task.messages))
+        extra = {"num_turns": turns, "rollout_reward_scores": {}} | extra
+    values = {"data_source": task.columns.get("data_source", ""), "extra_info": extra}
     return values if truth is None else values | {"ground_truth": truth}
 
 
