@@ -37,10 +37,22 @@ class ModelConfig(Section):
     """The rank of LoRA adapters; 0 trains every weight."""
     lora_alpha: PositiveFloat | None = None
     """The adapters' output is scaled by `lora_alpha / lora_rank`; unset is twice the rank."""
+    linear: Literal["megatron", "transformer_engine"] = "megatron"
+    """Whose linear layers to use. Checkpoints are the same with both."""
+    fp8: bool = False
+    """With Transformer Engine's: multiply in FP8. The weights, and the engine, stay in bf16."""
     train_vision: bool = False
     """Also train the vision tower."""
     trust_remote_code: bool = False
     """Allow a tokenizer that is Python code in the model's folder."""
+
+    @model_validator(mode="after")
+    def _check_linear(self) -> Self:
+        if self.fp8 and (self.linear, self.dtype) != ("transformer_engine", "bfloat16"):
+            raise ValueError("model.fp8 needs model.linear=transformer_engine and model.dtype=bfloat16")
+        if self.lora_rank and self.linear != "megatron":
+            raise ValueError("LoRA needs model.linear=megatron, which adds an adapter's term before rounding")
+        return self
 
 
 class RolloutConfig(Section):
@@ -160,6 +172,8 @@ class OptimizerConfig(Section):
     """Where `linear` and `cosine` end."""
     offload: bool = False
     """Keep the master weights and Adam's moments in host memory."""
+    kernel: Literal["torch", "megatron"] = "torch"
+    """Whose fused AdamW to use. `megatron` is Transformer Engine's, or else Apex's. Checkpoints are the same."""
 
 
 class ParallelConfig(Section):

@@ -92,8 +92,10 @@ class Planner:
     def estimate(self, config: Config, layout: Layout) -> Plan:
         rollout = config.rollout
         length = self.prompt_tokens + rollout.max_new_tokens
-        demand = Demand(rollout.prompts_per_step * rollout.group_size, self.prompt_tokens, length, self.images)
-        tokens = max(length, min(config.train.max_tokens_per_microbatch, demand.sequences * length))
+        demand = Demand(rollout.sequences_in_flight, self.prompt_tokens, length, self.images)
+        tokens = max(
+            length, min(config.train.max_tokens_per_microbatch, rollout.prompts_per_step * rollout.group_size * length)
+        )
         trainer = footprint(config, self.model, layout, self.gpus, tokens, self.images)
         engine = EngineMemory()
         if rollout.engine in ("auto", "vllm"):

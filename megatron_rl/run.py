@@ -104,7 +104,7 @@ async def open_run(
         logger.info(
             "Training on %d %s rank(s) in %s with %s. Kernels: %s. Engine: %s.",
             *(world.size(), world.device().type, config.model.dtype, layout.describe()),
-            *(trainer.model.kernels.DESCRIPTION, experience.description),
+            *(trainer.describe_kernels(), experience.description),
         )
         trainer.warm_up()
         await experience.started()

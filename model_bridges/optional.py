@@ -29,7 +29,7 @@ _VERDICT = "MODEL_BRIDGES_BROKEN_PACKAGES"
 
 def hide_unusable_packages() -> None:
     """Call before importing those libraries. They import whatever is installed, and expect only `ImportError`."""
-    import torch
+    from model_bridges import world
 
     # Megatron reports each compiled package that it lacks; the run says which kernels it uses.
     warnings.filterwarnings("ignore", module=r"megatron\.core")
@@ -41,7 +41,7 @@ def hide_unusable_packages() -> None:
     # works around versions of Triton which we refuse anyway.
     os.environ.setdefault("FLA_TILELANG", "0")
     # Without a GPU, transformers would call their GPU kernels on CPU tensors.
-    for name in _broken() if torch.cuda.is_available() else _installed(*COMPILED, "fla"):
+    for name in _broken() if world.accelerator() == "cuda" else _installed(*COMPILED, "fla"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 

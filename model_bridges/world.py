@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import importlib
+import importlib.util
 import os
 import sys
 import threading
@@ -20,6 +22,7 @@ from model_bridges.errors import RunError, UserError
 
 WAIT = timedelta(hours=12)
 """Ranks wait on the host for rollouts and saves, which can be slow without anything being wrong."""
+BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 WORKER = "worker"
 """The name of a thread that works in the main one's place."""
 
@@ -45,9 +48,19 @@ def local_size() -> int:
 
 
 def device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", local_rank() % torch.cuda.device_count())
+    kind = accelerator()
+    return torch.device("cpu") if kind == "cpu" else torch.device(kind, local_rank() % torch.cuda.device_count())
+
+
+@functools.cache
+def accelerator() -> str:
+    """`cuda`, `npu` or `cpu`. On Ascend, torch_npu then answers the calls to `torch.cuda`, Megatron's and ours."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if importlib.util.find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
+        return "npu"
+    return "cpu"
 
 
 def ranks_per_device() -> int:
@@ -58,10 +71,9 @@ def join() -> None:
     """Connect to the other ranks, if that has not happened yet."""
     if dist.is_initialized():
         return
-    backend = "gloo"
-    if device().type == "cuda":
+    backend = BACKENDS[accelerator()]
+    if accelerator() != "cpu":
         torch.cuda.set_device(device())
-        backend = "cpu:gloo,cuda:nccl"
         if ranks_per_device() > 1:
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts. For tests, not for speed.
             os.environ.update(NCCL_HOSTID=f"rank{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

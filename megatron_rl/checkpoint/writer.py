@@ -99,7 +99,7 @@ def _sharded(
 
 def _own_storage(view: Tensor) -> Tensor:
     """The same memory. torch's writer would clone a view of a larger host tensor, and keep the clone to the end."""
-    if view.is_cuda or not view.is_contiguous():
+    if not view.is_cpu or not view.is_contiguous():
         return view
     return torch.from_numpy(view.view(torch.uint8).numpy()).view(view.dtype)
 

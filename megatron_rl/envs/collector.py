@@ -103,9 +103,9 @@ class Collector:
 
         async def sample(own_seed: int, tokens: list[int], most: int, turn: int, *images: PlacedImage) -> Generation:
             settings = (sampling.temperature, sampling.top_p, sampling.top_k)
-            return await engine.generate(
-                Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32), images), slot
-            )
+            # The next step waits for the oldest groups, whose later turns should not queue behind newer ones.
+            request = Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32), images, priority=1 + slot)
+            return await engine.generate(request, slot)
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
         samplers = [functools.partial(sample, own_seed) for own_seed in seeds]

@@ -116,6 +116,8 @@ def place(
         "enable_prefix_caching": _caches_prefixes(model, demand),
         "enable_sleep_mode": sleeps,
     }
+    if rollout.max_staleness:
+        options["scheduling_policy"] = "priority"
     if model.experts:
         # The other backends rearrange the experts after loading, which a second load would corrupt.
         options |= {"moe_backend": "triton"} if on_gpu else {}

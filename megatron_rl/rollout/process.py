@@ -14,6 +14,7 @@ import torch
 
 from megatron_rl.rollout.link import Link
 from megatron_rl.rollout.protocol import Launch
+from model_bridges import world
 
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 """An engine that saw these would try to join the trainer's process group."""
@@ -66,6 +67,7 @@ def _environment(gpus: Sequence[int]) -> dict[str, str]:
     variables = VLLM_DEFAULTS | ({} if torch.cuda.is_available() else VLLM_CPU_DEFAULTS)
     variables |= {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
     if count := torch.cuda.device_count():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in gpus if index < count)
+        name = "ASCEND_RT_VISIBLE_DEVICES" if world.device().type == "npu" else "CUDA_VISIBLE_DEVICES"
+        visible = os.environ.get(name, ",".join(map(str, range(count)))).split(",")
+        variables[name] = ",".join(visible[index] for index in gpus if index < count)
     return variables | {"PYTHONPATH": os.pathsep.join(sys.path), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

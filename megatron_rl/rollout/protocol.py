@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from megatron_rl.records import PlacedImage
+from model_bridges import world
 from model_bridges.weights import Entry
 
 
@@ -26,6 +26,8 @@ class Request:
     """vLLM ignores it: a generator for each request would slow every step. It is seeded at each sync."""
     images: tuple[PlacedImage, ...] = ()
     """Where the prompt has them. A placeholder anywhere else is an ordinary token."""
+    priority: int = 0
+    """Where rollouts run ahead, the lowest goes first."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Launch:
         """What a trainer needs to know of a server. But for the kind, device and workers, its own must be the same."""
         terms = {name: value for name, value in asdict(self).items() if name not in ("folder", "options")}
         return terms | {
-            "device": "cuda" if torch.cuda.is_available() else "cpu",
+            "device": world.device().type,
             "workers": self.options.get("tensor_parallel_size", 1),
         }
 

@@ -76,7 +76,9 @@ class Remote:
 
     async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
         if not self._buffers:
-            self._buffers = [torch.empty(size, dtype=torch.uint8, device=world.device()) for _ in range(2)]
+            self._buffers = [
+                torch.empty(size, dtype=torch.uint8, device=world.device() if self._place else "cpu") for _ in range(2)
+            ]
         servers = [link for link in links if isinstance(link, Server)]
         changed, self._members = servers != self._members, servers
         if changed:

@@ -37,7 +37,7 @@ def shared_buffer(size: int) -> tuple[Tensor, Any]:
 
 def place() -> str | None:
     """This process's GPU as NCCL sees it, which refuses two members in one place. None without a GPU or NCCL."""
-    if not (torch.cuda.is_available() and dist.is_nccl_available()):
+    if world.device().type != "cuda" or not dist.is_nccl_available():
         return None
     return f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties().uuid}"
 
@@ -87,7 +87,7 @@ def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:
 
 def receiver(handle: Any, worker: int) -> Receive:
     """`worker` is the tensor-parallel rank in the engine."""
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device()) if place() else torch.device("cpu")
     if isinstance(handle, ByBroadcast):
         store = dist.TCPStore(handle.host, handle.port, timeout=BUCKET_TIMEOUT)
         broadcast = Broadcast(store, handle.first_rank + worker, handle.size)

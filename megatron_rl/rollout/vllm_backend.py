@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
@@ -20,6 +19,7 @@ from vllm.v1.engine import FinishReason
 
 from megatron_rl.rollout import proof, vllm_scheduling
 from megatron_rl.rollout.protocol import Generation, Launch, Request
+from model_bridges import world
 from model_bridges.errors import UserError
 from model_bridges.kernels import compiling, hopper
 from model_bridges.pretrained import Blueprint
@@ -58,7 +58,7 @@ class VllmBackend:
             "logprobs_mode": "raw_logprobs" if launch.truncates else "processed_logprobs",
             **FIXED,
             **for_images,
-            **({} if torch.cuda.is_available() else ON_CPU),
+            **(ON_CPU if world.device().type == "cpu" else {}),
             **launch.options,
         }
         if current_platform.is_unspecified():
@@ -67,7 +67,7 @@ class VllmBackend:
         for name in options.keys() - set(known):
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.vllm.{name}: vLLM has no such argument; the nearest is {nearest}.")
-        if torch.cuda.is_available():
+        if on_cuda := world.device().type == "cuda":
             _shorten_tuning(launch.folder)
         with tempfile.TemporaryDirectory() as scratch:
             _write_config(launch.folder, Path(scratch))
@@ -79,7 +79,7 @@ class VllmBackend:
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
         self._on_workers("scale_logits", self._scale)
-        if torch.cuda.is_available() and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
+        if on_cuda and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
             self._on_workers("fuse_sampling")
 
     def add(self, requests: Mapping[int, Request]) -> None:
@@ -98,7 +98,8 @@ class VllmBackend:
                 self._with_images(request.prompt, request.images) if request.images else tokens_input(request.prompt)
             )
             tasks = self._engine.get_supported_tasks()
-            self._core.add_request(self._engine.input_processor.process_inputs(str(key), prompt, parameters, tasks))
+            process = self._engine.input_processor.process_inputs
+            self._core.add_request(process(str(key), prompt, parameters, tasks, priority=request.priority))
             self._running[str(key)] = ([], [], [])
 
     def step(self) -> dict[int, Generation]:

@@ -12,6 +12,7 @@ from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.sampler import Sampler
 
 from megatron_rl.rollout import proof, sampling_kernel, transports
+from model_bridges import world
 from model_bridges.mapping import is_experts
 from model_bridges.weights import Entry
 
@@ -58,8 +59,7 @@ class Extension:
                 (re.sub(r"^model\.(?!visual\.)(language_model\.)?", prefix, entry.name), entry.view(buffer))
                 for entry in entries
             )
-        if buffer.is_cuda:
-            torch.cuda.synchronize()
+        world.synchronize()
 
     def finish_sync(self, seed: int) -> dict[str, int]:
         torch.manual_seed(seed)

@@ -13,7 +13,7 @@ from megatron_rl.training.prefixes import find_trees
 from model_bridges import world
 from model_bridges.sharded import ShardedModel
 
-SHORTEST_PREFIX = {"cuda": 256, "cpu": 8}
+SHORTEST_PREFIX = {"cuda": 256, "npu": 256, "cpu": 8}
 """Sharing fewer tokens saves less than another level in the forest costs."""
 
 

@@ -95,7 +95,7 @@ def flops(model: Architecture, tree: Tree, train_vision: bool = False) -> float:
 @functools.cache
 def peak_flops(dtype: torch.dtype) -> float:
     """The maker's figure for a GPU that we know; otherwise the speed of a large matrix product."""
-    on_gpu = world.device().type == "cuda"
+    on_gpu = world.device().type != "cpu"
     name = torch.cuda.get_device_name() if on_gpu and dtype == torch.bfloat16 else ""
     if known := next((tflops for part, tflops in PEAK_TFLOPS.items() if part in name), None):
         return known * 1e12
@@ -115,7 +115,7 @@ def kept_elements(model: Architecture, layout: Layout, kind: str, context: float
     attention, delta_net = model.attention, model.delta_net
     if kind == "*":
         queries = attention.heads * attention.head_dim
-        inner = attention.query_rows + (4 if attention.gated else 2) * queries + (2 + 2 * context) * attention.kv_rows
+        inner = attention.query_rows + (3 if attention.gated else 2) * queries + (2 + 2 * context) * attention.kv_rows
     elif kind == "G" and delta_net:
         inner = 4 * delta_net.key_rows + 5 * delta_net.value_rows + 70 * delta_net.value_heads
     else:

@@ -115,7 +115,7 @@ def footprint(
                 gradients=4 * trained,
                 optimizer=state * of_stage / (ranks // layout.pp),
                 reference=itemsize * count if has_reference else 0,
-                staging=0 if config.rollout.engine == "replay" else itemsize * table,
+                staging={"replay": 0, "remote": 2}.get(config.rollout.engine, 1) * itemsize * table,
                 activations=least if config.train.recompute is True else SLACK * activations.bytes(tokens, 2, 0),
                 least_activations=least,
             )

@@ -13,7 +13,7 @@ from model_bridges import world
 def host_zeros(count: int, dtype: torch.dtype) -> Tensor:
     """Page-locked, for fast copies. `pin_memory` would round the size up to a power of two."""
     tensor = torch.zeros(count, dtype=dtype)
-    if torch.cuda.is_available() and count:
+    if world.device().type == "cuda" and count:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
         weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False

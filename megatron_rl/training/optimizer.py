@@ -10,9 +10,9 @@ import torch
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from megatron_rl.config import OptimizerConfig
+from megatron_rl.training import adam
 from megatron_rl.training.offload import host_zeros
 from model_bridges import cpu_support, world
 from model_bridges.boxes import Box
@@ -49,11 +49,12 @@ class Slot:
 class Optimizer:
     """Megatron lays out the buffers, divides them over ranks, reduces gradients and gathers weights.
 
-    The update itself is torch's fused AdamW on each rank's slots, which is what lets the state stay on the host.
+    The update itself is a fused AdamW on each rank's slots, which is what lets the state stay on the host.
     """
 
     def __init__(self, model: ShardedModel, config: OptimizerConfig) -> None:
         self.config, self.updates = config, 0
+        self._adam, self.description = adam.select(config)
         with cpu_support.constructing():
             # The layers add weight gradients into the buffers themselves, so no hook could start a reduction early.
             settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
@@ -106,7 +107,7 @@ class Optimizer:
     def step(self, lr: float, gradient_norm: float) -> None:
         limit = self.config.clip_grad
         scale = torch.tensor(max(1.0, (gradient_norm + 1e-6) / limit) if limit else 1.0, device=world.device())
-        done = torch.tensor(float(self.updates), device=world.device())
+        step = adam.Step(self.config, lr, self.updates, scale)
         world.synchronize()
         # On two streams, one part's state comes up from the host while the last part's goes down.
         streams = itertools.cycle(self._streams or [None])
@@ -114,7 +115,7 @@ class Optimizer:
             size = 2 * CHUNK if self.config.offload else len(slot.parameter)
             for start in range(0, len(slot.parameter), size):
                 with torch.cuda.stream(next(streams)):
-                    self._update(slot, slice(start, start + size), lr, scale, done.clone())
+                    self._update(slot, slice(start, start + size), step)
         world.synchronize()
         self.updates += 1
         self._gather_parameters()
@@ -123,17 +124,11 @@ class Optimizer:
         for chunk in self._chunks:
             chunk.start_param_sync(force_sync=True)
 
-    def _update(self, slot: Slot, part: slice, lr: float, scale: Tensor, done: Tensor) -> None:
+    def _update(self, slot: Slot, part: slice, step: adam.Step) -> None:
         stored = [slot.state[name][part] for name in STATES]
-        weights, first, second = working = [x.to(world.device(), non_blocking=True) for x in stored]
-        config = self.config
-        adamw(
-            [weights], [slot.gradient[part]], [first], [second], [], [done],
-            fused=True, grad_scale=scale, amsgrad=False, maximize=False,
-            lr=lr, beta1=config.betas[0], beta2=config.betas[1], eps=config.eps,
-            weight_decay=config.weight_decay if slot.shard.parameter.ndim > 1 else 0.0,
-        )  # fmt: skip
-        slot.parameter[part].copy_(weights)
+        working = [x.to(world.device(), non_blocking=True) for x in stored]
+        self._adam(step, working, slot.gradient[part], self.config.weight_decay if slot.shard.parameter.ndim > 1 else 0)
+        slot.parameter[part].copy_(working[0])
         for home, value in zip(stored, working, strict=True):
             home.copy_(value, non_blocking=True)
 

@@ -20,6 +20,7 @@ from megatron_rl.training.optimizer import Optimizer, Slot
 from megatron_rl.training.packing import PackedBatch
 from model_bridges import world
 from model_bridges.errors import UserError
+from model_bridges.layers import transformer_engine
 from model_bridges.layout import Layout
 from model_bridges.model import arrange_ranks
 from model_bridges.pretrained import Pretrained
@@ -47,12 +48,20 @@ class Trainer:
             frozen = [shard.parameter.requires_grad_(False) for shard in self._reference.shards]
             self._reference_home = HostWeights(frozen) if config.train.offload_reference else None
         self.model = ShardedModel(source, layout, dtype, lora, config.seed, config.model.train_vision)
+        if config.model.linear == "transformer_engine":
+            for stage in (*self.model.stages, *(self._reference.stages if self._reference else ())):
+                transformer_engine.use_in(stage, config.model.fp8)
         self.optimizer = Optimizer(self.model, config.optimizer)
         self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
         self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
         self.activations = memory.Activations(config, source.architecture, layout, self.model.groups.pp.rank())
         self.recomputed = 0
         """The layers of each stage that the last pass recomputed."""
+
+    def describe_kernels(self) -> str:
+        model = self.config.model
+        linear = [f"Transformer Engine's linear layers{' in FP8' * model.fp8}"] * (model.linear != "megatron")
+        return "; ".join([self.model.kernels.DESCRIPTION, *linear, self.optimizer.description])
 
     def prepare(self, samples: Sequence[Sample]) -> Work:
         return micro_batches(samples, self.model, self.config.train)

@@ -98,17 +98,27 @@ def swiglu(gate_up: Tensor, build: Build) -> Tensor:
 
 
 class ColumnLinear(tensor_parallel.ColumnParallelLinear, Adaptable):
+    product: Callable[[Tensor], Tensor] | None = None
+    """Another library's `x @ weight.T`, which leaves the exchanges between ranks to us."""
+
     def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, config=build.config, init_method=None, bias=bias, tp_group=build.groups.tp)
         self.build = build
 
     def forward(self, x: Tensor) -> Tensor:
         group = self.tp_group if self.tp_group.size() > 1 else None
-        y = _Linear.apply(x, self.weight, self.adaptation(x), self.build, group, self.sequence_parallel)
+        if self.product is None:
+            y = _Linear.apply(x, self.weight, self.adaptation(x), self.build, group, self.sequence_parallel)
+        elif self.sequence_parallel:
+            y = self.product(tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp_group))
+        else:
+            y = self.product(tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.tp_group))
         return y if self.bias is None else y + self.bias
 
 
 class RowLinear(tensor_parallel.RowParallelLinear, Adaptable):
+    product: Callable[[Tensor], Tensor] | None = None
+
     def __init__(self, build: Build, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(
             inputs,
@@ -123,13 +133,18 @@ class RowLinear(tensor_parallel.RowParallelLinear, Adaptable):
         self.build = build
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _sum_over_ranks(_Linear.apply(x, self.weight, self.adaptation(x), self.build, None, False), self.build)
+        y = (
+            self.product(x)
+            if self.product
+            else _Linear.apply(x, self.weight, self.adaptation(x), self.build, None, False)
+        )
+        y = _sum_over_ranks(y, self.build)
         return y if self.bias is None else y + self.bias
 
 
 class GatedRowLinear(RowLinear):
     def forward(self, gate_up: Tensor) -> Tensor:
-        if not self.weight.requires_grad:
+        if self.product or not self.weight.requires_grad:
             return super().forward(swiglu(gate_up, self.build))
         return _sum_over_ranks(_GatedLinear.apply(gate_up, self.weight, self.build), self.build)
 
