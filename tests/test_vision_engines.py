@@ -44,12 +44,20 @@ def gap(reference, request, generation):
     return np.abs(chosen.numpy() - generation.logprobs).mean()
 
 
-@pytest.mark.parametrize(("engine", "tolerance"), [("transformers", 1e-4), ("vllm", 0.03)])
+@pytest.mark.parametrize(
+    ("engine", "name", "tolerance"),
+    [
+        ("transformers", "seeing", 1e-4),
+        ("vllm", "seeing", 0.03),
+        pytest.param("vllm", "moe", 0.08, marks=pytest.mark.slow),
+    ],
+)
 def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
-    tmp_path, monkeypatch, model_folder, engine, tolerance
+    tmp_path, monkeypatch, model_folder, engine, name, tolerance
 ):
     monkeypatch.syspath_prepend(ROOT / "tests" / "support" / "vllm_plugin")
-    folder = model_folder("seeing")
+    folder = model_folder(name)
+    model = open_model(str(folder)).architecture
     requests = []
     for pieces in [
         (TEXT, (2, 9, 1), TEXT[:2]),
@@ -60,11 +68,11 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
         (TEXT, (12, 30, 4), TEXT[:2]),
         (TEXT, STRAY),
     ]:
-        ids, images = pictures.sequence(8, *pieces)
+        ids, images = pictures.sequence(model.vision.cell, *pieces)
         requests.append(Request(ids, 12 + len(requests), 1.0, 1.0, 0, (), seed=len(requests), images=images))
     references = {factor: Reference(folder, torch.float32, torch.device("cpu")) for factor in (1, -1)}
     references[-1].model.get_parameter(LAST).data *= -1
-    demand, model = Demand(8, 1000, 1024, images=True), open_model(str(folder)).architecture
+    demand = Demand(8, 1000, 1024, images=True)
     config = make_config(folder, f"rollout.engine={engine} output_dir={tmp_path}")
 
     async def exercise():
@@ -82,12 +90,12 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
 
             def damaging(buffer, entries):
                 checksums = fill(buffer, entries)
-                for entry in (entry for entry in entries if entry.name.endswith("blocks.1.attn.qkv.bias")):
+                for entry in (entry for entry in entries if entry.name.endswith("blocks.0.attn.qkv.bias")):
                     entry.view(buffer)[3] += 1
                 return checksums
 
             lost.fill = damaging
-            with pytest.raises(RunError, match=r"visual\.blocks\.1\.attn\.qkv\.bias"):
+            with pytest.raises(RunError, match=r"visual\.blocks\.0\.attn\.qkv\.bias"):
                 await own.load_weights(lost, 0)
 
     asyncio.run(exercise())

@@ -1,8 +1,14 @@
 """Packed samples with images against transformers, which sees one sample at a time."""
 
+import json
+
 import pytest
-from support import pictures
+from support import models, pictures
 from support.ranks import cli
+
+from model_bridges.families import qwen3_5_vision
+from model_bridges.mapping import source_shapes
+from model_bridges.pretrained import Blueprint
 
 TRAINED = "model.train_vision=true"
 SMALL = "train.max_tokens_per_microbatch=100"
@@ -43,6 +49,14 @@ def test_a_shared_image_is_encoded_once_and_another_shares_nothing_from_there_on
     # with 10 more; the two with other images do not. The last pair has a prompt of 86.
     saved = 5 * 9 + 2 * 15 + 10 + 86
     assert on_ranks(1, pictures.encoded_images, folder, "") == (7, sum(lengths) - saved)
+
+
+@pytest.mark.parametrize("size", ["0.8B", "35B-A3B"])
+def test_the_table_covers_a_released_tower(size):
+    folder = models.shared(f"qwen35/Qwen3.5-{size}")
+    listed = json.loads((folder / "tensors.derived.json").read_text())
+    wanted = {name: tuple(entry["shape"]) for name, entry in listed.items() if name.startswith("model.visual.")}
+    assert source_shapes(qwen3_5_vision.table(Blueprint.read(folder).architecture.vision)) == wanted
 
 
 def transpose_patches():

@@ -47,7 +47,11 @@ class Convention:
         if "conversation" in self._names:
             values["conversation"] = conversations[0] if conversations else []
         if "solution_str" in self._names:
-            return values | _verl_arguments(task, conversations[0] if conversations else []) | {"solution_str": "".join(responses)}
+            return (
+                values
+                | _verl_arguments(task, conversations[0] if conversations else [])
+                | {"solution_str": "".join(responses)}
+            )
         return values | {"response": "".join(responses)}
 
 
