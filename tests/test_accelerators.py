@@ -31,7 +31,8 @@ from model_bridges import kernels, world
 torch.distributed.init_process_group = lambda backend, **_: print(backend)
 torch.distributed.new_group = lambda **_: None
 world.join()
-print(kernels.select(world.device(), torch.bfloat16).DESCRIPTION, process._environment([2, 3])["ASCEND_RT_VISIBLE_DEVICES"])
+engine = process._environment([2, 3])
+print(kernels.select(world.device(), torch.bfloat16).DESCRIPTION, engine["ASCEND_RT_VISIBLE_DEVICES"])
 """
 
 
@@ -74,7 +75,7 @@ def test_an_accelerator_that_cannot_be_used_is_refused(tmp_path, model_folder):
     cli("train", path, "model.linear=transformer_engine").refused("model.linear", "doctor")
     cli("train", path, "optimizer.kernel=megatron").refused("Transformer Engine or Apex")
     fp8 = "model.linear=transformer_engine", "model.fp8=true", "model.dtype=bfloat16"
-    cli("train", path, *fp8, prepare=with_stand_ins).refused("multiples of 16", "in_proj")
+    cli("train", path, *fp8, "parallel.tp=2", ranks=2, prepare=with_stand_ins).refused("multiples of 16", "in_proj")
     for settings in ("model.fp8=true", "model.linear=transformer_engine model.lora_rank=8"):
         with pytest.raises(UserError, match=r"model\.linear="):
             make_config("m", settings)

@@ -161,7 +161,7 @@ def test_on_a_gpu_only_the_broken_packages_are_hidden(packages, monkeypatch):
     """Importing the second would end a trainer, whatever it catches."""
     files = {"causal_conv1d.py": OTHER_CUDA, "mamba_ssm.py": CRASH, "flash_attn.py": "works = True"}
     packages(files | {"torch.py": TORCH.format(gpu=False)})
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("model_bridges.world.accelerator", lambda: "cuda")
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != optional._VERDICT})
     for name in optional.COMPILED:
         monkeypatch.setitem(sys.modules, name, None)  # So that it is restored.

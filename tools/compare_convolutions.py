@@ -8,19 +8,20 @@ import functools
 import importlib
 import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-import triton
+from benchmarks.workload import profiled
 from fla.modules.convolution import causal_conv1d
 from fla.modules.l2norm import l2norm
 from torch import Tensor
 
 from model_bridges.forest import Forest, Segment
-from model_bridges.kernels import fused, plain
+from model_bridges.kernels import compiling, fused, plain
 
-DIM, WIDTH, KEYS = 128, 4, 16 * 128
-CASES = {"2B, 2 x 4096": (2048, [4096] * 2), "9B, 4096": (4096, [4096]), "2B, 32 x 512": (2048, [512] * 32)}
+DIM, WIDTH, KEYS, REPEATS = 128, 4, 16 * 128, 20
+CASES = {"2B, 2 x 4096": (2048, [4096] * 2), "2B, 16 x 512": (2048, [512] * 16)}
 
 type Convolution = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
@@ -50,7 +51,12 @@ def compare(values: int, lengths: list[int]) -> dict[str, float]:
 
     def milliseconds(function: Convolution) -> float:
         gradients = [torch.randn_like(y) for y in function(x, weight)]
-        return triton.testing.do_bench(lambda: torch.autograd.grad(function(x, weight), (x, weight), gradients))
+        torch.autograd.grad(function(x, weight), (x, weight), gradients)
+        # The kernels' own time: in a model the host runs ahead of them, and here it would not.
+        with profiled(figures := dict[str, Any]()):
+            for _ in range(REPEATS):
+                torch.autograd.grad(function(x, weight), (x, weight), gradients)
+        return figures["all_kernels_ms"] / REPEATS
 
     others: dict[str, Convolution] = {"FLA": fla, "causal-conv1d": compiled}
     wholes: dict[str, Convolution] = {"ours": ours} | {n: functools.partial(whole, f) for n, f in others.items()}
@@ -61,5 +67,6 @@ def compare(values: int, lengths: list[int]) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    compiling.tune_in_parallel()
     for name, case in CASES.items():
         print(torch.cuda.get_device_name(), name, "ms:", json.dumps(compare(*case)))

@@ -39,13 +39,12 @@ def select(config: OptimizerConfig) -> tuple[Update, str]:
 def _by_torch(step: Step, state: Sequence[Tensor], gradient: Tensor, decay: float) -> None:
     (weights, first, second), config = state, step.config
     done = torch.full((), float(step.done), device=weights.device)
-    settings = {"lr": step.lr, "beta1": config.betas[0], "beta2": config.betas[1], "eps": config.eps}
     # Ascend has no fused kernel under this name, and only that one takes a scale.
     fused = world.device().type != "npu"
     adamw(
         [weights], [gradient if fused else gradient / step.scale], [first], [second], [], [done],
         fused=fused, grad_scale=step.scale if fused else None, amsgrad=False, maximize=False, weight_decay=decay,
-        **settings,
+        lr=step.lr, beta1=config.betas[0], beta2=config.betas[1], eps=config.eps,
     )  # fmt: skip
 
 

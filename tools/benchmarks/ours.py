@@ -1,11 +1,14 @@
 """Our side of each row, with the defaults that a user gets."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import random
 import statistics
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from megatron_rl.data.pictures import placed
 from megatron_rl.experience import Sampled
 from megatron_rl.grpo.aggregation import Normaliser
 from megatron_rl.records import PlacedImage, Sample, Trajectory
+from megatron_rl.rollout.placement import PROCESS_BYTES
 from megatron_rl.rollout.protocol import Request
 from megatron_rl.run import Run, open_run
 from megatron_rl.training import costs, passes, policy
@@ -77,7 +81,8 @@ def steps(setting: Setting, turn: Turn) -> Figures:
 
 def lora_steps(setting: Setting, turn: Turn) -> Figures:
     """With a KL loss, and within the limit for trainer and engine together."""
-    _limit_memory()
+    # The allocator's limit does not count our context, or what the engine keeps while it sleeps.
+    _limit_memory(MEMORY_LIMIT - PROCESS_BYTES - GIB)
     overrides = ["model.lora_rank=16", "algorithm.kl_coef=0.04", *setting.overrides]
     return steps(dataclasses.replace(setting, overrides=overrides), turn)
 
@@ -109,7 +114,8 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
     await run.experience.collect(0)
     startup = time.perf_counter() - start
     turn()
-    measured = [await _timed_step(run) for _ in range(setting.repeats + 1)]
+    with _watching_memory() as used:
+        measured = [await _timed_step(run) for _ in range(setting.repeats + 1)]
     figures: Figures = medians(measured) | {
         "peak_gib": peak_gib(),
         "startup": startup,
@@ -134,7 +140,7 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         # The driver takes a moment to free a process's memory.
         time.sleep(2)
         plan, engine_gib = vars(run.experience)["plan"], with_engine - _used_gib()
-        figures |= {"whole_gpu_gib": with_engine, "reserved_gib": torch.cuda.max_memory_reserved() / GIB}
+        figures |= {"whole_gpu_gib": max(used), "reserved_gib": torch.cuda.max_memory_reserved() / GIB}
         figures |= {"engine_gib": engine_gib, "planned_engine_gib": plan.engine.total / GIB, "plan": plan.table()}
     return figures
 
@@ -146,6 +152,21 @@ async def _timed_step(run: Run) -> Figures:
     line = json.loads((run.config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
     names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
     return {"seconds": seconds} | {name: line[name] for name in names}
+
+
+@contextlib.contextmanager
+def _watching_memory() -> Iterator[list[float]]:
+    used, stop = [_used_gib()], threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(0.1):
+            used.append(_used_gib())
+
+    world.start_thread(watch)
+    try:
+        yield used
+    finally:
+        stop.set()
 
 
 def _used_gib() -> float:
@@ -194,9 +215,9 @@ def _unshared_update(trainer: Trainer, workload: Workload, repeats: int) -> Figu
     return figures
 
 
-def _limit_memory() -> None:
+def _limit_memory(limit: int = MEMORY_LIMIT) -> None:
     if torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_LIMIT / torch.cuda.mem_get_info()[1]))
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info()[1]))
 
 
 def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
