@@ -10,7 +10,7 @@ from vllm.model_executor.models.qwen3_vl import Qwen3VLProcessingInfo
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
 from megatron_rl.records import PlacedImage
-from megatron_rl.rollout import vllm_worker
+from megatron_rl.rollout import vllm_versions, vllm_worker
 from model_bridges.images import ImageFormat
 
 OPTIONS = {
@@ -19,6 +19,7 @@ OPTIONS = {
     "skip_mm_profiling": True,
     "mm_processor_cache_gb": 0,
     "worker_extension_cls": f"{__name__}.Extension",
+    **vllm_versions.image_options(),
 }
 
 

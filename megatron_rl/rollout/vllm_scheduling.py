@@ -2,15 +2,18 @@
 
 from typing import Any
 
+from megatron_rl.rollout import vllm_versions
+
 MARGIN = 4
 """Near a block's edge vLLM also frees and caches blocks, a step or two late when it schedules ahead."""
 
 
 def skip_needless_allocation(scheduler: Any) -> None:
     """vLLM asks every cache group for blocks for every token, though a token inside a block needs none."""
+    if (sizes := vllm_versions.block_sizes(scheduler.kv_cache_config)) is None:
+        return
     manager = scheduler.kv_cache_manager
     allocate, nothing = manager.allocate_slots, manager.empty_kv_cache_blocks
-    sizes = {group.kv_cache_spec.block_size for group in scheduler.kv_cache_config.kv_cache_groups}
 
     def allocate_slots(request: Any, tokens: int, *others: Any, **options: Any) -> Any:
         position = request.num_computed_tokens

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
-from vllm.v1.sample.sampler import Sampler
 
-from megatron_rl.rollout import proof, sampling_kernel, transports
+from megatron_rl.rollout import proof, sampling_kernel, transports, vllm_versions
 from model_bridges import world
 from model_bridges.mapping import is_experts
 from model_bridges.weights import Entry
@@ -27,9 +26,9 @@ class Extension:
                 module.scale *= scale
 
     def fuse_sampling(self) -> None:
-        """For steps that sample by temperature alone. vLLM's second model runner has such a kernel of its own."""
+        """For steps that sample by temperature alone."""
         sampler = self.model_runner.sampler
-        if not isinstance(sampler, Sampler):
+        if not vllm_versions.is_unfused(sampler):
             return
         general = sampler.forward
 

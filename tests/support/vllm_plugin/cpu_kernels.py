@@ -66,11 +66,40 @@ def prefill(query, key, value, g, beta, initial_state, cu_seqlens, **_):
     return output, states
 
 
+def prefill_in_place(initial_state, initial_state_indices, **inputs):
+    rows = initial_state_indices.long()
+    output, initial_state[rows] = prefill(initial_state=initial_state[rows], **inputs)
+    return output, None
+
+
+def convolve_token(x, states, weight, bias, activation, indices, *_):
+    """`x` is `[batch, channels]`, and `states` `[slots, channels, width - 1]`."""
+    assert bias is None and activation == "silu"
+    window = torch.cat([states[indices.long()], x[..., None]], -1)
+    states[indices.long()] = window[..., 1:]
+    return F.silu((window.float() * weight).sum(-1)).to(x.dtype)
+
+
+def mix_experts(output, x, gate_up, down, _gate_up_bias, _down_bias, weights, routes, *_):
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in routes.unique().tolist():
+        tokens, choices = (routes == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(x[tokens].float(), gate_up[expert].float()).chunk(2, -1)
+        total[tokens] += F.linear(F.silu(gate) * up, down[expert].float()) * weights[tokens, choices, None]
+    output.copy_(total)
+
+
 def nothing(*_, **__):
     return None
 
 
 TORCH_OPS = {"init_cpu_memory_env": nothing, "silu_and_mul": nothing, "compute_slot_mapping_kernel_impl": find_slots}
+LATER_TORCH_OPS = {
+    "causal_conv1d_update_cpu_vec": convolve_token,
+    "prepack_moe_weight": lambda weight, packed, _isa: packed.copy_(weight),
+    "cpu_fused_moe": mix_experts,
+}
+"""vLLM 0.26 has torch versions of these, which it uses only while the names are missing."""
 CUSTOM_OPS = {
     "cpu_attn_get_scheduler_metadata": nothing,
     "cpu_attn_reshape_and_cache": store,

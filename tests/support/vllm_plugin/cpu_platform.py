@@ -25,7 +25,7 @@ def _report_routes():
     MoERunner._apply_quant_method = recording
 
 
-class Platform(CpuPlatform):
+class _WithoutKernels(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         pass
@@ -37,8 +37,32 @@ class Platform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
         # The first call that comes after vLLM's own ops can be imported.
+        cls.supply_kernels()
+        return super().get_attn_backend_cls(*args, **kwargs)
+
+
+class Platform(_WithoutKernels):
+    """For vLLM 0.26."""
+
+    @staticmethod
+    def supply_kernels():
         from vllm import _custom_ops
 
         vars(_custom_ops).update(cpu_kernels.CUSTOM_OPS)
         _report_routes()
-        return super().get_attn_backend_cls(*args, **kwargs)
+
+
+class InterpretedPlatform(_WithoutKernels):
+    """For vLLM 0.35."""
+
+    @staticmethod
+    def supply_kernels():
+        from vllm import _cpu_ops
+        from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+        vars(_cpu_ops).update(cpu_kernels.CUSTOM_OPS, chunk_gated_delta_rule_cpu=cpu_kernels.prefill_in_place)
+        for name, kernel in cpu_kernels.LATER_TORCH_OPS.items():
+            setattr(torch.ops._C, name, kernel)
+        # For the compiled kernels, the convolution's weights would be repacked and the experts padded.
+        torch.cpu._is_avx512_bf16_supported = lambda: False
+        CPUUnquantizedExperts.output_alignment = 1
