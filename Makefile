@@ -28,11 +28,13 @@ test-gpu: install
 test-cluster: install
 	$(BIN)/pytest -m slow tests/test_interruptions.py
 
+LATEST_TESTS := versions kernels parity vision_parity checkpoints engines vision_engines
+
 # The versions that an install without pins gets, in an environment of their own.
 test-latest: | $(filter .uv/%,$(UV))
 	$(UV) venv --quiet --allow-existing --python 3.12 .venv-latest
 	$(UV) pip install --quiet --python .venv-latest --compile-bytecode --upgrade --editable '.[dev]'
-	.venv-latest/bin/pytest tests/test_parity.py tests/test_engines.py
+	.venv-latest/bin/pytest $(LATEST_TESTS:%=tests/test_%.py)
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 from support import formulas, models, runs
-from support.ranks import ROOT, read_lines
+from support.ranks import ROOT, TIMEOUT, read_lines
 from support.trainers import make_config
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
-from megatron_rl.rollout import buckets
+from megatron_rl.rollout import buckets, vllm_versions
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.placement import Demand, place
 from megatron_rl.rollout.protocol import Request
@@ -25,6 +25,8 @@ from model_bridges.weights import StoredWeights
 
 PLUGIN = ROOT / "tests" / "support" / "vllm_plugin"
 PROMPT = list(range(20, 90))
+LIKE_QWEN3 = [pytest.mark.slow] if vllm_versions.installed() == "0.26" else []
+"""0.26 builds Llama and Qwen2 much as it does Qwen3. Later versions build them from transformers' code."""
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +52,8 @@ def engine_for(folder, logs, settings):
 
 
 def reference_logits(folder, factor, ids):
-    model = formulas.load(folder) if folder.name == "qwen3" else AutoModelForImageTextToText.from_pretrained(folder)
+    is_text = folder.name in ("qwen3", "qwen2", "llama")
+    model = formulas.load(folder) if is_text else AutoModelForImageTextToText.from_pretrained(folder)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= factor
@@ -72,6 +75,8 @@ def check(folder, factor, request, generation, temperature):
         ("vllm", "moe", 0, 0.08),
         ("vllm", "tied", 0, 0.05),
         ("vllm", "qwen3", 3, 0.05),
+        pytest.param("vllm", "llama", 3, 0.05, marks=LIKE_QWEN3),
+        pytest.param("vllm", "qwen2", 0, 0.05, marks=LIKE_QWEN3),
     ],
 )
 def test_an_engine_samples_from_the_weights_of_the_last_sync(
@@ -118,7 +123,8 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
             ][:2]:
                 await faults_are_caught(own, folder, name)
 
-    asyncio.run(exercise())
+    # If the engine dies, a request waits for the replacement that a run would start.
+    asyncio.run(asyncio.wait_for(exercise(), TIMEOUT))
 
 
 async def a_request_goes_on_with_the_next_weights(engine, folder, request, tolerance):

@@ -1,6 +1,7 @@
 """How many engines share a GPU with the trainer, how much memory they get, and whether they sleep."""
 
 import importlib.util
+import logging
 import math
 import os
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from typing import Any
 import torch
 
 from megatron_rl.config import Config
+from megatron_rl.rollout import vllm_versions
 from megatron_rl.rollout.protocol import Launch
 from megatron_rl.training.costs import GIB, parameters, tower_parameters
 from megatron_rl.training.memory import USABLE, Footprint, device_bytes
 from model_bridges import world
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 PROCESS_BYTES = 3 * GIB
 """A vLLM process's context, CUDA graphs and activations."""
@@ -99,6 +103,8 @@ def place(
         return Placement(launch("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
     if importlib.util.find_spec("vllm") is None:
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
+    if warning := vllm_versions.warning():
+        logger.warning(warning)
     if problem := engine_tp_problem(rollout.tp, model, local_ranks):
         raise UserError(problem)
     share = engine_memory(config, model, demand, trainer, ranks, device_bytes())
@@ -113,7 +119,7 @@ def place(
         "kv_cache_memory_bytes": int(share.cache),
         # Given the cache's size, vLLM uses this only to check that as much is free.
         "gpu_memory_utilization": 0.01,
-        "enable_prefix_caching": _caches_prefixes(model, demand),
+        "enable_prefix_caching": _caches_prefixes(config, model, demand),
         "enable_sleep_mode": sleeps,
     }
     if rollout.max_staleness:
@@ -129,7 +135,7 @@ def engine_memory(
     config: Config, model: Architecture, demand: Demand, trainer: Footprint, ranks: int, memory: float | None
 ) -> EngineMemory:
     """`memory` is a GPU's, and None on a CPU."""
-    rollout, caching = config.rollout, _caches_prefixes(model, demand)
+    rollout, caching = config.rollout, _caches_prefixes(config, model, demand)
     held = parameters(model) + demand.images * tower_parameters(model.vision)
     weights, sequences = 2 * held / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
     automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
@@ -166,8 +172,10 @@ def _processes(weights: float, sequences: int, ranks: int) -> int:
     return max(1, min(MAX_PROCESSES, cores // 2, sequences // 128, int(SMALL_MODEL_BYTES / weights)))
 
 
-def _caches_prefixes(model: Architecture, demand: Demand) -> bool:
+def _caches_prefixes(config: Config, model: Architecture, demand: Demand) -> bool:
     """vLLM caches a hybrid's prefixes in blocks as large as a recurrent state, which short prompts never fill."""
+    if config.train.replay_routes and vllm_versions.routes_need_prefix_caching():
+        return True
     return model.delta_net is None or demand.prompt_tokens >= 2 * _block_tokens(model)
 
 

@@ -33,6 +33,7 @@ def _largest_image(_info: Any, seq_len: int, mm_counts: Any) -> dict[str, int]:
 
 
 Qwen3VLProcessingInfo.get_mm_max_tokens_per_item = _largest_image
+vllm_versions.waive_tokenizer()
 
 
 class ImagePrompts:

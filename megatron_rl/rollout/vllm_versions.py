@@ -40,6 +40,13 @@ def image_options() -> dict[str, Any]:
     return {"mm_device_do_normalize": False} if hasattr(EngineArgs, "mm_device_do_normalize") else {}
 
 
+def waive_tokenizer() -> None:
+    """0.35 refuses to make its image processor without one, though we never call that processor."""
+    from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
+
+    Qwen3VLMultiModalProcessor.requires_tokenizer = False
+
+
 def block_sizes(cache_config: Any) -> set[int] | None:
     """The scheduler takes, frees or caches blocks at multiples of these. None if we have not read this version's."""
     if installed() == "0.26":

@@ -111,6 +111,9 @@ class Reference:
 
 
 def _unaccelerated(function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, torch.nn.Module):
+        # The `kernels` package, which comes with transformers 5.25, wraps each such function in a module.
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     plain = inspect.unwrap(function)
     accepted = inspect.signature(plain).parameters
     return lambda *args, **kwargs: plain(*args, **{name: value for name, value in kwargs.items() if name in accepted})

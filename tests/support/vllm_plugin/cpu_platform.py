@@ -34,31 +34,29 @@ class _WithoutKernels(CpuPlatform):
     def get_device_communicator_cls(cls):
         return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
-    @classmethod
-    def get_attn_backend_cls(cls, *args, **kwargs):
-        # The first call that comes after vLLM's own ops can be imported.
-        cls.supply_kernels()
-        return super().get_attn_backend_cls(*args, **kwargs)
-
 
 class Platform(_WithoutKernels):
     """For vLLM 0.26."""
 
-    @staticmethod
-    def supply_kernels():
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        # The first call that comes after vLLM's own ops can be imported.
         from vllm import _custom_ops
 
         vars(_custom_ops).update(cpu_kernels.CUSTOM_OPS)
         _report_routes()
+        return super().get_attn_backend_cls(*args, **kwargs)
 
 
 class InterpretedPlatform(_WithoutKernels):
     """For vLLM 0.35."""
 
-    @staticmethod
-    def supply_kernels():
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        """Each worker calls it before it builds the model."""
         from vllm import _cpu_ops
         from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+        from vllm.v1.sample.ops import topk_topp_sampler
 
         vars(_cpu_ops).update(cpu_kernels.CUSTOM_OPS, chunk_gated_delta_rule_cpu=cpu_kernels.prefill_in_place)
         for name, kernel in cpu_kernels.LATER_TORCH_OPS.items():
@@ -66,3 +64,5 @@ class InterpretedPlatform(_WithoutKernels):
         # For the compiled kernels, the convolution's weights would be repacked and the experts padded.
         torch.cpu._is_avx512_bf16_supported = lambda: False
         CPUUnquantizedExperts.output_alignment = 1
+        # The interpreter cannot run the top-k kernel, so vLLM's own torch version does.
+        topk_topp_sampler.HAS_TRITON = False

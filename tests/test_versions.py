@@ -1,0 +1,45 @@
+"""What depends on the installed versions, and no test of an engine or a layer reaches on a CPU."""
+
+import importlib.metadata
+import runpy
+
+import numpy as np
+import pytest
+import torch
+from support.ranks import ROOT
+
+from megatron_rl.rollout import vllm_versions
+from model_bridges.forest import Forest, Segment
+
+
+def test_the_installed_vllm_is_a_tested_one():
+    assert vllm_versions.warning() is None
+
+
+@pytest.fixture
+def other_vllm(tmp_path, monkeypatch):
+    """Only its record, ahead of the installed one's."""
+    (record := tmp_path / "vllm-0.99.1rc2.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: vllm\nVersion: 0.99.1rc2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.metadata.version("vllm") == "0.99.1rc2"
+    vllm_versions.installed.cache_clear()
+    yield
+    vllm_versions.installed.cache_clear()
+
+
+def test_another_vllm_gets_a_warning_and_its_own_scheduler(other_vllm):
+    assert "vLLM 0.99 is untested" in vllm_versions.warning()
+    assert "0.26 and 0.35" in vllm_versions.warning()
+    assert vllm_versions.block_sizes(cache_config=None) is None
+
+
+def test_torchs_fused_attention_accepts_fewer_key_heads_than_query_heads():
+    """On the meta device torch checks the arguments, and computes only shapes."""
+    # Importing its package would need FLA.
+    attend = runpy.run_path(f"{ROOT}/model_bridges/kernels/fused/attention.py")["attend"]
+    q, k, v = (torch.empty(9, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (8, 2, 2))
+    forest = Forest(np.zeros(9), [Segment(4), Segment(5)])
+    for spans in (forest.spans, forest.context):
+        object.__setattr__(spans, "offsets", spans.offsets.to("meta"))
+    assert attend(q, k, v, forest).shape == q.shape
