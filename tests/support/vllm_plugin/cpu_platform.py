@@ -25,7 +25,7 @@ def _report_routes():
     MoERunner._apply_quant_method = recording
 
 
-class Platform(CpuPlatform):
+class _WithoutKernels(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         pass
@@ -33,6 +33,10 @@ class Platform(CpuPlatform):
     @classmethod
     def get_device_communicator_cls(cls):
         return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+
+
+class Platform(_WithoutKernels):
+    """For vLLM 0.26."""
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
@@ -42,3 +46,23 @@ class Platform(CpuPlatform):
         vars(_custom_ops).update(cpu_kernels.CUSTOM_OPS)
         _report_routes()
         return super().get_attn_backend_cls(*args, **kwargs)
+
+
+class InterpretedPlatform(_WithoutKernels):
+    """For vLLM 0.35."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        """Each worker calls it before it builds the model."""
+        from vllm import _cpu_ops
+        from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        vars(_cpu_ops).update(cpu_kernels.CUSTOM_OPS, chunk_gated_delta_rule_cpu=cpu_kernels.prefill_in_place)
+        for name, kernel in cpu_kernels.LATER_TORCH_OPS.items():
+            setattr(torch.ops._C, name, kernel)
+        # For the compiled kernels, the convolution's weights would be repacked and the experts padded.
+        torch.cpu._is_avx512_bf16_supported = lambda: False
+        CPUUnquantizedExperts.output_alignment = 1
+        # The interpreter cannot run the top-k kernel, so vLLM's own torch version does.
+        topk_topp_sampler.HAS_TRITON = False
