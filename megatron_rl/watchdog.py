@@ -124,10 +124,10 @@ class Watchdog:
         return f"Rank {rank} ({self._seen[rank][1].process})"
 
     def _status(self) -> Status:
-        frames = sys._current_frames()
         # An update or a collective may run in a thread that the main one awaits.
         working = [thread for thread in threading.enumerate() if thread.name == world.WORKER]
-        frame = frames.get((working or [threading.main_thread()])[-1].ident or 0)
+        # Kept in a variable, the table would hold this very frame, and so the other threads' frames after they end.
+        frame = sys._current_frames().get((working or [threading.main_thread()])[-1].ident or 0)
         stack = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=8, lookup_lines=False)
         waiting = any("torch/distributed" in own.filename or "p2p_communication" in own.filename for own in stack)
         place = f"{stack[0].filename}:{stack[0].lineno}" if stack else "an unknown place"
