@@ -187,8 +187,7 @@ class Recorded(WithoutEngine):
 
 def _staleness(groups: Sequence[Group], step: int) -> dict[str, float]:
     """Over the sampled tokens: how many steps the trainer's weights are ahead of the ones that sampled each."""
-    versions = [t.versions[t.loss_mask] for group in groups for t in group.trajectories if t.versions is not None]
-    ages = step - 1 - np.concatenate(versions)
+    ages = step - 1 - np.concatenate([own for group in groups for own in group.versions])
     return {"staleness_mean": float(ages.mean()), "staleness_max": int(ages.max())}
 
 

@@ -140,6 +140,11 @@ class Group:
             attempts[-1].steps.append(trajectory)
         return attempts
 
+    @property
+    def versions(self) -> list[NDArray[np.int32]]:
+        """Of the sampled tokens, for each trajectory that records them."""
+        return [t.versions[t.loss_mask] for t in self.trajectories if t.versions is not None]
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -85,7 +85,7 @@ async def open_run(
         watchdog = stack.enter_context(Watchdog(config.parallel.timeout))
         folder = stack.enter_context(RunFolder(config))
         checkpoint = folder.newest_checkpoint()
-        _claim(folder, command, resumes=checkpoint is not None)
+        folder.claim(command, resumes=checkpoint is not None)
         progress = checkpoint.progress if checkpoint else Progress()
         source = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
         reference = starting_model(config) if config.algorithm.kl_coef else None
@@ -127,19 +127,6 @@ async def open_run(
             return
         folder.export(run.done)
     logger.info("Trained to step %d. The model is in %s.", run.done, folder.path / "hf")
-
-
-def _claim(folder: RunFolder, command: str, resumes: bool) -> None:
-    """`train` must not take the checkpoints of `sft` for its own, with their step and their optimizer."""
-    note = folder.path / ".command"
-    with world.sharing_errors():
-        if world.rank() == 0 and not resumes:
-            note.write_text(command)
-        elif world.rank() == 0 and note.exists() and (earlier := note.read_text()) != command:
-            raise UserError(
-                f"{folder.path} holds a run of `{earlier}`, which `{command}` cannot resume. To start from its model, "
-                f"set model.path={folder.path} and name another output_dir."
-            )
 
 
 def _resumed_model(config: Config, checkpoint: Checkpoint) -> Pretrained:

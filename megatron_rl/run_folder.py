@@ -52,6 +52,18 @@ class RunFolder:
         steps = saved_steps(self._checkpoints)
         return Checkpoint(steps[-1]) if steps else None
 
+    def claim(self, command: str, resumes: bool) -> None:
+        """`train` must not take the checkpoints of `sft` for its own, with their step and their optimizer."""
+        note = self.path / ".command"
+        with world.sharing_errors():
+            if world.rank() == 0 and not resumes:
+                note.write_text(command)
+            elif world.rank() == 0 and note.exists() and (earlier := note.read_text()) != command:
+                raise UserError(
+                    f"{self.path} holds a run of `{earlier}`, which `{command}` cannot resume. To start from its "
+                    f"model, set model.path={self.path} and name another output_dir."
+                )
+
     def record_config(self) -> None:
         if world.rank() > 0:
             return

@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerFast, Qwen3_5Config, Qwen3_5TextConf
 
 from model_bridges.random_weights import RandomTensors
 
-NAME = "builtin:tiny"
 TOKENS = [*"0123456789+?", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
 TEMPLATE = (
     "{% for message in messages %}<|{{ 'user' if message.role == 'system' else message.role }}|>{{ message.content }}"
@@ -81,6 +80,6 @@ def _write_tokenizer(folder: Path, special: list[str], template: str) -> None:
 
 
 WRITERS: dict[str, Callable[[Path, int], None]] = {
-    NAME: write_tiny_model,
+    "builtin:tiny": write_tiny_model,
     "builtin:tiny_vision": write_tiny_vision_model,
 }

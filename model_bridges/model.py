@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -101,19 +102,22 @@ class Stage(HybridModel):
             yield re.sub(r"(?<=^decoder\.layers\.)\d+", lambda match: str(first + int(match[0])), name), parameter
 
 
+def _sizes(layout: Layout) -> dict[str, Any]:
+    return {
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.interleave if layout.interleave > 1 else None,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": 1,
+    }
+
+
 def arrange_ranks(layout: Layout) -> None:
     """Make Megatron's process groups for the layout, in place of any earlier ones."""
     world.join()
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.interleave if layout.interleave > 1 else None,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=1,
-        create_gloo_process_groups=False,
-    )
+    parallel_state.initialize_model_parallel(**_sizes(layout), create_gloo_process_groups=False)
 
 
 def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype, images: ImageFormat | None) -> list[Stage]:
@@ -137,12 +141,7 @@ def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype, images
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.interleave if layout.interleave > 1 else None,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=1,
+        **_sizes(layout),
         sequence_parallel=layout.sequence,
         is_hybrid_model=True,
         variable_seq_lengths=True,

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
 
 from model_bridges.errors import UserError
+from model_bridges.families import qwen3_5_vision
 from model_bridges.lora import Lora
 from model_bridges.tensor_files import DTYPES, TensorSpec, is_file_name, read_json
 
@@ -63,6 +64,9 @@ class Manifest(BaseModel):
     """By `<state>/<tensor name>`."""
     sizes: dict[str, NonNegativeInt]
     """Of every other file."""
+
+    def has_tower(self, state: str) -> bool:
+        return any(key.startswith(f"{state}/{qwen3_5_vision.PREFIX}") for key in self.chunks)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -7,7 +7,6 @@ from megatron_rl.checkpoint.folders import building, require_unused
 from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint
 from model_bridges import world
 from model_bridges.errors import UserError
-from model_bridges.families import qwen3_5_vision
 from model_bridges.tensor_files import write_safetensors
 
 
@@ -16,7 +15,7 @@ def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
     lora = checkpoint.manifest.lora
     if adapter and lora is None:
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
-    if adapter and any(key.startswith(f"weights/{qwen3_5_vision.PREFIX}") for key in checkpoint.manifest.chunks):
+    if adapter and checkpoint.manifest.has_tower("weights"):
         raise UserError(f"{checkpoint.folder} has a trained vision tower, which no adapter holds. Leave out --adapter.")
     with building(folder) as partial:
         if world.rank() == 0 and adapter and lora:

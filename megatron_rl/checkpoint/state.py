@@ -76,7 +76,7 @@ def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
             f"{checkpoint.folder} was trained with {settings}. Resume with that, or name it as model.path for a run "
             "in another output_dir."
         )
-    trained_tower = any(key.startswith("exp_avg/model.visual.") for key in checkpoint.manifest.chunks)
+    trained_tower = checkpoint.manifest.has_tower("exp_avg")
     if trained_tower != trainer.config.model.train_vision:
         raise UserError(
             f"{checkpoint.folder} was trained with model.train_vision={str(trained_tower).lower()}. Resume with that, "

@@ -9,6 +9,8 @@ from typing import Literal
 
 TESTED = {"torch": "2.11.0", "megatron-core": "0.21.0", "vllm": "0.26.0", "fla-core": "0.5.2", "triton": "3.7.1"}
 """As in constraints.txt and overrides.txt, which an installed package does not have at hand."""
+NEWEST = {"torch": "2.14", "vllm": "0.35"}
+"""What `make test-latest` has passed with, on a CPU."""
 PYTHON = shlex.quote(sys.executable)
 
 
@@ -43,4 +45,7 @@ def reinstall(*distributions: str) -> str:
 
 def describe_version(distribution: str, version: str) -> str:
     tested = TESTED[distribution]
-    return version if version.partition("+")[0] == tested else f"{version} (the tests ran on {tested})"
+    if version.partition("+")[0] == tested:
+        return version
+    is_newest = ".".join(version.split(".")[:2]) == NEWEST.get(distribution)
+    return f"{version} ({'tested on a CPU only; all' if is_newest else 'the'} tests ran on {tested})"

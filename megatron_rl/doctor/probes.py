@@ -147,8 +147,10 @@ def triton_compiler() -> Finding:
     import torch
     import triton
 
+    from model_bridges.kernels.releases import miscompiles_on_hopper
+
     detail = describe_version("triton", triton.__version__)
-    if Version("3.4") <= Version(triton.__version__) < Version("3.7.1"):
+    if miscompiles_on_hopper(triton.__version__):
         detail += ". It computes wrong delta-rule gradients on Hopper GPUs (H100, H200)"
         on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
         if on_hopper:

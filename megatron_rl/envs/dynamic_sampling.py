@@ -60,5 +60,4 @@ class DynamicSampling:
 
 def _born(group: Group, step: int) -> int:
     """The step whose weights sampled the group's first token."""
-    versions = [t.versions[t.loss_mask] for t in group.trajectories if t.versions is not None]
-    return min((int(own.min()) + 1 for own in versions), default=step)
+    return min((int(own.min()) + 1 for own in group.versions), default=step)

@@ -1,4 +1,4 @@
-"""The supported models. A family is a config translation and a weight table; docs/adding-a-model.md has the steps."""
+"""The supported models. A family is a config translation and a weight table; docs/models.md has the steps."""
 
 from model_bridges.families import llama, qwen2, qwen3, qwen3_5, qwen3_5_moe
 from model_bridges.families.common import Family

@@ -8,7 +8,6 @@ import torch
 import triton
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.utils.index import prepare_chunk_indices
-from packaging.version import Version
 from torch import Tensor
 
 from model_bridges import world
@@ -17,6 +16,7 @@ from model_bridges.errors import UserError
 from model_bridges.forest import Forest, Spans
 from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import compile_only
+from model_bridges.kernels.releases import miscompiles_on_hopper
 
 CHUNK = 64
 
@@ -50,7 +50,7 @@ def _idle_stream() -> torch.cuda.Stream:
 
 
 def check_installation() -> None:
-    if hopper.is_hopper() and Version("3.4") <= Version(triton.__version__) < Version("3.7.1"):
+    if hopper.is_hopper() and miscompiles_on_hopper(triton.__version__):
         raise UserError(
             f"Triton {triton.__version__} computes wrong delta-rule gradients on Hopper GPUs. "
             "Run `pip install triton==3.7.1`; pip's warning that torch wants another version can be ignored."
