@@ -1,3 +1,4 @@
+import project_scaling
 import pytest
 import torch
 import transformers
@@ -86,3 +87,13 @@ def test_a_layout_that_cannot_work_names_its_constraint(layout, ranks, words):
     with pytest.raises(UserError, match=f"{words}.*") as refusal:
         layout.check(recipe("gsm8k_35b_a3b")[1], ranks)
     assert "nearest valid layout" in str(refusal.value)
+
+
+@pytest.mark.parametrize(("name", "gpus", "column"), [("gsm8k_35b_a3b", 16, 2), ("gsm8k_397b_a17b", 256, 4)])
+def test_the_scaling_page_shows_what_its_tool_projects(name, gpus, column):
+    config, model = recipe(name)
+    lines = (ROOT / "docs" / "scaling.md").read_text().splitlines()
+    rows = [line.split("|") for line in lines if line.startswith(("| Sampling | ", "| Update | "))]
+    sampling, update = (float(row[column]) for row in rows[:2])
+    assert project_scaling.sampling(config, model, gpus, 256, 2048) == pytest.approx(sampling, abs=0.5)
+    assert sum(project_scaling.update(config, model, gpus, 256, 2048, 40e9).values()) == pytest.approx(update, abs=0.5)
