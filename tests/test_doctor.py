@@ -93,7 +93,8 @@ def test_a_torch_that_crashes_is_reported(tmp_path, packages):
 )
 def test_each_trap_has_its_cause_and_remedy(packages, monkeypatch, name, files, status, cause, remedy):
     monkeypatch.delitem(sys.modules, "apex", raising=False)
-    packages({"torch.py": TORCH.format(gpu=False)} | files)
+    needs_real_torch = name in ("vLLM", "Megatron-Core")
+    packages(files if needs_real_torch else {"torch.py": TORCH.format(gpu=False)} | files)
     finding = CHECKS[name].examine(60)
     assert finding.status == status, finding
     assert re.search(cause, finding.detail), finding

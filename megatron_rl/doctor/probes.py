@@ -17,6 +17,7 @@ from packaging.version import Version
 
 from megatron_rl.doctor.findings import PYTHON, Finding, describe_version, install, pin, pip, reinstall
 from model_bridges.optional import hide_unusable_packages
+from model_bridges.releases import miscompiles_on_hopper
 
 _NO_DEVICE = 100
 
@@ -146,8 +147,6 @@ def fla_kernels() -> Finding:
 def triton_compiler() -> Finding:
     import torch
     import triton
-
-    from model_bridges.kernels.releases import miscompiles_on_hopper
 
     detail = describe_version("triton", triton.__version__)
     if miscompiles_on_hopper(triton.__version__):

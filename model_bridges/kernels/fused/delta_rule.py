@@ -16,7 +16,7 @@ from model_bridges.errors import UserError
 from model_bridges.forest import Forest, Spans
 from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import compile_only
-from model_bridges.kernels.releases import miscompiles_on_hopper
+from model_bridges.releases import miscompiles_on_hopper
 
 CHUNK = 64
 
