@@ -93,6 +93,7 @@ def let_vllm_use_the_cpu():
     sys.path.append(str(ranks.ROOT / "tests" / "support" / "vllm_plugin"))
 
 
+@pytest.mark.slow
 def test_three_turns_with_vllm(train, tmp_path, model_folder):
     settings = f"model.path={model_folder('untied')}", "model.dtype=bfloat16", "rollout.engine=vllm"
     train("run", *settings, prepare=let_vllm_use_the_cpu).succeeded()

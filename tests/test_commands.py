@@ -48,6 +48,7 @@ def test_eval_reports_what_its_samples_show(tmp_path):
     assert 0 < scores["mean@40"] < scores["pass@40"]
 
 
+@pytest.mark.slow
 def test_eval_samples_with_its_own_top_p(tmp_path):
     """So narrow a nucleus holds only the likeliest token."""
     responses = {}

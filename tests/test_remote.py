@@ -198,6 +198,7 @@ def stop_the_engine():
     Engine.generate = stopping
 
 
+@pytest.mark.slow
 def test_a_colocated_engine_that_hangs_is_replaced(tmp_path):
     output = runs.quickstart(tmp_path, "optimizer.lr=1e-2", ranks=2, prepare=stop_the_engine).succeeded().output
     assert re.search(r"silent for rollout.engine_timeout.*engine_1_0.log", output)

@@ -108,6 +108,7 @@ def test_images_travel_to_a_server_that_runs_ahead(tmp_path, model, mixed, monke
     assert max(step["staleness_max"] for step in steps) == 1
 
 
+@pytest.mark.slow
 def test_a_trained_tower_resumes_replays_and_is_evaluated(tmp_path, model):
     train(model, tmp_path / "whole", "data.eval=builtin:read_digits", "eval.max_prompts=20").succeeded()
     train(model, tmp_path / "parts", "train.steps=1").succeeded()
