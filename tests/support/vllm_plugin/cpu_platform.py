@@ -56,6 +56,7 @@ class InterpretedPlatform(_WithoutKernels):
         """Each worker calls it before it builds the model."""
         from vllm import _cpu_ops
         from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+        from vllm.model_executor.models import qwen3_vl
         from vllm.v1.sample.ops import topk_topp_sampler
 
         vars(_cpu_ops).update(cpu_kernels.CUSTOM_OPS, chunk_gated_delta_rule_cpu=cpu_kernels.prefill_in_place)
@@ -64,5 +65,6 @@ class InterpretedPlatform(_WithoutKernels):
         # For the compiled kernels, the convolution's weights would be repacked and the experts padded.
         torch.cpu._is_avx512_bf16_supported = lambda: False
         CPUUnquantizedExperts.output_alignment = 1
-        # The interpreter cannot run the top-k kernel, so vLLM's own torch version does.
-        topk_topp_sampler.HAS_TRITON = False
+        # The interpreter cannot run the top-k kernel, or multiply the tower's position table in bf16.
+        # vLLM has torch versions of both.
+        topk_topp_sampler.HAS_TRITON = qwen3_vl.HAS_TRITON = False
