@@ -243,6 +243,16 @@ def test_a_dead_engine_is_reported_with_its_log(tmp_path, model_folder):
         asyncio.run(exercise())
 
 
+def test_an_engine_that_computes_nan_stops_the_run(tmp_path, model_folder):
+    async def exercise():
+        with engine_for(model_folder("qwen3"), tmp_path, "rollout.engine=vllm") as engine:
+            await engine.load_weights(Scaled(model_folder("qwen3"), np.nan), 0)
+            await engine.generate(Request(PROMPT, 2, 1.0, 1.0, 0, (), seed=0), 0)
+
+    with pytest.raises(RunError, match="not numbers"):
+        asyncio.run(exercise())
+
+
 def test_tokens_that_are_not_text_do_no_harm(tmp_path, model_folder):
     """The embedding has 131 rows, four of them image placeholders, and the tokenizer has 16 tokens."""
     settings = f"model.path={model_folder('released')}", "rollout.max_new_tokens=60"

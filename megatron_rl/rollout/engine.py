@@ -52,12 +52,18 @@ class Engine:
                 self.starved = True
                 await self._synced.wait()
             usual = self._links[slot % len(self._links)]
+            link = alive[slot // len(self._links) % len(alive)] if usual.failure else usual
             try:
-                return await (alive[slot // len(self._links) % len(alive)] if usual.failure else usual).generate(
-                    request
-                )
+                reply = await link.generate(request)
             except EngineLost as error:
                 cause = error
+                continue
+            if np.isnan(reply.logprobs).any():
+                raise RunError(
+                    "An engine gave log-probs that are not numbers, so its tokens mean nothing. Its weights or one of "
+                    "its kernels are at fault: run `doctor` and `verify`, and remove any options in rollout.vllm."
+                )
+            return reply
         raise RunError(f"A request lost its engine more than rollout.max_retries times. The last time: {cause}")
 
     async def started(self) -> None:
