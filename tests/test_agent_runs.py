@@ -130,6 +130,7 @@ def test_each_set_of_a_mix_has_its_own_environment_and_rewards(train, tmp_path):
     assert json.loads(output.splitlines()[-1]) | {"step": 0} == scores
 
 
+@pytest.mark.slow
 def test_dynamic_sampling_on_two_ranks_resumes_exactly(train, tmp_path):
     sections = {"env": {}, "rewards": ["HERE/mine.py:odd_rows_vary"], "algorithm": {"dynamic_sampling": True}}
     settings = "rollout.max_new_tokens=8", "checkpoint.every=1"

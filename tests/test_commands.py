@@ -93,6 +93,7 @@ def test_epochs_with_prompts_that_do_not_divide_over_ranks(tmp_path):
     assert sorted(prompts) == [str(n) for n in range(10, 16) for _ in range(8)]
 
 
+@pytest.mark.slow
 def test_launch_scripts(tmp_path, model_folder):
     config = runs.replay_config(tmp_path, model_folder("text"))
     program("launch/one_node.sh", config, "parallel.tp=2", "train.steps=1", env={"RANKS": "2"}).succeeded()
@@ -111,6 +112,7 @@ def test_launch_scripts(tmp_path, model_folder):
     assert [step["step"] for step in runs.metrics(tmp_path / "run")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_mistake_on_one_rank_ends_all_under_torchrun(tmp_path):
     settings = (
         f"output_dir={tmp_path}",

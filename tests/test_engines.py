@@ -25,8 +25,8 @@ from model_bridges.weights import StoredWeights
 
 PLUGIN = ROOT / "tests" / "support" / "vllm_plugin"
 PROMPT = list(range(20, 90))
-LIKE_QWEN3 = [pytest.mark.slow] if vllm_versions.installed() == "0.26" else []
-"""0.26 builds Llama and Qwen2 much as it does Qwen3. Later versions build them from transformers' code."""
+OTHER_FAMILY = [pytest.mark.slow] if vllm_versions.installed() == "0.26" else []
+"""CI has time for Qwen3.5 alone. `make test-latest` runs all, as later versions build some from transformers' code."""
 
 
 @pytest.fixture(autouse=True)
@@ -74,9 +74,9 @@ def check(folder, factor, request, generation, temperature):
         ("transformers", "moe_separate", 3, 1e-4),
         ("vllm", "moe", 0, 0.08),
         ("vllm", "tied", 0, 0.05),
-        ("vllm", "qwen3", 3, 0.05),
-        pytest.param("vllm", "llama", 3, 0.05, marks=LIKE_QWEN3),
-        pytest.param("vllm", "qwen2", 0, 0.05, marks=LIKE_QWEN3),
+        pytest.param("vllm", "qwen3", 3, 0.05, marks=OTHER_FAMILY),
+        pytest.param("vllm", "llama", 3, 0.05, marks=OTHER_FAMILY),
+        pytest.param("vllm", "qwen2", 0, 0.05, marks=OTHER_FAMILY),
     ],
 )
 def test_an_engine_samples_from_the_weights_of_the_last_sync(

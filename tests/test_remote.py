@@ -103,6 +103,7 @@ def break_a_broadcast():
     Remote.deliver = killing
 
 
+@pytest.mark.slow
 def test_servers_that_die_come_back_with_the_current_weights(tmp_path):
     run = tmp_path / "run"
     settings = "train.steps=3", "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1"

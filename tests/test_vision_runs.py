@@ -64,7 +64,10 @@ def mixed():
     )
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, "parallel.tp=1"), (2, "parallel.tp=1"), (4, "parallel.pp=2")])
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(1, "parallel.tp=1"), (2, "parallel.tp=1"), pytest.param(4, "parallel.pp=2", marks=pytest.mark.slow)],
+)
 def test_the_digit_environments_run_on_any_number_of_ranks(tmp_path, model, mixed, ranks, layout):
     train(model, tmp_path, *mixed, layout, ranks=ranks).succeeded()
     assert all(step["logprob_gap"] < 1e-5 and step["grad_norm"] > 0 for step in runs.metrics(tmp_path))
