@@ -103,18 +103,20 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
 
 
 @pytest.mark.parametrize(
-    ("model", "settings"),
+    ("model", "common", "layouts"),
     [
-        ("tied", ["parallel.tp=2", "parallel.pp=2", "parallel.cp=2", "optimizer.offload=true"]),
-        ("moe", ["parallel.ep=2"]),
+        ("tied", "", ["parallel.tp=2", "parallel.pp=2", "parallel.cp=2", "optimizer.offload=true"]),
+        ("moe", "", ["parallel.ep=2"]),
+        ("untied", "algorithm.kl_coef=0.5", ["parallel.pp=2 parallel.interleave=2 train.offload_reference=true"]),
     ],
+    ids=["dense", "moe", "interleaved"],
 )
-def test_layouts_over_nccl_train_as_one_rank_does(tmp_path, model_folder, model, settings):
+def test_layouts_over_nccl_train_as_one_rank_does(tmp_path, model_folder, model, common, layouts):
     replay = write_lines(tmp_path / "replay.jsonl", models.replay_rows())
-    layouts = {"one": (1, "parallel.tp=1")} | {setting: (2, setting) for setting in settings}
-    for name, (ranks, setting) in layouts.items():
+    for name, ranks, layout in [("one", 1, ""), *((own, 2, own) for own in layouts)]:
         settings = (
-            *(f"model.path={model_folder(model)}", f"output_dir={tmp_path / name}", setting, "train.steps=3"),
+            *(f"model.path={model_folder(model)}", f"output_dir={tmp_path / name}", "train.steps=3"),
+            *f"{common} {layout}".split(),
             *("rollout.engine=replay", f"rollout.replay_path={replay}", "optimizer.lr=1e-3", "optimizer.eps=1e-4"),
         )
         assert "cuda" in cli("train", "configs/quickstart.yaml", *settings, ranks=ranks).succeeded().output

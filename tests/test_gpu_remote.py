@@ -9,13 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import runs
 from support.ranks import cli, program
+from support.servers import MOMENTS, greedy, lose_one_of_two, serving
 from test_gpu import EAGER, random_model
-from test_remote import serving
 
 from megatron_rl import tiny
-from megatron_rl.rollout import network
-from megatron_rl.rollout.protocol import Request
-from megatron_rl.rollout.registry import Registry
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 PROMPT = list(range(100, 400))
@@ -33,18 +30,12 @@ print("\\nRESULT", json.dumps([list(own.token_ids), [p[t].logprob for t, p in zi
 """
 
 
-def greedy(address, run):
-    channel = network.connect(address, Registry(run).token, 60)
-    channel.send((None, "add", ({0: Request(PROMPT, 32, 0.0, 1.0, 0, (), 0)},)))
-    while not (replies := channel.recv()):
-        pass
-    return replies[0]
-
-
-def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, monkeypatch):
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    """Four layers of the 2B, with the tiny model's tokenizer."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
-    model, run = random_model(tmp_path / "model", num_hidden_layers=4, vocab_size=8192), tmp_path / "run"
+    model = random_model(tmp_path / "model", num_hidden_layers=4, vocab_size=8192)
     # As in the releases. An export would otherwise round what the sync sends whole.
     stored = load_file(model / "model.safetensors")
     save_file({n: x.float() if "A_log" in n else x for n, x in stored.items()}, model / "model.safetensors")
@@ -52,11 +43,15 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, monk
     for file in (tmp_path / "tiny").glob("*"):
         if file.name.startswith(("tokenizer", "chat_template")):
             file.rename(model / file.name)
-    settings = f"model.path={model}", "model.dtype=bfloat16", f"rollout.vllm={json.dumps(EAGER)}"
-    settings += "rollout.engine=remote", "rollout.max_staleness=1", "rollout.max_new_tokens=64"
+    engine = "rollout.engine=remote", "rollout.max_new_tokens=64", f"rollout.vllm={json.dumps(EAGER)}"
+    return f"model.path={model}", "model.dtype=bfloat16", "optimizer.lr=1e-4", *engine
+
+
+def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, settings):
+    run, settings = tmp_path / "run", (*settings, "rollout.max_staleness=1")
     with serving(run, *settings) as ready:
-        output = runs.quickstart(run, *settings, "train.steps=4", "optimizer.lr=1e-4").succeeded().output
-        served = [greedy(address, run) for address in ready()]
+        output = runs.quickstart(run, *settings, "train.steps=4").succeeded().output
+        served = [greedy(address, run, PROMPT) for address in ready()]
     print(output, *runs.metrics(run), sep="\n")
     assert "Weights go to 2 server(s) by broadcast" in output
     command = sys.executable, "-c", COLD_START, run / "hf", json.dumps(EAGER), json.dumps(PROMPT)
@@ -67,6 +62,11 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, monk
         assert own.versions.tolist() == [4] * 32
         assert own.token_ids.tolist() == tokens
         np.testing.assert_allclose(own.logprobs, logprobs, atol=1e-3)
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_nccl_outlives_one_of_two_servers(tmp_path, settings, moment):
+    lose_one_of_two(tmp_path / "run", moment, *settings)
 
 
 def test_the_quickstart_learns_asynchronously_on_the_gpu(tmp_path):

@@ -1,79 +1,25 @@
 """`serve` and a trainer in separate processes, on loopback."""
 
 import asyncio
-import contextlib
 import os
 import pickle
 import re
 import signal
 import socket
-import sys
 
 import httpx
 import psutil
 import pytest
-import torch
 from support import runs
-from support.ranks import ROOT, TIMEOUT, cli, read_lines, start
-from support.slurm import wait_for
+from support.ranks import cli
+from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, serving
 
-from megatron_rl.rollout import buckets, network
+from megatron_rl.rollout import network
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.registry import Registry
-from megatron_rl.rollout.remote import Remote
 from model_bridges.errors import UserError
 
 REMOTE = "rollout.engine=remote"
-
-
-def with_vllm():
-    if not torch.cuda.is_available():
-        sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
-
-
-@contextlib.contextmanager
-def serving(run, *settings, count=2):
-    """Yields a function that gives each server's address and the process that last came up there."""
-    (log := run.parent / "serve.log").touch()
-    settings = f"output_dir={run}", "data.eval=null", f"rollout.engines_per_gpu={count}", *settings
-    (process,) = start(("serve", runs.QUICKSTART, *settings), log, prepare=with_vllm)
-
-    def ready():
-        assert process.is_alive(), log.read_text()
-        return {address: int(pid) for address, pid in re.findall(r"(\S+) is ready, as process (\d+)", log.read_text())}
-
-    try:
-        wait_for(lambda: len(ready()) == count, TIMEOUT, "the servers")
-        yield ready
-        engines = ready().values()
-        process.terminate()
-        process.join(30)
-        assert process.exitcode == 0
-        assert not Registry(run).addresses()
-        assert not any(map(psutil.pid_exists, engines))
-    finally:
-        process.kill()
-
-
-def kill_in_the_second_step():
-    generate, victims = Engine.generate, list(map(int, os.environ["VICTIMS"].split()))
-    buckets.BUCKET_BYTES = 30_000
-
-    async def killing(engine, request, slot):
-        if engine.version == 1 and victims and not int(os.environ.get("RANK", 0)):
-            for victim in victims:
-                asyncio.get_running_loop().call_later(0.02, os.kill, victim, 9)
-            victims.clear()
-        return await generate(engine, request, slot)
-
-    Engine.generate = killing
-
-
-def assert_each_group_once(run, steps, prompts=3, group=4):
-    assert [line["step"] for line in runs.metrics(run)] == list(range(1, steps + 1))
-    rows = [row for step in range(1, steps + 1) for row in read_lines(run / "rollouts" / f"step_{step}.jsonl")]
-    origins = [row["group"].partition(": ")[2] for row in rows]
-    assert [origins.count(origin) for origin in set(origins)] == [group] * steps * prompts
 
 
 def test_a_run_on_two_vllm_servers_outlives_one_of_them(tmp_path):
@@ -82,25 +28,17 @@ def test_a_run_on_two_vllm_servers_outlives_one_of_them(tmp_path):
         address, victim = next(iter(ready().items()))
         settings += REMOTE, "rollout.transport=broadcast", "train.steps=3", "optimizer.lr=1e-2", "parallel.pp=2"
         settings += ("algorithm.entropy_coef=0.1",)
-        options = {"env": {"VICTIMS": str(victim)}, "prepare": kill_in_the_second_step}
-        output = runs.quickstart(run, *settings, ranks=2, **options).succeeded().output
+        output = runs.quickstart(run, *settings, ranks=2, **losing(victim, "sampling")).succeeded().output
     assert output.count("Sampling on vllm") >= 2
     assert f"That is the server at {address}. Its requests go to another engine" in output
     assert_each_group_once(run, 3)
     assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(run))
 
 
-def break_a_broadcast():
-    deliver, victims = Remote.deliver, [int(os.environ["VICTIMS"])]
-    buckets.BUCKET_BYTES = 30_000
-    calls = iter(range(1000))
-
-    async def killing(fleet, *arguments):
-        if next(calls) == 3:
-            os.kill(victims.pop(), 9)
-        await deliver(fleet, *arguments)
-
-    Remote.deliver = killing
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_broadcast_outlives_one_of_two_servers(tmp_path, moment):
+    lose_one_of_two(tmp_path / "run", moment, "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1")
 
 
 @pytest.mark.slow
@@ -110,8 +48,7 @@ def test_servers_that_die_come_back_with_the_current_weights(tmp_path):
     runs.quickstart(tmp_path / "colocated", *settings).succeeded()
     with serving(run, count=1) as ready:
         ((address, first),) = ready().items()
-        options = {"env": {"VICTIMS": str(first)}, "prepare": kill_in_the_second_step}
-        output = runs.quickstart(run, REMOTE, *settings, **options).succeeded().output
+        output = runs.quickstart(run, REMOTE, *settings, **losing(first, "sampling")).succeeded().output
         assert "by folder" in output
         assert ready()[address] != first
         assert not (run / "servers" / "weights").exists()
@@ -121,7 +58,8 @@ def test_servers_that_die_come_back_with_the_current_weights(tmp_path):
         runs.quickstart(other, *named).refused(address, "another token")
         token = {"MEGATRON_RL_TOKEN": Registry(run).token()}
         runs.quickstart(other, *named, "rollout.temperature=0.5", env=token).refused(address, "temperature=1.0")
-        options = {"env": token | {"VICTIMS": str(ready()[address])}, "prepare": break_a_broadcast}
+        options = losing(ready()[address], "later-bucket")
+        options["env"] |= token
         output = runs.quickstart(other, *named, "rollout.transport=broadcast", **options).succeeded().output
         assert "Its requests go to another engine" in output
     for folder in (run, other):

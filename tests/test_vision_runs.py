@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from support import models, pictures, runs
 from support.ranks import ROOT, cli, program, read_lines, write_lines
-from test_remote import serving, with_vllm
+from support.servers import serving, with_vllm
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.rollout.replay import Replay

@@ -79,29 +79,18 @@ class Remote:
             self._buffers = [
                 torch.empty(size, dtype=torch.uint8, device=world.device() if self._place else "cpu") for _ in range(2)
             ]
-        servers = [link for link in links if isinstance(link, Server)]
-        changed, self._members = servers != self._members, servers
-        if changed:
-            self._close_broadcast()
-        if servers and self._transport() == "folder":
-            # A new name each time, which no cache of a network file system can know.
-            shutil.rmtree(self._registry.folder / "weights", ignore_errors=True)
-            self._folder = self._registry.folder / "weights" / uuid.uuid4().hex
-            self._folder.mkdir(parents=True)
-            await surviving(server.call("attach", ByFolder(str(self._folder))) for server in servers)
-        elif changed:
-            hosts = [server.connection.local_host for server in servers]
-            host = next((own for own in hosts if own != "::1" and not own.startswith("127.")), hosts[0])
-            *firsts, end = itertools.accumulate((server.terms["workers"] for server in servers), initial=1)
-            self._broadcast = transports.Broadcast.open(host, end - 1)
-            handles = map(self._broadcast.handle, firsts)
-            await surviving(server.call("attach", handle) for server, handle in zip(servers, handles, strict=True))
-        if changed:
-            logger.info("Weights go to %d server(s) by %s.", len(servers), self._transport())
+        before = self._members
+        while True:
+            await self._attach([link for link in links if isinstance(link, Server) and not link.failure])
+            # A broadcast would wait for one that was lost just now, and take the others with it.
+            if not any(server.failure for server in self._members):
+                break
+        if self._members and self._members != before:
+            logger.info("Weights go to %d server(s) by %s.", len(self._members), self._transport())
         return self._buffers
 
     async def deliver(self, links: Sequence[Link], buffer: Tensor, entries: Sequence[Entry]) -> None:
-        bucket = buffer[: entries[-1].end]
+        bucket, links = buffer[: entries[-1].end], self._members
         if all(link.failure for link in links):
             return
         if self._broadcast is None:
@@ -139,6 +128,26 @@ class Remote:
             self._broadcast.close()
         if world.rank() == 0:
             shutil.rmtree(self._registry.folder / "weights", ignore_errors=True)
+
+    async def _attach(self, servers: list[Server]) -> None:
+        changed, self._members = servers != self._members, servers
+        if changed:
+            self._close_broadcast()
+        if not servers:
+            return
+        if self._transport() == "folder":
+            # A new name each time, which no cache of a network file system can know.
+            shutil.rmtree(self._registry.folder / "weights", ignore_errors=True)
+            self._folder = self._registry.folder / "weights" / uuid.uuid4().hex
+            self._folder.mkdir(parents=True)
+            await surviving(server.call("attach", ByFolder(str(self._folder))) for server in servers)
+        elif changed:
+            hosts = [server.connection.local_host for server in servers]
+            host = next((own for own in hosts if own != "::1" and not own.startswith("127.")), hosts[0])
+            *firsts, end = itertools.accumulate((server.terms["workers"] for server in servers), initial=1)
+            self._broadcast = transports.Broadcast.open(host, end - 1)
+            handles = map(self._broadcast.handle, firsts)
+            await surviving(server.call("attach", handle) for server, handle in zip(servers, handles, strict=True))
 
     def _transport(self) -> str:
         wanted, places = self._rollout.transport, [self._place, *(server.terms["place"] for server in self._members)]

@@ -62,6 +62,15 @@ class Broadcast:
 
     def exchange(self, bucket: Tensor) -> Tensor:
         """Blocks until the bucket has gone or come. Raises `RuntimeError` if a member is missing."""
+        try:
+            # While a group forms, NCCL has no timeout.
+            return world.start_thread(lambda: self._exchange(bucket)).result(BUCKET_TIMEOUT.total_seconds())
+        except TimeoutError:
+            raise RuntimeError(f"a member of the broadcast has been missing for {BUCKET_TIMEOUT.seconds} s") from None
+
+    def _exchange(self, bucket: Tensor) -> Tensor:
+        if bucket.is_cuda:
+            torch.cuda.set_device(bucket.device)
         if self._group is None and bucket.is_cuda:
             # Otherwise the loss of a server would end the trainer's process.
             quiet = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
