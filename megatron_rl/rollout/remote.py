@@ -108,7 +108,7 @@ class Remote:
         except (EngineLost, RuntimeError) as error:
             # The others are waiting in the same group. They give up, and join again for the next attempt.
             for link in links:
-                link.drop(EngineLost(f"The weights' broadcast broke off: {str(error)[:300]}"))
+                link.drop(EngineLost(f"The weights' broadcast broke off: {str(error)[:300].rstrip('.')}."))
             self._close_broadcast()
 
     async def serving(self, synced: Sequence[Link]) -> list[Link]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -72,12 +71,7 @@ class Broadcast:
         if bucket.is_cuda:
             torch.cuda.set_device(bucket.device)
         if self._group is None and bucket.is_cuda:
-            # Otherwise the loss of a server would end the trainer's process.
-            quiet = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-            with mock.patch.dict(os.environ, quiet):
-                self._group = dist.ProcessGroupNCCL(
-                    self._store, self._rank, self._size, dist.ProcessGroupNCCL.Options()
-                )
+            self._group = _unwatched_nccl_group(self._store, self._rank, self._size)
         elif self._group is None:
             self._group = dist.ProcessGroupGloo(self._store, self._rank, self._size, BUCKET_TIMEOUT)
         # On a stream of its own, so that gathering the next bucket does not queue behind it.
@@ -88,6 +82,19 @@ class Broadcast:
     def close(self) -> None:
         if self._group is not None:
             self._group.abort()
+
+
+def _unwatched_nccl_group(store: dist.TCPStore, rank: int, size: int) -> Any:
+    """A group that waits by blocking has no watchdog, so its failure is only an exception.
+
+    A watchdog that sees one sets a flag for the whole process, and the trainer's own group aborts it 8 minutes later.
+    """
+    name = "TORCH_NCCL_BLOCKING_WAIT"
+    os.putenv(name, "1")
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+    finally:
+        os.putenv(name, os.environ.get(name, "0"))
 
 
 def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:

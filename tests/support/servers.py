@@ -5,12 +5,15 @@ import contextlib
 import itertools
 import os
 import re
+import signal
 import sys
+import threading
+from datetime import timedelta
 
 import psutil
 import torch
 
-from megatron_rl.rollout import buckets, network
+from megatron_rl.rollout import buckets, network, transports
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.protocol import Request
 from megatron_rl.rollout.registry import Registry
@@ -19,7 +22,7 @@ from support import runs
 from support.ranks import ROOT, TIMEOUT, read_lines, start
 from support.slurm import wait_for
 
-MOMENTS = ("sampling", "update", "attach", "first-bucket", "later-bucket")
+MOMENTS = ("sampling", "update", "attach", "first-bucket", "later-bucket", "frozen-bucket")
 LAST_STEP = 3
 
 
@@ -75,6 +78,12 @@ def _arrange_the_loss():
         if point == moment and victims:
             os.kill(victims.pop(), 9)
 
+    def freeze():
+        """Its connections stay open, as those of a lost machine do, so only the timeout ends the broadcast."""
+        transports.BUCKET_TIMEOUT = timedelta(seconds=20)
+        os.kill(int(victim), signal.SIGSTOP)
+        threading.Timer(30, reach, [moment]).start()
+
     async def generating(engine, request, slot):
         if engine.version == 1:
             asyncio.get_running_loop().call_later(0.02, reach, "sampling")
@@ -92,7 +101,9 @@ def _arrange_the_loss():
         return await prepare(*arguments)
 
     async def delivering(*arguments):
-        reach({0: "first-bucket", 3: "later-bucket"}.get(next(delivered)))
+        if (index := next(delivered)) == 3 and moment == "frozen-bucket":
+            freeze()
+        reach({0: "first-bucket", 3: "later-bucket"}.get(index))
         await deliver(*arguments)
 
     Engine.generate, Engine.load_weights, Remote.prepare, Remote.deliver = generating, loading, preparing, delivering
@@ -113,6 +124,7 @@ def lose_one_of_two(run, moment, *settings):
         output = runs.quickstart(run, *settings, **losing(victim, moment, back=2)).succeeded().output
         print(output)
         assert f"That is the server at {address}. Its requests go to another engine" in output
+        assert "dump signal" not in output, "torch will abort this process once its heartbeat has timed out"
         assert ready()[address] != victim
         if "bucket" not in moment:
             assert ready()[other] == survivor
