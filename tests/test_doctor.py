@@ -12,7 +12,8 @@ import torch
 from support.ranks import ROOT, program
 
 from megatron_rl.doctor import checks, delta_rule, probes
-from megatron_rl.doctor.findings import TESTED
+from megatron_rl.doctor.findings import TESTED, describe_version
+from megatron_rl.rollout import vllm_versions
 from model_bridges import optional
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.kernels import plain
@@ -172,6 +173,13 @@ def test_on_a_gpu_only_the_broken_packages_are_hidden(packages, monkeypatch):
     for name in ("causal_conv1d", "mamba_ssm"):
         with pytest.raises(ModuleNotFoundError):
             importlib.import_module(name)
+
+
+def test_doctor_and_the_engine_agree_on_the_tested_versions_of_vllm():
+    pinned, newest = vllm_versions.TESTED
+    assert describe_version("vllm", f"{pinned}.0+cpu") == f"{pinned}.0+cpu"
+    assert "tested on a CPU only" in describe_version("vllm", f"{newest}.1")
+    assert describe_version("vllm", "0.30.0") == f"0.30.0 (the tests ran on {pinned}.0)"
 
 
 def test_the_recommended_versions_are_the_pinned_ones():

@@ -30,11 +30,15 @@ print("\\nRESULT", json.dumps([list(own.token_ids), [p[t].logprob for t, p in zi
 """
 
 
-@pytest.fixture
-def settings(tmp_path, monkeypatch):
-    """Four layers of the 2B, with the tiny model's tokenizer."""
+@pytest.fixture(autouse=True)
+def nccl_on_loopback(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """Four layers of the 2B, with the tiny model's tokenizer."""
     model = random_model(tmp_path / "model", num_hidden_layers=4, vocab_size=8192)
     # As in the releases. An export would otherwise round what the sync sends whole.
     stored = load_file(model / "model.safetensors")
@@ -67,6 +71,14 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, sett
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_nccl_outlives_one_of_two_servers(tmp_path, settings, moment):
     lose_one_of_two(tmp_path / "run", moment, *settings)
+
+
+@pytest.mark.parametrize("fault", ["dead", "silent"])
+def test_a_broken_broadcast_leaves_the_trainer_alive(fault):
+    soon = {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "10"}
+    output = program(sys.executable, "-m", "support.broken_broadcast", fault, env=soon).succeeded().output
+    print(output)
+    assert "It broke off" in output
 
 
 def test_the_quickstart_learns_asynchronously_on_the_gpu(tmp_path):

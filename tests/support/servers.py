@@ -79,7 +79,7 @@ def _arrange_the_loss():
             os.kill(victims.pop(), 9)
 
     def freeze():
-        """Its connections stay open, as those of a lost machine do, so only the timeout ends the broadcast."""
+        """Its connections stay open, as those of a lost machine do, and the others wait for it."""
         transports.BUCKET_TIMEOUT = timedelta(seconds=20)
         os.kill(int(victim), signal.SIGSTOP)
         threading.Timer(30, reach, [moment]).start()

@@ -1,0 +1,49 @@
+"""A program that broadcasts once to a child, and again when the child is `dead` or `silent`. It should live on."""
+
+import os
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+
+from megatron_rl.rollout import transports
+from model_bridges import world
+
+
+def bucket():
+    """More than the buffers between the two can hold."""
+    return torch.ones(1 << 28, dtype=torch.uint8, device=world.device())
+
+
+def send(fault):
+    world.join()
+    broadcast = transports.Broadcast.open("127.0.0.1", 1)
+    command = sys.executable, "-m", __spec__.name, "receive", str(broadcast.handle(1).port)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"NCCL_HOSTID": "child"}) as child:
+        broadcast.exchange(bucket())
+        transports.BUCKET_TIMEOUT = timedelta(seconds=3)
+        if fault == "dead":
+            child.kill()
+        with pytest.raises(RuntimeError) as raised:
+            broadcast.exchange(bucket())
+        world.synchronize()
+        print(f"It broke off: {raised.value}", flush=True)
+        # Time for a watchdog to notice, and then for the trainer's own group to act on it.
+        time.sleep(2)
+        broadcast.close()
+        child.kill()
+    time.sleep(3 * int(os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"]))
+    world.leave()
+
+
+def receive(port):
+    broadcast = transports.Broadcast(torch.distributed.TCPStore("127.0.0.1", port), 1, 2)
+    broadcast.exchange(bucket())
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    receive(int(sys.argv[2])) if sys.argv[1] == "receive" else send(sys.argv[1])
