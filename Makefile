@@ -26,7 +26,7 @@ test-gpu: install
 	$(BIN)/pytest -m gpu
 
 test-cluster: install
-	$(BIN)/pytest -m slow tests/test_interruptions.py
+	$(BIN)/pytest -m slow tests/test_interruptions.py tests/test_remote.py
 
 LATEST_TESTS := versions kernels parity vision_parity checkpoints engines vision_engines
 

@@ -35,8 +35,7 @@ def test_a_run_on_two_vllm_servers_outlives_one_of_them(tmp_path):
     assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(run))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("moment", [m if m == "update" else pytest.param(m, marks=pytest.mark.slow) for m in MOMENTS])
 def test_a_broadcast_outlives_one_of_two_servers(tmp_path, moment):
     lose_one_of_two(tmp_path / "run", moment, "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1")
 
