@@ -150,14 +150,14 @@ async def faults_are_caught(engine, folder, name):
     await engine.load_weights(Scaled(folder, 1.0), 0)
     deliver = engine.fleet.deliver
 
-    async def skipping(links, buffer, entries):
+    async def skipping(buffer, entries):
         if kept := [entry for entry in entries if entry.name != name]:
-            await deliver(links, buffer, kept)
+            await deliver(buffer, kept)
 
-    async def corrupting(links, buffer, entries):
+    async def corrupting(buffer, entries):
         for entry in (entry for entry in entries if entry.name == name):
             entry.view(buffer).flatten()[35] *= 1.01
-        await deliver(links, buffer, entries)
+        await deliver(buffer, entries)
 
     for fault in (skipping, corrupting):
         with (

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from support import runs
 from support.ranks import cli
-from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, serving
+from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, reply, serving
 
 from megatron_rl.rollout import network
 from megatron_rl.rollout.engine import Engine
@@ -74,13 +74,6 @@ class Touch:
 
     def __reduce__(self):
         return open, (str(self.path), "w")
-
-
-def reply(channel, *message):
-    channel.send((0, *message))
-    while not (replies := channel.recv()):
-        pass
-    return replies[0]
 
 
 def test_a_server_answers_only_those_with_the_token_and_runs_no_code(tmp_path):

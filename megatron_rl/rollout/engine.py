@@ -115,7 +115,7 @@ class Engine:
             world.synchronize()
             await asyncio.gather(*deliveries[-1:], return_exceptions=True)
             # With a second buffer, this bucket travels while the next one is gathered.
-            delivery = self.fleet.deliver(links, buffer, entries)
+            delivery = self.fleet.deliver(buffer, entries)
             deliveries.append(asyncio.Task(delivery, loop=asyncio.get_running_loop(), eager_start=True))
         seeds = np.random.SeedSequence([self._seed, self.version, world.rank()]).generate_state(len(links)).tolist()
         with world.sharing_errors():

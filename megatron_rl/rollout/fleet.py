@@ -27,7 +27,7 @@ class Fleet(Protocol):
     async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
         """Open the way for buckets, and return the buffers to fill in turn."""
 
-    async def deliver(self, links: Sequence[Link], buffer: Tensor, entries: Sequence[Entry]) -> None: ...
+    async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None: ...
 
     async def serving(self, synced: Sequence[Link]) -> list[Link]:
         """After a sync: the engines to which this rank sends requests."""
@@ -73,8 +73,8 @@ class Colocated:
         self._attached = set(links)
         return [buffer]
 
-    async def deliver(self, links: Sequence[Link], buffer: Tensor, entries: Sequence[Entry]) -> None:
-        await surviving(link.call("load", entries) for link in links)
+    async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
+        await surviving(link.call("load", entries) for link in self._attached)
 
     async def serving(self, synced: Sequence[Link]) -> list[Link]:
         return list(synced)

@@ -89,7 +89,7 @@ class Remote:
             logger.info("Weights go to %d server(s) by %s.", len(self._members), self._transport())
         return self._buffers
 
-    async def deliver(self, links: Sequence[Link], buffer: Tensor, entries: Sequence[Entry]) -> None:
+    async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
         bucket, links = buffer[: entries[-1].end], self._members
         if all(link.failure for link in links):
             return

@@ -55,12 +55,16 @@ def serving(run, *settings, count=2):
         process.kill()
 
 
-def greedy(address, run, prompt):
-    channel = network.connect(address, Registry(run).token, 60)
-    channel.send((None, "add", ({0: Request(prompt, 32, 0.0, 1.0, 0, (), 0)},)))
+def reply(channel, *message, key=0):
+    channel.send((key, *message))
     while not (replies := channel.recv()):
         pass
     return replies[0]
+
+
+def greedy(address, run, prompt):
+    channel = network.connect(address, Registry(run).token, 60)
+    return reply(channel, "add", ({0: Request(prompt, 32, 0.0, 1.0, 0, (), 0)},), key=None)
 
 
 def losing(victim, moment, back=0):
