@@ -9,6 +9,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -266,7 +268,7 @@ class Config(Section):
     """Names, or `{name, weight}` pairs. The reward is their weighted sum, plus what the environment gives."""
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    algorithm: AlgorithmConfig = Field(default=AlgorithmConfig(), validate_default=True)
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
     train: TrainConfig = TrainConfig()
@@ -275,14 +277,14 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
 
-    @model_validator(mode="before")
+    @field_validator("algorithm")
     @classmethod
-    def _correct_stale_tokens(cls, value: Any) -> Any:
-        match value:
-            case {"rollout": {"max_staleness": int(ahead)}} if ahead and isinstance(value.get("algorithm", {}), dict):
-                if value["rollout"].get("engine") != "replay":
-                    return value | {"algorithm": {"correction": "truncate"} | value.get("algorithm", {})}
-        return value
+    def _correct_stale_tokens(cls, algorithm: AlgorithmConfig, earlier: ValidationInfo) -> AlgorithmConfig:
+        rollout = earlier.data.get("rollout")
+        is_stale = rollout and rollout.max_staleness and rollout.engine != "replay"
+        if is_stale and "correction" not in algorithm.model_fields_set:
+            return algorithm.model_copy(update={"correction": "truncate"})
+        return algorithm
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

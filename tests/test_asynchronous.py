@@ -122,10 +122,14 @@ def test_an_engine_that_falls_behind_stops_an_asynchronous_run(tmp_path):
     runs.quickstart(tmp_path, *settings, prepare=sync_the_first_weights_for_ever).refused("log-probs differ", status=1)
 
 
-def test_stale_tokens_are_corrected_unless_the_user_says_otherwise():
+@pytest.mark.parametrize("spelling", ["2", "2.0", "'2'"])
+def test_stale_tokens_are_corrected_unless_the_user_says_otherwise(spelling):
     assert make_config("m").algorithm.correction == "none"
-    assert make_config("m", "rollout.max_staleness=1").algorithm.correction == "truncate"
-    assert make_config("m", "rollout.max_staleness=1 algorithm.correction=none").algorithm.correction == "none"
+    assert make_config("m", "rollout.max_staleness='0'").algorithm.correction == "none"
+    ahead = f"rollout.max_staleness={spelling}"
+    assert make_config("m", ahead).algorithm.correction == "truncate"
+    assert make_config("m", f"{ahead} algorithm.preset=dapo").algorithm.correction == "truncate"
+    assert make_config("m", f"{ahead} algorithm.correction=none").algorithm.correction == "none"
 
 
 @pytest.mark.slow
