@@ -97,3 +97,26 @@ def test_the_scaling_page_shows_what_its_tool_projects(name, gpus, column):
     sampling, update = (float(row[column]) for row in rows[:2])
     assert project_scaling.sampling(config, model, gpus, 256, 2048) == pytest.approx(sampling, abs=0.5)
     assert sum(project_scaling.update(config, model, gpus, 256, 2048, 40e9).values()) == pytest.approx(update, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA H800", 989),
+        ("NVIDIA H800 PCIe", 756),
+        ("NVIDIA H200", 989),
+        ("NVIDIA H200 NVL", 835),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA A100 80GB PCIe", 312),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA H20", None),
+    ],
+)
+def test_a_cards_peak_is_that_of_its_whole_name(name, tflops):
+    assert costs.rated_tflops(name) == tflops

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import time
 
 import torch
@@ -15,8 +16,15 @@ from model_bridges.layout import Layout
 from model_bridges.lora import Lora
 
 GIB = 1 << 30
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "B200": 2250}
-"""Dense bf16, by a part of the device's name."""
+PEAK_TFLOPS = {
+    "H[18]00 PCIe": 756,
+    "H[128]00 NVL": 835,
+    "H[128]00|GH200": 989,
+    "A100": 312,
+    "GB200": 2500,
+    "B200": 2250,
+}
+"""Dense bf16, by the first of these patterns that matches whole words of the device's name."""
 
 
 def lora_of(config: Config) -> Lora | None:
@@ -92,12 +100,16 @@ def flops(model: Architecture, tree: Tree, train_vision: bool = False) -> float:
     )
 
 
+def rated_tflops(device_name: str) -> int | None:
+    return next((tflops for words, tflops in PEAK_TFLOPS.items() if re.search(rf"\b({words})\b", device_name)), None)
+
+
 @functools.cache
 def peak_flops(dtype: torch.dtype) -> float:
     """The maker's figure for a GPU that we know; otherwise the speed of a large matrix product."""
     on_gpu = world.device().type != "cpu"
     name = torch.cuda.get_device_name() if on_gpu and dtype == torch.bfloat16 else ""
-    if known := next((tflops for part, tflops in PEAK_TFLOPS.items() if part in name), None):
+    if known := rated_tflops(name):
         return known * 1e12
     matrix, times = torch.ones([4096 if on_gpu else 256] * 2, dtype=dtype, device=world.device()), []
     for _ in range(4):
