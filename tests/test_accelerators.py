@@ -62,6 +62,7 @@ def test_other_linear_layers_and_another_adam_train_the_same_weights(tmp_path, m
     cli("train", path, *settings).succeeded()
     settings += "model.linear=transformer_engine", "optimizer.kernel=megatron", f"output_dir={tmp_path / 'other'}"
     settings += "parallel.tp=2", f"parallel.sequence={sequence}", "train.recompute=true"
+    settings += ("train.offload_reference=true",)
     output = cli("train", path, *settings, ranks=2, prepare=with_stand_ins).succeeded().output
     assert "Transformer Engine's linear layers" in output
     for own, expected in zip(runs.metrics(tmp_path / "other"), runs.metrics(tmp_path / "run"), strict=True):

@@ -46,11 +46,11 @@ class Trainer:
         self._reference_home = None
         if self._reference:
             frozen = [shard.parameter.requires_grad_(False) for shard in self._reference.shards]
+            # Offloading empties the weights, whose shapes the linear layers need.
+            self._choose_linear_layers(self._reference)
             self._reference_home = HostWeights(frozen) if config.train.offload_reference else None
         self.model = ShardedModel(source, layout, dtype, lora, config.seed, config.model.train_vision)
-        if config.model.linear == "transformer_engine":
-            for stage in (*self.model.stages, *(self._reference.stages if self._reference else ())):
-                transformer_engine.use_in(stage, config.model.fp8)
+        self._choose_linear_layers(self.model)
         self.optimizer = Optimizer(self.model, config.optimizer)
         self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
         self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
@@ -110,6 +110,11 @@ class Trainer:
         self.backward(self.prepare(samples), lambda _, head: (head.loss(lambda _, x, __: x.sum()), torch.zeros(1)))
         # A full collection walks all of the libraries' objects, while the GPU runs out of work.
         gc.freeze()
+
+    def _choose_linear_layers(self, model: ShardedModel) -> None:
+        if self.config.model.linear == "transformer_engine":
+            for stage in model.stages:
+                transformer_engine.use_in(stage, self.config.model.fp8)
 
     def _choose_recomputation(self, batches: Sequence[PackedBatch]) -> int:
         setting = self.config.train.recompute
