@@ -46,8 +46,9 @@ class Blueprint:
         except Exception as error:
             raise UserError(f"{path}: {' '.join(str(error).split())}.") from None
 
-    def table(self, names: Collection[str] = ()) -> list[Rule]:
-        return self.family.table(self.architecture, names)
+    def table(self, names: Collection[str] = (), tower: bool = False) -> list[Rule]:
+        vision = self.architecture.vision if tower else None
+        return self.family.table(self.architecture, names) + (qwen3_5_vision.table(vision) if vision else [])
 
     def image_format(self, folder: Path) -> ImageFormat:
         assert self.architecture.vision

@@ -23,9 +23,7 @@ class RandomTensors:
         """`folder` has a config.json."""
         blueprint = Blueprint.read(folder)
         names = ["model.embed_tokens.weight"] if blueprint.config.model_type.endswith("_text") else []
-        shapes = source_shapes(blueprint.table(names))
-        if tower and blueprint.architecture.vision:
-            shapes |= source_shapes(qwen3_5_vision.table(blueprint.architecture.vision))
+        shapes = source_shapes(blueprint.table(names, tower))
         self.specs = {name: TensorSpec(shape, dtype, SINGLE) for name, shape in shapes.items()}
         self._folder, self._seed, self._deviation = folder, seed, deviation
         self._centred_norms = blueprint.architecture.centred_norms

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from model_bridges import boxes, world
 from model_bridges.boxes import Box
+from model_bridges.checksums import checksums
 from model_bridges.lora import Lora, adapter_names
 from model_bridges.mapping import is_experts
 from model_bridges.tensor_files import CHUNK
@@ -21,7 +23,6 @@ if TYPE_CHECKING:  # Evaluation and the engines use this module without Megatron
     from model_bridges.pretrained import Pretrained
     from model_bridges.sharded import ShardedModel
 
-MODULUS = 1 << 32
 ALIGNMENT = 256
 
 
@@ -40,16 +41,6 @@ class Entry:
 
     def view(self, buffer: Tensor) -> Tensor:
         return buffer[self.offset : self.end].view(self.dtype)[: boxes.volume(self.box)].view(boxes.shape_of(self.box))
-
-
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Of each, the sum of its squared bf16 bit patterns. A tensor's is the sum of its parts', however it is cut."""
-    sums = []
-    for tensor in tensors:
-        parts = tensor.detach().split(max(1, 4 * CHUNK * len(tensor) // max(1, tensor.numel())))
-        first, *rest = (x.bfloat16().view(torch.int16).int().square_().sum(dtype=torch.int32) for x in parts)
-        sums.append(sum(rest, first))
-    return [value % MODULUS for value in torch.stack(sums).tolist()] if sums else []
 
 
 class Weights(Protocol):
@@ -73,7 +64,7 @@ class StoredWeights:
         for entry in entries:
             for box in boxes.cut(entry.box, CHUNK):
                 entry.view(buffer)[boxes.within(box, entry.box)].copy_(self._source.tensors.read(entry.name, box))
-        return checksums(entry.view(buffer) for entry in entries)
+        return _checksums_in(buffer, entries)
 
 
 class ShardedWeights:
@@ -93,25 +84,33 @@ class ShardedWeights:
         return self._dtypes[name]
 
     def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        group = self._groups.tp_ep_pp if is_experts(entries[0].name) else self._groups.mp
-        used, copied = buffer[: entries[-1].end], []
-        if group.size() > 1:
-            used.zero_()
-        for index, entry in enumerate(entries):
-            for box, part in self._parts.get(entry.name, ()):
-                if common := boxes.overlap(box, entry.box):
-                    copied.append((index, part[boxes.within(common, box)]))
-                    entry.view(buffer)[boxes.within(common, entry.box)].copy_(copied[-1][1])
+        own = self._gather(buffer, entries)
         # From the shards, so that a fault in gathering them shows too.
-        sums = [0] * len(entries)
-        for (index, _), value in zip(copied, checksums(part for _, part in copied), strict=True):
-            sums[index] += value
-        if group.size() == 1:
+        values = iter(checksums(part for parts in own for part in parts))
+        sums = [sum(itertools.islice(values, len(parts))) for parts in own]
+        if (group := self._group(entries)).size() == 1:
             return sums
-        # Each byte has one writer, so the sum is a gather that suits any layout.
-        dist.all_reduce(used.view(torch.int32), group=group)
         dist.all_reduce(summed := torch.tensor(sums, device=buffer.device), group=group)
         return summed.tolist()
+
+    def _gather(self, buffer: Tensor, entries: Sequence[Entry]) -> list[list[tuple[Box, Tensor]]]:
+        """Returns the parts of each entry that came from this rank."""
+        group, used = self._group(entries), buffer[: entries[-1].end]
+        if group.size() > 1:
+            used.zero_()
+        own: list[list[tuple[Box, Tensor]]] = [[] for _ in entries]
+        for entry, parts in zip(entries, own, strict=True):
+            for box, part in self._parts.get(entry.name, ()):
+                if common := boxes.overlap(box, entry.box):
+                    parts.append((common, values := part[boxes.within(common, box)]))
+                    entry.view(buffer)[boxes.within(common, entry.box)].copy_(values)
+        if group.size() > 1:
+            # Each byte has one writer, so the sum is a gather that suits any layout.
+            dist.all_reduce(used.view(torch.int32), group=group)
+        return own
+
+    def _group(self, entries: Sequence[Entry]) -> dist.ProcessGroup:
+        return self._groups.tp_ep_pp if is_experts(entries[0].name) else self._groups.mp
 
 
 class MergedWeights(ShardedWeights):
@@ -122,17 +121,21 @@ class MergedWeights(ShardedWeights):
         self._lora = lora
 
     def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        super().fill(buffer, entries)
+        self._gather(buffer, entries)
         adapted = [entry for entry in entries if adapter_names(entry.name)[0] in self._dtypes]
         adapters: list[Entry] = []
         for entry in adapted:
             for name, box in zip(adapter_names(entry.name), self._lora.adapter_boxes(entry.box), strict=True):
                 adapters.append(Entry(name, box, self.dtype(name), adapters[-1].end if adapters else 0))
         if adapters:
-            super().fill(held := buffer.new_empty(adapters[-1].end), adapters)
+            self._gather(held := buffer.new_empty(adapters[-1].end), adapters)
         for entry, a, b in zip(adapted, adapters[::2], adapters[1::2], strict=True):
             for box in boxes.cut(entry.box, CHUNK):
                 base, (a_box, b_box) = entry.view(buffer)[boxes.within(box, entry.box)], self._lora.adapter_boxes(box)
                 factors = a.view(held)[boxes.within(a_box, a.box)], b.view(held)[boxes.within(b_box, b.box)]
                 base.copy_(self._lora.merge(entry.name, box, base, *factors, base.dtype))
-        return checksums(entry.view(buffer) for entry in entries)
+        return _checksums_in(buffer, entries)
+
+
+def _checksums_in(buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
+    return checksums((entry.box, entry.view(buffer)) for entry in entries)
