@@ -1,12 +1,15 @@
 """Keep optional packages that cannot work from breaking the imports of Megatron, transformers and vLLM."""
 
+import gc
 import importlib
 import importlib.util
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from model_bridges.isolated import Outcome, call_isolated
 
@@ -40,9 +43,23 @@ def hide_unusable_packages() -> None:
     # vLLM installs TileLang, and on Hopper FLA would then compile with it and with whichever nvcc it finds. That
     # works around versions of Triton which we refuse anyway.
     os.environ.setdefault("FLA_TILELANG", "0")
+    if _installed("transformer_engine"):
+        # It multiplies float32 in TF32, with half of the digits. cuBLAS reads this once, so it must come early.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     # Without a GPU, transformers would call their GPU kernels on CPU tensors.
     for name in _broken() if world.accelerator() == "cuda" else _installed(*COMPILED, "fla"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For those libraries. They make millions of lasting objects, which the collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def try_package(name: str, seconds: float = TRIAL_SECONDS) -> Outcome:

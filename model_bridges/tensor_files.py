@@ -19,6 +19,8 @@ from model_bridges.errors import UserError
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+BLUEPRINT_FILES = ("config.json", "processor_config.json", "preprocessor_config.json")
+"""All that a `Blueprint` reads of a folder."""
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "I64": torch.int64}
 CHUNK = 1 << 24
 """The most elements that are in memory at once when tensors are streamed."""

@@ -128,6 +128,11 @@ def new_channel() -> dist.ProcessGroup:
     return dist.new_group(backend="gloo", timeout=WAIT)
 
 
+def new_team(members: int) -> dist.ProcessGroup:
+    """This rank's, of groups of so many neighbours that meet on the host. All ranks call this together."""
+    return dist.new_subgroups(members, timeout=WAIT, backend="gloo")[0]
+
+
 def start_thread[T](work: Callable[[], T], own_channel: dist.ProcessGroup | None = None) -> Future[T]:
     """On this rank's device. Unlike an executor's thread, one that is stuck does not keep the process alive.
 

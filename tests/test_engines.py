@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from dataclasses import replace
 from unittest import mock
@@ -159,12 +160,27 @@ async def faults_are_caught(engine, folder, name):
             entry.view(buffer).flatten()[35] *= 1.01
         await deliver(buffer, entries)
 
-    for fault in (skipping, corrupting):
+    def rearranging(change):
+        """The values are all there, in other places. The halves of a bucket of experts are experts."""
+
+        async def fault(buffer, entries):
+            for entry in (entry for entry in entries if entry.name == name):
+                entry.view(buffer).copy_(change(entry.view(buffer).clone()))
+            await deliver(buffer, entries)
+
+        return fault
+
+    swapped_halves = rearranging(lambda x: x.roll(len(x) // 2, 0))
+    for fault in (skipping, corrupting, swapped_halves, rearranging(lambda x: x.flip(-1))):
         with (
             mock.patch.object(engine.fleet, "deliver", fault),
             pytest.raises(RunError, match=f"1 of the engine's.*{layer}"),
         ):
             await engine.load_weights(Scaled(folder, 0.5), 0)
+
+
+def read_logs(run):
+    return "".join(log.read_text() for log in (run / "logs").iterdir())
 
 
 def on_path():
@@ -199,7 +215,12 @@ def sync_only_once():
 )
 def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
     settings = "rollout.engine=vllm", "train.steps=4", "optimizer.lr=1e-2", *layout.split()
+    settings += ("rollout.vllm.worker_cls=support.reporting_worker.Worker",)
     assert "Engine: vLLM" in runs.quickstart(tmp_path, *settings, ranks=ranks, prepare=on_path).succeeded().output
+    # Each worker is prepared as the engine's own process is, and reads the buffer of another rank.
+    reports = re.findall(r"WORKER hides fla: (\w+), tunes in parallel: (\w+), reads (\S+)", read_logs(tmp_path))
+    assert [report[:2] for report in reports] == [("True", "True")] * ranks
+    assert len({report[2] for report in reports}) == ranks
     assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(tmp_path))
     # What vLLM sampled last, it did not sample from the first weights.
     first = formulas.load(tmp_path / "initial_model")
@@ -265,3 +286,22 @@ def test_tokens_that_are_not_text_do_no_harm(tmp_path, model_folder):
     }
     assert models.PLACEHOLDERS["image_token_id"] in sampled
     assert all(step["logprob_gap"] < 1e-4 for step in runs.metrics(tmp_path))
+
+
+def kill_the_engine_in_step_4():
+    generate = Engine.generate
+
+    async def killing(engine, request, slot):
+        if engine.version == 3 and not vars(engine).setdefault("killed", []):
+            engine.killed.append(os.kill(engine.fleet.processes[0].process.pid, 9))
+        return await generate(engine, request, slot)
+
+    Engine.generate = killing
+
+
+def test_an_engine_restarts_after_the_checkpoint_that_it_came_from_is_deleted(tmp_path):
+    settings = "checkpoint.every=1", "checkpoint.keep=1", "checkpoint.background=false"
+    runs.quickstart(tmp_path, *settings).succeeded()
+    output = runs.quickstart(tmp_path, *settings, "train.steps=4", prepare=kill_the_engine_in_step_4).succeeded().output
+    assert "Its requests go to another engine" in output
+    assert [step["logprob_gap"] < 1e-4 for step in runs.metrics(tmp_path)] == [True] * 4

@@ -6,14 +6,16 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from support.ranks import ROOT
+from support import runs
+from support.ranks import ROOT, cli
 
 from megatron_rl.rollout import vllm_versions
+from model_bridges import releases
 from model_bridges.forest import Forest, Segment
 
 
-def test_the_installed_vllm_is_a_tested_one():
-    assert vllm_versions.warning() is None
+def test_the_installed_versions_are_tested_ones():
+    assert "never tested" not in (releases.warning("torch", "vllm") or "")
 
 
 @pytest.fixture
@@ -23,15 +25,26 @@ def other_vllm(tmp_path, monkeypatch):
     (record / "METADATA").write_text("Name: vllm\nVersion: 0.99.1rc2\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert importlib.metadata.version("vllm") == "0.99.1rc2"
-    vllm_versions.installed.cache_clear()
+    releases.installed.cache_clear()
     yield
-    vllm_versions.installed.cache_clear()
+    releases.installed.cache_clear()
 
 
 def test_another_vllm_gets_a_warning_and_its_own_scheduler(other_vllm):
-    assert "vLLM 0.99 is untested" in vllm_versions.warning()
-    assert "0.26 and 0.35" in vllm_versions.warning()
+    assert "vllm 0.99 (never tested)" in releases.warning("torch", "vllm")
+    assert "install torch 2.11 and vllm 0.26" in releases.warning("torch", "vllm")
     assert vllm_versions.block_sizes(cache_config=None) is None
+
+
+def on_the_newest_torch():
+    releases.installed = {"torch": "2.14", "vllm": "0.99"}.get
+
+
+def test_a_run_says_once_that_its_versions_have_never_run_on_a_gpu(tmp_path, model_folder):
+    """It samples nothing, so vLLM is none of its business."""
+    path = runs.replay_config(tmp_path, model_folder("text"))
+    output = cli("train", path, ranks=2, prepare=on_the_newest_torch).succeeded().output
+    assert output.count("never run on a GPU") == output.count("with torch 2.14 (tested on a CPU only). ") == 1
 
 
 def test_torchs_fused_attention_accepts_fewer_key_heads_than_query_heads():

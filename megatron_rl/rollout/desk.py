@@ -17,6 +17,8 @@ from model_bridges.weights import Entry
 class Client:
     connection: Any
     is_open: bool = True
+    tokens: int = 0
+    """Sampled for it, but for those that the backend still holds."""
 
 
 @dataclass
@@ -60,6 +62,10 @@ class Desk:
         for job in self._record(self._backend.step()):
             replies.setdefault(job.client, {})[job.key] = job.whole()
         return replies
+
+    def sampled_for(self, client: Client) -> int:
+        lengths = self._backend.lengths()
+        return client.tokens + sum(lengths.get(key, 0) for key, job in self._running.items() if job.client is client)
 
     def describe(self, _: Client) -> dict[str, Any]:
         return self._launch.terms() | {"place": transports.place()}
@@ -107,5 +113,6 @@ class Desk:
     def _record(self, generations: Mapping[int, Generation]) -> list[Job]:
         jobs = [self._running.pop(key) for key in generations]
         for job, part in zip(jobs, generations.values(), strict=True):
+            job.client.tokens += len(part.token_ids)
             job.parts.append(replace(part, versions=np.full_like(part.token_ids, self._version)))
         return jobs

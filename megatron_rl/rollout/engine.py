@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from megatron_rl import progress
 from megatron_rl.config import Config
 from megatron_rl.rollout import buckets
 from megatron_rl.rollout.fleet import Colocated, Fleet, surviving
@@ -45,6 +46,11 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.fleet.close()
 
+    @property
+    def sampled(self) -> int:
+        """Tokens for this rank so far, by the engines that it has now."""
+        return sum(link.sampled for link in self._links)
+
     async def generate(self, request: Request, slot: int) -> Generation:
         """Requests of one slot go to one engine, which can then reuse their prompt."""
         for _ in range(self._attempts):
@@ -67,7 +73,7 @@ class Engine:
         raise RunError(f"A request lost its engine more than rollout.max_retries times. The last time: {cause}")
 
     async def started(self) -> None:
-        with world.sharing_errors():
+        with progress.phase("Waiting for the engine", detail=self.fleet.status), world.sharing_errors():
             self._links = await self.fleet.muster()
 
     async def load_weights(self, weights: Weights, version: int) -> None:
@@ -125,7 +131,7 @@ class Engine:
             )
             for wrong in filter(None, await surviving(commits)):
                 raise RunError(
-                    f"After the weight sync, {len(wrong)} of the engine's parameters differ from the trainer's: "
+                    f"After the weight sync, {len(wrong)} of the engine's tensors differ from the trainer's: "
                     f"{', '.join(wrong[:5])}. Sampling from them would train the wrong policy. Check rollout.vllm for "
                     "an option that stores weights in another form, such as quantization."
                 )

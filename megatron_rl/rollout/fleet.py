@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.rollout import transports
+from megatron_rl.rollout import process, transports
 from megatron_rl.rollout.link import EngineLost, Link
 from megatron_rl.rollout.placement import Placement
-from megatron_rl.rollout.process import EngineProcess
+from megatron_rl.rollout.protocol import ByMemory
 from model_bridges import world
 from model_bridges.weights import Entry
 
@@ -34,6 +35,9 @@ class Fleet(Protocol):
 
     def close(self) -> None: ...
 
+    def status(self) -> str:
+        """What the engines are doing while they start. Any thread of any rank may ask."""
+
 
 async def surviving(calls: Iterable[asyncio.Future[Any]]) -> list[Any]:
     """The results from the engines that are still there."""
@@ -45,14 +49,20 @@ async def surviving(calls: Iterable[asyncio.Future[Any]]) -> list[Any]:
 
 
 class Colocated:
-    """Of each `rollout.tp` ranks the first runs the processes, on all of their GPUs."""
+    """Of each `rollout.tp` ranks the first runs the processes, on all of their GPUs.
+
+    Every rank gathers every bucket, and each of an engine's workers reads that of the rank on its own GPU.
+    """
 
     def __init__(self, placement: Placement, logs: Path, timeout: float) -> None:
         self._placement, self._logs, self._timeout = placement, logs, timeout
-        self._shared: tuple[Tensor, Any] | None = None
+        self._shared: tuple[Tensor, list[ByMemory]] | None = None
         self._attached: set[Link] = set()
         self._was_up = False
         self.processes = [self._start(index) for index in range(placement.processes if placement.leads else 0)]
+        process.dismiss_spares()
+        self._team = world.new_team(placement.tp) if placement.tp > 1 else None
+        """The ranks on the engine's GPUs."""
 
     def slot(self, group: int) -> int | None:
         slot, leader = divmod(group, world.size() // self._placement.tp)
@@ -62,27 +72,47 @@ class Colocated:
         """A lost engine is started only now, when the trainer has made room. One that never came up ends the run."""
         if self._was_up:
             self.processes = [self._start(i) if own.failure else own for i, own in enumerate(self.processes)]
-        calls = [process.call("describe") for process in self.processes]
+        calls = [own.call("describe") for own in self.processes]
         await (surviving(calls) if self._was_up else asyncio.gather(*calls))
         self._was_up = True
         return list(self.processes)
 
     async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
-        buffer, handle = self._shared = self._shared or transports.shared_buffer(size)
-        await surviving(link.call("attach", handle) for link in links if link not in self._attached)
+        buffer, handles = self._shared = self._shared or self._share(size)
+        await surviving(link.call("attach", handles) for link in links if link not in self._attached)
         self._attached = set(links)
         return [buffer]
 
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
-        await surviving(link.call("load", entries) for link in self._attached)
+        self._meet()
+        try:
+            await surviving(link.call("load", entries) for link in self._attached)
+        finally:
+            self._meet()
 
     async def serving(self, synced: Sequence[Link]) -> list[Link]:
         return list(synced)
 
     def close(self) -> None:
-        for process in self.processes:
-            process.close()
+        for own in self.processes:
+            own.close()
+        self._shared = None
 
-    def _start(self, index: int) -> EngineProcess:
-        first, log = world.device().index or 0, self._logs / f"engine_{world.rank()}_{index}.log"
-        return EngineProcess(self._placement.launch, range(first, first + self._placement.tp), log, self._timeout)
+    def status(self) -> str:
+        return self.processes[0].last_words() if self.processes else ""
+
+    def _share(self, size: int) -> tuple[Tensor, list[ByMemory]]:
+        buffer, memory = transports.shared_buffer(size)
+        handles = [memory] * self._placement.tp
+        if self._team:
+            dist.all_gather_object(handles, memory, group=self._team)
+        return buffer, handles
+
+    def _meet(self) -> None:
+        """No worker may read a buffer before it is full, and no rank fill one again before it is read."""
+        if self._team:
+            dist.barrier(self._team)
+
+    def _start(self, index: int) -> process.EngineProcess:
+        gpus, log = process.own_gpus(self._placement.tp), self._logs / f"engine_{world.rank()}_{index}.log"
+        return process.EngineProcess(self._placement.launch, gpus, log, self._timeout)

@@ -20,6 +20,8 @@ class Link:
     def __init__(self, connection: Any, whereabouts: str, timeout: float) -> None:
         self.connection, self._whereabouts, self._timeout = connection, whereabouts, timeout
         self.failure: Exception | None = None
+        self.sampled = 0
+        """Tokens for this client, as of the last heartbeat."""
         self.ended = asyncio.Event()
         self._loop, self._ids = asyncio.get_running_loop(), itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
@@ -69,8 +71,10 @@ class Link:
     def _read(self) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             try:
-                while isinstance(message := self._receive(), dict):
-                    if message:
+                while isinstance(message := self._receive(), dict | int):
+                    if isinstance(message, int):
+                        self.sampled = message
+                    else:
                         self._loop.call_soon_threadsafe(self._resolve, message)
             except (EOFError, OSError):
                 message = RunError("The engine's process ended; the system may have killed it for lack of memory.")

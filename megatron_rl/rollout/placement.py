@@ -1,7 +1,6 @@
 """How many engines share a GPU with the trainer, how much memory they get, and whether they sleep."""
 
 import importlib.util
-import logging
 import math
 import os
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from megatron_rl.config import Config
+from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.rollout import vllm_versions
 from megatron_rl.rollout.protocol import Launch
 from megatron_rl.training.costs import GIB, parameters, tower_parameters
@@ -18,8 +17,7 @@ from megatron_rl.training.memory import USABLE, Footprint, device_bytes
 from model_bridges import world
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-
-logger = logging.getLogger(__name__)
+from model_bridges.tensor_files import BLUEPRINT_FILES
 
 PROCESS_BYTES = 3 * GIB
 """A vLLM process's context, CUDA graphs and activations."""
@@ -92,7 +90,8 @@ def place(
         settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
         length = min(demand.max_length, model.max_positions)
         routes = config.train.replay_routes
-        return Launch(kind, folder.absolute(), config.model.dtype, *settings, length, routes, options, demand.images)
+        files = {name: (folder / name).read_bytes() for name in BLUEPRINT_FILES if (folder / name).exists()}
+        return Launch(kind, files, config.model.dtype, *settings, length, routes, options, demand.images)
 
     if rollout.engine == "remote" and not served_gpus:
         return Placement(launch("remote"))
@@ -103,8 +102,6 @@ def place(
         return Placement(launch("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
     if importlib.util.find_spec("vllm") is None:
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
-    if warning := vllm_versions.warning():
-        logger.warning(warning)
     if problem := engine_tp_problem(rollout.tp, model, local_ranks):
         raise UserError(problem)
     share = engine_memory(config, model, demand, trainer, ranks, device_bytes())
@@ -155,6 +152,16 @@ def engine_memory(
     # vLLM refuses to run more sequences at once than it has recurrent states for.
     concurrent = max(1, min(concurrent, int(cache / _cache_bytes(model, rollout.tp, 0, caching))))
     return EngineMemory(processes, concurrent, weights, cache, min(1, cache / wanted), sleeps)
+
+
+def likely_processes(rollout: RolloutConfig) -> int:
+    """The most vLLM processes that this rank will run, before the model's size is known."""
+    on_gpu, ranks = torch.cuda.is_available(), world.size()
+    if world.rank() % rollout.tp or rollout.engine not in ("vllm", "auto" if on_gpu else "vllm"):
+        return 0
+    if rollout.engines_per_gpu != "auto":
+        return rollout.engines_per_gpu
+    return _processes(1, -(-rollout.sequences_in_flight // ranks), ranks) if on_gpu and rollout.tp == 1 else 1
 
 
 def engine_tp_problem(tp: int, model: Architecture, local_ranks: int) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -11,6 +10,9 @@ from numpy.typing import NDArray
 from megatron_rl.records import PlacedImage
 from model_bridges import world
 from model_bridges.weights import Entry
+
+PROTOCOL = 2
+"""Changes with the messages or the checksums. A trainer and its servers must have the same."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,11 @@ class Generation:
 
 @dataclass(frozen=True)
 class Launch:
-    """All that an engine's process is told at its start. It reads no weights from the folder."""
+    """All that an engine's process is told at its start. It reads nothing of the model's folder, which may be gone."""
 
     kind: Literal["vllm", "transformers", "remote"]
-    folder: Path
+    files: dict[str, bytes]
+    """The model's config files, by name."""
     dtype: str
     temperature: float
     truncates: bool
@@ -61,11 +64,21 @@ class Launch:
 
     def terms(self) -> dict[str, Any]:
         """What a trainer needs to know of a server. But for the kind, device and workers, its own must be the same."""
-        terms = {name: value for name, value in asdict(self).items() if name not in ("folder", "options")}
+        terms = {name: value for name, value in asdict(self).items() if name not in ("files", "options")}
         return terms | {
+            "protocol": PROTOCOL,
             "device": world.device().type,
             "workers": self.options.get("tensor_parallel_size", 1),
         }
+
+
+@dataclass(frozen=True)
+class ByMemory:
+    """A rank's buffer, which an engine's worker on the same device maps."""
+
+    handle: Any
+    device: str | None
+    """The GPU's UUID."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,9 @@ class Backend(Protocol):
 
     def step(self) -> dict[int, Generation]:
         """Do some work, and return the requests that it finished."""
+
+    def lengths(self) -> dict[int, int]:
+        """How many tokens the requests that are under way have got."""
 
     def interrupt(self) -> dict[int, Generation]:
         """Drop every request, and return what has been sampled for those that have begun."""

@@ -129,6 +129,9 @@ class Remote:
         if world.rank() == 0:
             shutil.rmtree(self._registry.folder / "weights", ignore_errors=True)
 
+    def status(self) -> str:
+        return f"{len(self._joining)} server(s) are starting"
+
     async def _attach(self, servers: list[Server]) -> None:
         changed, self._members = servers != self._members, servers
         if changed:
@@ -185,7 +188,7 @@ class Remote:
                     if server.terms.get(name) != self._terms[name]:
                         raise UserError(
                             f"The rollout server at {address} was started with {name}={server.terms.get(name)}, and "
-                            f"this run needs {self._terms[name]}. Give `serve` the same config and overrides."
+                            f"this run needs {self._terms[name]}. Give `serve` the same release, config and overrides."
                         )
                 return server
         return None

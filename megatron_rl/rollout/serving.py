@@ -2,37 +2,50 @@
 
 import contextlib
 import gc
+import importlib
 import os
+import pkgutil
 import queue
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from megatron_rl.rollout import network
 from megatron_rl.rollout.desk import Client, Desk
 from megatron_rl.rollout.protocol import Backend, Launch
 from model_bridges.errors import RunError, UserError
-from model_bridges.optional import hide_unusable_packages
+from model_bridges.optional import hide_unusable_packages, importing
 
+BACKENDS = {
+    "vllm": "megatron_rl.rollout.vllm_backend:VllmBackend",
+    "transformers": "megatron_rl.rollout.transformers_backend:TransformersBackend",
+}
+VLLM_MODULES = ("vllm.model_executor.models.qwen3_5", "vllm.v1.worker.gpu_model_runner")
 HEARTBEAT = 1.0
-"""Seconds between the empty replies by which clients tell a busy engine from a stuck one."""
+"""Seconds between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
 
 type Inbox = queue.SimpleQueue[tuple[Client, Any]]
 
 
-def main(descriptor: int, listener: int | None = None) -> None:
+def main(kind: str, descriptor: int, listener: int | None = None) -> None:
     os.set_inheritable(descriptor, False)
     parent = Client(Connection(descriptor))
     clients: list[Client] = [parent]
     inbox: Inbox = queue.SimpleQueue()
+    orders = Future[tuple[Launch, str, Path]]()
 
     def follow_parent() -> None:
-        _read(parent, inbox)
+        with contextlib.suppress(EOFError, OSError):
+            orders.set_result(parent.connection.recv())
+            _read(parent, inbox)
         _end()
 
     def follow(channel: network.Channel) -> None:
@@ -40,8 +53,13 @@ def main(descriptor: int, listener: int | None = None) -> None:
         _read(client, inbox)
         clients.remove(client)
 
-    launch, token = parent.connection.recv()
     threading.Thread(target=follow_parent, daemon=True).start()
+    if kind == "vllm":
+        _import_vllm()
+    launch, token, log = orders.result()
+    with log.open("ab") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
     if listener is not None:
         os.set_inheritable(listener, False)
         threading.Thread(target=network.accept, args=(socket.socket(fileno=listener), token, follow)).start()
@@ -57,15 +75,20 @@ def main(descriptor: int, listener: int | None = None) -> None:
     _end()
 
 
+def _import_vllm() -> None:
+    """A spare process does this before it knows its model. An error comes again in `_start`, and is reported then."""
+    with contextlib.suppress(Exception), importing():
+        hide_unusable_packages()
+        for name in ("megatron_rl.rollout.vllm_backend", "megatron_rl.rollout.vllm_worker", *VLLM_MODULES):
+            importlib.import_module(name)
+
+
 def _start(launch: Launch) -> Backend:
     hide_unusable_packages()
-    if launch.kind == "vllm":
-        from megatron_rl.rollout.vllm_backend import VllmBackend
-
-        return VllmBackend(launch)
-    from megatron_rl.rollout.transformers_backend import TransformersBackend
-
-    return TransformersBackend(launch)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in launch.files.items():
+            Path(folder, name).write_bytes(content)
+        return pkgutil.resolve_name(BACKENDS[launch.kind])(launch, Path(folder))
 
 
 def _serve(desk: Desk, clients: list[Client], inbox: Inbox) -> None:
@@ -85,7 +108,7 @@ def _serve(desk: Desk, clients: list[Client], inbox: Inbox) -> None:
         if time.monotonic() > beaten + HEARTBEAT:
             beaten = time.monotonic()
             for client in list(clients):
-                _send(client, {})
+                _send(client, desk.sampled_for(client))
 
 
 def _next(inbox: Inbox) -> tuple[Client, Any] | None:
@@ -113,4 +136,4 @@ def _end() -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,22 +21,23 @@ BATCH_TOKENS = 1 << 15
 
 
 class TransformersBackend:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, folder: Path) -> None:
         if launch.dtype == "float32":
             sys.modules["fla"] = None  # type: ignore[assignment]
         from transformers import AutoModel, AutoModelForCausalLM
 
-        blueprint = Blueprint.read(launch.folder)
+        blueprint = Blueprint.read(folder)
         config = blueprint.config.get_text_config()
         config.tie_word_embeddings = blueprint.architecture.tied
         with world.device():
             self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, launch.dtype)).eval()
             if launch.images:
-                self._image_format = blueprint.image_format(launch.folder)
+                self._image_format = blueprint.image_format(folder)
                 self._model.visual = AutoModel.from_config(
                     blueprint.config.vision_config, dtype=self._model.dtype
                 ).eval()
         self._parameters = {proof.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
+        self._sections = proof.sections(blueprint.table(tower=launch.images), blueprint.architecture)
         self._temperature = launch.temperature
         self._queue: dict[int, Request] = {}
 
@@ -46,6 +48,9 @@ class TransformersBackend:
         longest = max(len(request.prompt) + request.max_new_tokens for request in self._queue.values())
         keys = list(itertools.islice(self._queue, max(1, BATCH_TOKENS // longest)))
         return dict(zip(keys, self._generate([self._queue.pop(key) for key in keys]), strict=True))
+
+    def lengths(self) -> dict[int, int]:
+        return {}
 
     def interrupt(self) -> dict[int, Generation]:
         """A step finishes the requests that it begins."""
@@ -62,7 +67,7 @@ class TransformersBackend:
         world.synchronize()
 
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
-        return proof.mismatches(checksums, [proof.parameter_checksums(self._model)], kv_heads=1)
+        return proof.mismatches(checksums, [proof.holdings(self._model, self._sections)])
 
     def sleep(self) -> None:
         """The weights stay; the caches of the last batch go."""

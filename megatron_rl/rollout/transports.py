@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,32 +14,55 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from megatron_rl.rollout import network
-from megatron_rl.rollout.protocol import ByBroadcast, ByFolder
+from megatron_rl.rollout.protocol import ByBroadcast, ByFolder, ByMemory
 from model_bridges import world
 from model_bridges.weights import Entry
 
 BUCKET_TIMEOUT = timedelta(seconds=120)
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+"""torch reads the first that is set."""
 
 type Receive = Callable[[Sequence[Entry]], Tensor]
 """In an engine's worker: the buffer that holds the next bucket."""
 
 
-def shared_buffer(size: int) -> tuple[Tensor, Any]:
-    """And the handle by which a process on this machine opens it: CUDA IPC on a GPU, a memory file elsewhere."""
+def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
+    """And how a process on this machine opens it: by CUDA IPC on a GPU, as a memory file elsewhere."""
     if world.device().type == "cuda":
-        buffer = torch.empty(size, dtype=torch.uint8, device=world.device())
-        return buffer, reduce_tensor(buffer)
+        with _plain_segments():
+            buffer = torch.empty(size, dtype=torch.uint8, device=world.device())
+        rebuild, arguments = reduce_tensor(buffer)
+        # Engines are killed, so they never say that they are done with it, and torch would warn of that at the exit.
+        torch.UntypedStorage._release_ipc_counter(*arguments[11:13], device=buffer.device.index)
+        return buffer, ByMemory((rebuild, arguments), _gpu())
     descriptor = os.memfd_create("weights")
-    handle = (f"/proc/{os.getpid()}/fd/{descriptor}", size)
-    weakref.finalize(buffer := _open_shared(handle), os.close, descriptor)
-    return buffer, handle
+    memory = ByMemory((f"/proc/{os.getpid()}/fd/{descriptor}", size), None)
+    weakref.finalize(buffer := _open_shared(memory), os.close, descriptor)
+    return buffer, memory
+
+
+@contextmanager
+def _plain_segments() -> Iterator[None]:
+    """To share an expandable segment takes `pidfd_getfd`, which containers often forbid."""
+    settings = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), "")
+    if expandable := "expandable_segments" in settings:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        if expandable:
+            torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def place() -> str | None:
     """This process's GPU as NCCL sees it, which refuses two members in one place. None without a GPU or NCCL."""
     if world.device().type != "cuda" or not dist.is_nccl_available():
         return None
-    return f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties().uuid}"
+    return f"{os.environ.get('NCCL_HOSTID')}/{_gpu()}"
+
+
+def _gpu() -> str:
+    return str(torch.cuda.get_device_properties().uuid)
 
 
 class Broadcast:
@@ -102,7 +126,7 @@ def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:
 
 
 def receiver(handle: Any, worker: int) -> Receive:
-    """`worker` is the tensor-parallel rank in the engine."""
+    """`worker` is the tensor-parallel rank in the engine. Shared memory comes as a list, with an item for each."""
     device = torch.device("cuda", torch.cuda.current_device()) if place() else torch.device("cpu")
     if isinstance(handle, ByBroadcast):
         store = dist.TCPStore(handle.host, handle.port, timeout=BUCKET_TIMEOUT)
@@ -113,13 +137,17 @@ def receiver(handle: Any, worker: int) -> Receive:
         return lambda entries: torch.from_file(
             str(bucket_file(folder, entries)), size=entries[-1].end, dtype=torch.uint8
         ).to(device)
-    buffer = _open_shared(handle)
+    buffer = _open_shared(handle[worker])
     return lambda _: buffer
 
 
-def _open_shared(handle: Any) -> Tensor:
-    if isinstance(handle[0], str):
-        return torch.from_file(handle[0], shared=True, size=handle[1], dtype=torch.uint8)
-    rebuild, arguments = handle
-    # The trainer's GPU is the first that an engine sees.
-    return rebuild(*arguments[:6], 0, *arguments[7:])
+def _open_shared(memory: ByMemory) -> Tensor:
+    if memory.device is None:
+        path, size = memory.handle
+        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+    # torch copies a strided slice with a kernel on the source's GPU, and weights that can sleep admit only their own.
+    if memory.device != _gpu():
+        raise RuntimeError(f"a worker on GPU {_gpu()} was given the weights on GPU {memory.device}")
+    rebuild, arguments = memory.handle
+    # An engine numbers the GPUs in its own way.
+    return rebuild(*arguments[:6], torch.cuda.current_device(), *arguments[7:])

@@ -1,85 +1,47 @@
 """vLLM's engine core, driven directly. Its output processor would build several objects for every token."""
 
-import dataclasses
-import difflib
-import importlib
-import json
 import pickle
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
 
-from megatron_rl.rollout import proof, vllm_scheduling
+from megatron_rl.rollout import proof, vllm_options, vllm_patches, vllm_scheduling
 from megatron_rl.rollout.protocol import Generation, Launch, Request
 from model_bridges import world
 from model_bridges.errors import UserError
-from model_bridges.kernels import compiling, hopper
 from model_bridges.pretrained import Blueprint
-from model_bridges.tensor_files import read_json
 from model_bridges.weights import Entry
 
-FIXED = {
-    "load_format": "dummy",
-    "skip_tokenizer_init": True,
-    # The model's generation_config.json would add its own top-p, top-k and penalties.
-    "generation_config": "vllm",
-    "language_model_only": True,
-    "disable_log_stats": True,
-    "worker_extension_cls": "megatron_rl.rollout.vllm_worker.Extension",
-}
 OWN_SAMPLING = {"logits_processors", "logprobs_mode", "speculative_config"}
 """With any of these options, sampling is left to vLLM."""
-WRAPPERS = {"qwen3_5_text": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration"}
-ON_CPU = {
-    "enforce_eager": True,
-    "mamba_ssm_cache_dtype": "float32",
-    "compilation_config": {"custom_ops": ["none"]},
-}
 
 
 class VllmBackend:
-    def __init__(self, launch: Launch) -> None:
-        # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
-        self._scale = 1 / launch.temperature if launch.truncates else 1.0
-        for_images: dict[str, Any] = {}
-        if launch.images:
-            from megatron_rl.rollout import vllm_images
-
-            for_images = vllm_images.OPTIONS
-        options = {
-            "logprobs_mode": "raw_logprobs" if launch.truncates else "processed_logprobs",
-            **FIXED,
-            **for_images,
-            **(ON_CPU if world.device().type == "cpu" else {}),
-            **launch.options,
-        }
+    def __init__(self, launch: Launch, folder: Path) -> None:
         if current_platform.is_unspecified():
             raise UserError("vLLM finds no GPU here. Set rollout.engine=transformers, or mend the driver.")
-        known = [field.name for field in dataclasses.fields(EngineArgs)]
-        for name in options.keys() - set(known):
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise UserError(f"rollout.vllm.{name}: vLLM has no such argument; the nearest is {nearest}.")
-        if on_cuda := world.device().type == "cuda":
-            _shorten_tuning(launch.folder)
-        with tempfile.TemporaryDirectory() as scratch:
-            _write_config(launch.folder, Path(scratch))
-            self._engine = LLMEngine.from_engine_args(EngineArgs(**{"model": scratch, **options}))
+        vllm_patches.apply()
+        self._engine = LLMEngine.from_engine_args(vllm_options.engine_arguments(launch, folder))
+        blueprint = Blueprint.read(folder)
+        self._sections = proof.sections(blueprint.table(tower=launch.images), blueprint.architecture)
         if launch.images:
-            image_format = Blueprint.read(launch.folder).image_format(launch.folder)
-            self._with_images = vllm_images.ImagePrompts(image_format, self._engine.model_config.dtype)
+            from megatron_rl.rollout.vllm_images import ImagePrompts
+
+            self._with_images = ImagePrompts(blueprint.image_format(folder), self._engine.model_config.dtype)
         self._core = self._engine.engine_core
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
+        # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
+        self._scale = 1 / launch.temperature if launch.truncates else 1.0
         self._on_workers("scale_logits", self._scale)
-        if on_cuda and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
+        if world.device().type == "cuda" and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
             self._on_workers("fuse_sampling")
 
     def add(self, requests: Mapping[int, Request]) -> None:
@@ -122,6 +84,9 @@ class VllmBackend:
             self._drain()
         return finished
 
+    def lengths(self) -> dict[int, int]:
+        return {int(key): len(tokens) for key, (tokens, _, _) in self._running.items()}
+
     def interrupt(self) -> dict[int, Generation]:
         running, self._running = self._running, {}
         self._core.abort_requests(list(running))
@@ -138,8 +103,7 @@ class VllmBackend:
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which the old weights computed")
         self._engine.reset_encoder_cache()
-        kv_heads = self._engine.model_config.get_total_num_kv_heads()
-        return proof.mismatches(checksums, self._on_workers("finish_sync", seed), kv_heads)
+        return proof.mismatches(checksums, self._on_workers("finish_sync", seed, self._sections))
 
     def sleep(self) -> None:
         """Level 2 discards the weights, which the next sync replaces anyway."""
@@ -169,23 +133,3 @@ def _joined(routes: list[NDArray[np.int16]]) -> NDArray[np.int16] | None:
     if routes[0].shape[-1] > 1 and not routes[0].any():
         raise RuntimeError("this MoE backend does not report its routes; turn train.replay_routes off")
     return np.concatenate([*routes, np.full_like(routes[0][:1], -1)])
-
-
-def _shorten_tuning(folder: Path) -> None:
-    compiling.tune_in_parallel()
-    if (shape := Blueprint.read(folder).architecture.delta_net) and hopper.suits(shape):
-        importlib.import_module("vllm.model_executor.models.qwen3_5")
-        hopper.fix_settings()
-
-
-def _write_config(folder: Path, stand_in: Path) -> None:
-    """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
-    config = read_json(folder / "config.json")
-    tied = Blueprint.read(folder).architecture.tied
-    if (kind := config["model_type"]) in WRAPPERS:
-        text = {key: value for key, value in config.items() if key != "architectures"}
-        config = {"architectures": [WRAPPERS[kind]], "model_type": kind.removesuffix("_text"), "text_config": text}
-    # transformers goes by the top level, and vLLM by the text model's.
-    for level in (config, config.get("text_config", {})):
-        level["tie_word_embeddings"] = tied
-    (stand_in / "config.json").write_text(json.dumps(config))

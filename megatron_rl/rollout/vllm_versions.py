@@ -1,31 +1,12 @@
 """All that differs between the versions of vLLM. The trainer reads it too, so it imports vLLM only inside functions."""
 
-import functools
-import importlib.metadata
 from typing import Any
 
-from packaging.version import Version
-
-TESTED = ("0.26", "0.35")
+from model_bridges import releases
 
 
-@functools.cache
 def installed() -> str | None:
-    """Such as "0.26". None where vLLM is absent, as it may be for `plan`."""
-    try:
-        version = Version(importlib.metadata.version("vllm"))
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    return f"{version.major}.{version.minor}"
-
-
-def warning() -> str | None:
-    if installed() in TESTED:
-        return None
-    return (
-        f"vLLM {installed() or 'of an unknown version'} is untested, and runs without our short cut in its scheduler. "
-        f"The tests ran on {' and '.join(TESTED)}; if the engine fails, install one of those."
-    )
+    return releases.installed("vllm")
 
 
 def routes_need_prefix_caching() -> bool:

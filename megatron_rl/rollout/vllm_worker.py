@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,18 @@ import torch
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
-from megatron_rl.rollout import proof, sampling_kernel, transports, vllm_versions
+from megatron_rl.rollout import proof, sampling_kernel, transports, vllm_patches, vllm_versions
 from model_bridges import world
 from model_bridges.mapping import is_experts
 from model_bridges.weights import Entry
 
+# With tensor parallelism the workers are new interpreters, and this is the first of our code that they run.
+vllm_patches.apply()
+
 
 class Extension:
     model_runner: Any
+    parallel_config: Any
     rank: int
 
     def scale_logits(self, scale: float) -> None:
@@ -60,10 +64,10 @@ class Extension:
             )
         world.synchronize()
 
-    def finish_sync(self, seed: int) -> dict[str, int]:
+    def finish_sync(self, seed: int, sections: Mapping[str, Sequence[proof.Section]]) -> proof.Holdings:
         torch.manual_seed(seed)
         np.random.seed(seed)
-        return proof.parameter_checksums(self.model_runner.get_model())
+        return proof.holdings(self.model_runner.get_model(), sections, self.rank, self.parallel_config.world_size)
 
 
 def _load_experts(parameter: Any, entry: Entry, values: torch.Tensor) -> None:

@@ -57,7 +57,7 @@ def serving(run, *settings, count=2):
 
 def reply(channel, *message, key=0):
     channel.send((key, *message))
-    while not (replies := channel.recv()):
+    while isinstance(replies := channel.recv(), int):
         pass
     return replies[0]
 
