@@ -8,18 +8,20 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_rl import __version__, preemption
+from megatron_rl import __version__, compile_cache, preemption, progress
 from megatron_rl.monitor.console import setup_logging
 from model_bridges.errors import RunError, UserError
-from model_bridges.optional import hide_unusable_packages
+from model_bridges.optional import hide_unusable_packages, importing
 
 if TYPE_CHECKING:
-    from megatron_rl.config import Config
+    from megatron_rl.config import Config, RolloutConfig
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file; docs/config.md lists the keys.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Override any key.")]
@@ -43,9 +45,10 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train with RL. Resumes by itself when output_dir holds a checkpoint."""
     preemption.defer_signals()
     settings = _settings(config, overrides)
-    from megatron_rl import loop
-
-    asyncio.run(loop.train(settings))
+    with progress.watching():
+        with _starting(settings.rollout):
+            from megatron_rl import loop
+        asyncio.run(loop.train(settings))
 
 
 @app.command("sft")
@@ -53,18 +56,20 @@ def fine_tune(config: ConfigFile, overrides: Overrides = None) -> None:
     """Fine-tune on the assistant's turns of conversations. Resumes by itself when output_dir holds a checkpoint."""
     preemption.defer_signals()
     settings = _settings(config, overrides)
-    from megatron_rl import sft
-
-    asyncio.run(sft.fine_tune(settings))
+    with progress.watching():
+        with _starting():
+            from megatron_rl import sft
+        asyncio.run(sft.fine_tune(settings))
 
 
 @app.command("eval")
 def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
     """Print the accuracy, mean@k and pass@k of model.path on data.eval, with a 95% confidence interval."""
     settings = _settings(config, overrides)
-    from megatron_rl import evaluation
-
-    scores = asyncio.run(evaluation.evaluate_model(settings))
+    with progress.watching():
+        with _starting(settings.rollout):
+            from megatron_rl import evaluation
+        scores = asyncio.run(evaluation.evaluate_model(settings))
     if _rank() == 0:
         print(json.dumps(scores))
 
@@ -79,7 +84,8 @@ def import_model(model: Model, out: NewFolder) -> None:
     source = reader.open_model(model)
     from megatron_rl.checkpoint import writer
 
-    writer.import_model(source, out)
+    with progress.watching(), progress.phase("Converting the model"):
+        writer.import_model(source, out)
     logger.info("Wrote %s.", out)
 
 
@@ -93,17 +99,18 @@ def export_model(
     hide_unusable_packages()
     from megatron_rl.checkpoint import merger
 
-    merger.export_command(checkpoint, out, adapter)
+    with progress.watching():
+        merger.export_command(checkpoint, out, adapter)
     logger.info("Wrote %s.", out)
 
 
 @app.command("verify")
 def verify(model: Model, overrides: Overrides = None) -> None:
     """Compare a layout's log-probs and gradients with transformers'. Takes parallel.*, train.* and model.dtype."""
-    hide_unusable_packages()
-    from megatron_rl.verification import command
-
-    command.verify(model, overrides or ())
+    with progress.watching():
+        with _starting():
+            from megatron_rl.verification import command
+        command.verify(model, overrides or ())
 
 
 @app.command("plan")
@@ -115,6 +122,7 @@ def plan(
 ) -> None:
     """Print the memory per GPU, and a layout that fits, without loading weights."""
     settings = _settings(config, overrides)
+    hide_unusable_packages()
     from megatron_rl.plan_command import describe_plan
 
     print(describe_plan(settings, gpus, gpu_memory))
@@ -129,9 +137,10 @@ def serve(
 ) -> None:
     """Run rollout servers on this machine's GPUs, for `train` with the same config and rollout.engine=remote."""
     settings = _settings(config, overrides)
-    from megatron_rl import serve_command
-
-    serve_command.serve(settings, host, port)
+    with progress.watching(may_idle=True):
+        with _starting(settings.rollout, serves=True):
+            from megatron_rl import serve_command
+        serve_command.serve(settings, host, port)
 
 
 @app.command("submit")
@@ -230,9 +239,25 @@ def _run(commands: typer.Typer) -> None:
 def _settings(config: Path, overrides: list[str] | None) -> "Config":
     from megatron_rl.config_file import load_config
 
-    settings = load_config(config, overrides or ())
-    hide_unusable_packages()
-    return settings
+    return load_config(config, overrides or ())
+
+
+@contextmanager
+def _starting(rollout: "RolloutConfig | None" = None, serves: bool = False) -> Iterator[None]:
+    """Set the process up for a command that computes, and that imports its module inside. Its engines import theirs."""
+    with progress.phase("Importing the libraries"), importing():
+        hide_unusable_packages()
+        from megatron_rl.rollout import placement, process
+        from model_bridges import releases, world
+
+        if world.accelerator() == "cuda":
+            compile_cache.use()
+        engines = placement.likely_processes(rollout) if rollout and not serves else 0
+        if rollout and engines:
+            process.start_spares(engines, rollout.tp)
+        if warning := releases.warning("torch", *["vllm"] * bool(engines or serves)):
+            logger.warning(warning)
+        yield
 
 
 def _rank() -> int:

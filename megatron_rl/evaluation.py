@@ -12,6 +12,7 @@ from megatron_rl.config import Config
 from megatron_rl.envs.collector import Collector, Sampling
 from megatron_rl.envs.flight import Flight
 from megatron_rl.monitor.summary import describe_groups
+from megatron_rl.progress import phase
 from megatron_rl.records import Group
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.rollout.placement import place
@@ -32,7 +33,7 @@ async def evaluate_model(config: Config) -> dict[str, float]:
         raise UserError("eval needs an engine that samples. Remove rollout.engine=replay.")
     world.join()
     source = starting_model(config)
-    with world.sharing_errors():
+    with phase("Reading the data"), world.sharing_errors():
         collector = Collector(config, source, ("eval",))
     sets = [data_set.tasks for data_set in collector.sets["eval"]]
     count = sum(min(len(tasks), config.eval.max_prompts or len(tasks)) for tasks in sets) * config.eval.samples
@@ -41,7 +42,8 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     logger.info("Evaluating %s on %s. Engine: %s.", config.model.path, sources, placement.describe())
     with Engine(config, placement) as engine:
         await engine.started()
-        await engine.load_weights(StoredWeights(source, getattr(torch, config.model.dtype)), version=0)
+        with phase("Loading the weights"):
+            await engine.load_weights(StoredWeights(source, getattr(torch, config.model.dtype)), version=0)
         groups = await sample_held_out(config, collector, engine)
     if world.rank() == 0:
         write_rollouts(config.output_dir / "eval_samples.jsonl", 1, groups)
@@ -59,7 +61,8 @@ async def sample_held_out(config: Config, collector: Collector, engine: Engine) 
     flight = Flight(collector, engine)
     for index, prompt in enumerate(prompts):
         flight.start(prompt, sampling, [config.seed, 0, index])
-    return await flight.take(len(prompts))
+    with phase("Evaluating"):
+        return await flight.take(len(prompts))
 
 
 def scores(groups: Sequence[Group]) -> dict[str, float]:

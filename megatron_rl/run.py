@@ -14,6 +14,7 @@ from megatron_rl.checkpoint.state import Saver
 from megatron_rl.config import Config
 from megatron_rl.experience import Experience
 from megatron_rl.monitor import Monitor
+from megatron_rl.progress import phase
 from megatron_rl.records import Group
 from megatron_rl.rollout.replay import write_rollouts
 from megatron_rl.run_folder import RunFolder
@@ -52,7 +53,11 @@ class Run:
         if self.monitor and metrics:
             self.monitor.log_eval(step, metrics)
 
-    def finish_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float | None]) -> None:
+    async def finish_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float | None]) -> None:
+        # In a thread: where sampling runs ahead, tools are under way, and their time limits would pass meanwhile.
+        await world.in_thread(self._finish_step, step, groups, metrics)
+
+    def _finish_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float | None]) -> None:
         if self.monitor:
             self.monitor.log_step(step, metrics, groups)
             every = self.config.logging.rollouts_every
@@ -80,7 +85,8 @@ async def open_run(
     config: Config, make_experience: Callable[[Config, Pretrained, Layout, int], Experience], command: str = "train"
 ) -> AsyncIterator[Run]:
     """Everything that a user can get wrong is checked before a model loads. The engine starts while ours does."""
-    world.join()
+    with phase("Waiting for the other ranks", announce=False):
+        world.join()
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(config.parallel.timeout))
         folder = stack.enter_context(RunFolder(config))
@@ -89,7 +95,7 @@ async def open_run(
         progress = checkpoint.progress if checkpoint else Progress()
         source = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
         reference = starting_model(config) if config.algorithm.kl_coef else None
-        with world.sharing_errors():
+        with phase("Reading the data"), world.sharing_errors():
             layout = checked_layout(config, source.architecture, world.size())
             experience = make_experience(config, source, layout, progress.tasks_drawn)
         folder.record_config()
@@ -97,7 +103,7 @@ async def open_run(
         if experience.starts_first:
             await experience.started()
             await experience.rest()
-        with world.sharing_errors():
+        with phase("Loading the weights"), world.sharing_errors():
             trainer = Trainer(config, layout, source, reference)
             if checkpoint:
                 state.restore_optimizer(trainer, checkpoint)
@@ -107,7 +113,8 @@ async def open_run(
             *(trainer.describe_kernels(), experience.description),
         )
         trainer.warm_up()
-        await experience.started()
+        if not experience.starts_first:
+            await experience.started()
         monitor = stack.enter_context(Monitor(config, experience.steps, progress.step)) if world.rank() == 0 else None
         last = checkpoint.folder if checkpoint else None
         run = Run(config, folder, trainer, experience, monitor, progress.step, last, Saver(trainer, folder.prune))

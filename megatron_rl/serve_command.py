@@ -14,6 +14,7 @@ import torch
 from megatron_rl import preemption
 from megatron_rl.config import Config
 from megatron_rl.envs.collector import Collector
+from megatron_rl.progress import phase
 from megatron_rl.rollout import network
 from megatron_rl.rollout.link import EngineLost
 from megatron_rl.rollout.placement import place
@@ -47,7 +48,8 @@ async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
     gpus = torch.cuda.device_count() or rollout.tp
     # The built-in model is written into output_dir, where the trainer may be doing the same.
     source = starting_model(config.model_copy(update={"output_dir": scratch}))
-    collector = Collector(config, source, ("train", "eval") if config.data.train or config.data.mix else ("eval",))
+    with phase("Reading the data"):
+        collector = Collector(config, source, ("train", "eval") if config.data.train or config.data.mix else ("eval",))
     awake = config.model_copy(update={"rollout": rollout.model_copy(update={"sleep": False})})
     demand = collector.demand(rollout.sequences_in_flight)
     placement = place(awake, source.folder, source.architecture, demand, Footprint(), served_gpus=gpus)
@@ -87,7 +89,8 @@ async def _keep_running(
             engine = EngineProcess(launch, gpus, log, config.rollout.engine_timeout, listener, token, variables)
             with contextlib.closing(engine):
                 try:
-                    await engine.call("describe")
+                    with phase(f"Starting {address}", detail=engine.last_words):
+                        await engine.call("describe")
                     logger.info("%s is ready, as process %d.", address, engine.process.pid)
                     was_up, failed_starts = True, 0
                     await engine.ended.wait()

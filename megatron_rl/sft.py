@@ -8,6 +8,7 @@ from megatron_rl.data.sources import Split
 from megatron_rl.demonstrations import Demonstrations
 from megatron_rl.envs.chat import Chat
 from megatron_rl.experience import WithoutEngine, count_steps
+from megatron_rl.progress import phase
 from megatron_rl.records import Group, Sample
 from megatron_rl.run import Run, open_run
 from megatron_rl.training import policy
@@ -29,11 +30,12 @@ async def fine_tune(config: Config) -> None:
         for step in run.remaining_steps():
             groups = await run.experience.collect(step)
             lr = learning_rate(config.optimizer, step, run.experience.steps)
-            metrics = policy.update(run.trainer, as_samples(groups), lr)
+            with phase(f"Step {step}: updating", announce=False):
+                metrics = policy.update(run.trainer, as_samples(groups), lr)
             if run.evaluates_after(step):
                 run.record_evaluation(step, held_out_loss(run))
             tokens = sum(len(group.trajectories[0].token_ids) for group in groups)
-            run.finish_step(step, [], {name: metrics[name] for name in METRICS} | {"tokens": tokens})
+            await run.finish_step(step, [], {name: metrics[name] for name in METRICS} | {"tokens": tokens})
 
 
 def as_supervised(config: Config) -> Config:

@@ -1,9 +1,12 @@
 """The model and the layout that a config names."""
 
+from pathlib import Path
+
 from megatron_rl import tiny
 from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import Config
+from megatron_rl.progress import phase
 from model_bridges import world
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
@@ -21,7 +24,8 @@ def starting_model(config: Config) -> Pretrained:
                 if world.rank() == 0:
                     tiny.WRITERS[path](partial, config.seed)
         path = str(folder)
-    with world.sharing_errors():
+    is_local = Path(path).expanduser().exists()
+    with phase(f"{'Opening' if is_local else 'Downloading'} {path}", announce=not is_local), world.sharing_errors():
         source = open_model(path)
     return source
 

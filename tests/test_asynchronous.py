@@ -2,15 +2,17 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import formulas, runs
-from support.ranks import cli, read_lines
+from support.ranks import cli, read_lines, write_lines
 from support.trainers import make_config
 
+from megatron_rl.checkpoint import state
 from megatron_rl.rollout.engine import Engine
 from megatron_rl.training import policy
 
@@ -29,6 +31,22 @@ async def two_turns(episode):
             await asyncio.sleep(0.01)
     episode.observe("1")
     await episode.generate()
+"""
+DURING_A_SAVE = """
+import asyncio, pathlib
+from megatron_rl import clock
+
+async def waiting(episode):
+    await episode.generate()
+    flag = pathlib.Path(episode.task.columns["flag"])
+    while episode.task.columns["late"]:
+        # As a tool's call that is under way when the save begins.
+        async with clock.limit(2) as limit:
+            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.1)
+        if flag.exists():
+            with flag.with_suffix(".expired").open("a") as file:
+                return file.write(str(limit.expired)) and None
 """
 
 
@@ -120,6 +138,43 @@ def sync_the_first_weights_for_ever():
 def test_an_engine_that_falls_behind_stops_an_asynchronous_run(tmp_path):
     settings = "optimizer.lr=3e-2", "train.steps=6", "rollout.max_staleness=1", "algorithm.entropy_coef=1"
     runs.quickstart(tmp_path, *settings, prepare=sync_the_first_weights_for_ever).refused("log-probs differ", status=1)
+
+
+def misreport_late_tokens():
+    generate = Engine.generate
+
+    async def wrong(engine, request, slot):
+        reply = await generate(engine, request, slot)
+        return replace(reply, logprobs=reply.logprobs - (len(request.prompt) + np.arange(len(reply.logprobs)) > 72))
+
+    Engine.generate = wrong
+
+
+def test_an_engine_that_is_wrong_only_in_long_contexts_stops_an_asynchronous_run(tmp_path):
+    settings = "rollout.max_staleness=1", "rollout.max_new_tokens=120", "rollout.ignore_eos=true", *LEARNING
+    runs.quickstart(tmp_path, *settings, prepare=misreport_late_tokens).refused("log-probs differ", status=1)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def save_slowly():
+    write = state.write_checkpoint
+
+    def slow(folder, *arguments):
+        (folder.parents[2] / "saving").touch()
+        time.sleep(3)
+        write(folder, *arguments)
+
+    state.write_checkpoint = slow
+
+
+def test_a_slow_save_takes_no_time_from_a_tool(tmp_path):
+    (tmp_path / "environment.py").write_text(DURING_A_SAVE)
+    rows = [{"prompt": f"{n}", "answer": "1", "late": n >= 3, "flag": str(tmp_path / "saving")} for n in range(6)]
+    settings = f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}", "data.shuffle=false"
+    settings += f"env.name={tmp_path / 'environment.py'}:waiting", "rollout.max_staleness=1"
+    settings += "checkpoint.every=1", "checkpoint.background=false"
+    runs.quickstart(tmp_path / "run", *settings, prepare=save_slowly).succeeded()
+    assert (tmp_path / "saving.expired").read_text() == "False" * 12
 
 
 @pytest.mark.parametrize("spelling", ["2", "2.0", "'2'"])

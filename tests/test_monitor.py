@@ -75,31 +75,38 @@ def test_a_log_file_gets_a_line_a_step_and_few_warnings(tmp_path, capsys):
     run(tmp_path, 0, 60)
     out, err = capsys.readouterr()
     assert out == ""
-    assert len(re.findall(r"^step \d+/100  reward 0.5 .* ETA \d+:\d\d:\d\d$", err, re.MULTILINE)) == 60
+    assert len(re.findall(r"^step \d+/100  reward 0.5 .* ETA \d+:\d\d:\d\d$", err, re.MULTILINE)) == 59
+    assert re.search(r"^step 1/100  reward 0.5 .*after \S+ s$", err, re.MULTILINE)
     assert re.findall(r"Warning: At step (\d+), 75% .* rollout.max_new_tokens", err) == ["1", "51"]
 
 
 def test_a_terminal_gets_a_bar_with_messages_above_it(tmp_path):
     script = f"""
-import logging, sys
+import logging, sys, time
+from megatron_rl import progress
 from megatron_rl.monitor.console import setup_logging
 assert not {{"numpy", "pydantic", "wandb", "tensorboard"}} & set(sys.modules)
 from megatron_rl.config import Config
 from megatron_rl.monitor import Monitor
 setup_logging(0)
-with Monitor(Config(model={{"path": "m"}}, data={{"train": "t"}}, output_dir="{tmp_path}"), 2, 0) as monitor:
-    monitor.log_step(1, {{"reward_mean": 0.25}}, [])
+with Monitor(Config(model={{"path": "m"}}, data={{"train": "t"}}, output_dir="{tmp_path}"), 3, 0) as monitor:
+    monitor.log_step(1, {{"reward_mean": 0.5}}, [])
+    monitor.log_step(2, {{"reward_mean": 0.25}}, [])
+    with progress.watching(), progress.phase("Sampling", announce=False, detail=lambda: "[/3]"):
+        time.sleep(2.5)
     logging.getLogger("megatron_rl.x").info("word " * 40)
 """
     ours, theirs = pty.openpty()
-    with subprocess.Popen([sys.executable, "-c", script], stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    ) as process:
         os.close(theirs)
         screen = b""
         with suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
             while chunk := terminal.read(4096):
                 screen += chunk
     assert process.returncode == 0, screen
-    assert re.search(r"step 1/2 .*━.* reward 0.25 .* ETA", screen.decode())
+    assert re.search(r"step 2/3 .*━.* reward 0.25 .* ETA.* Sampling \(\d s\): \[/3\]", screen.decode())
     assert "\x1b[2K" + "word " * 40 in screen.decode()  # The bar is erased first, and the line is not wrapped.
 
 

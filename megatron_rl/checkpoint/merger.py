@@ -5,6 +5,7 @@ from pathlib import Path
 from megatron_rl.checkpoint.adapters import write_peft
 from megatron_rl.checkpoint.folders import building, require_unused
 from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint
+from megatron_rl.progress import phase
 from model_bridges import world
 from model_bridges.errors import UserError
 from model_bridges.tensor_files import write_safetensors
@@ -17,7 +18,7 @@ def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
     if adapter and checkpoint.manifest.has_tower("weights"):
         raise UserError(f"{checkpoint.folder} has a trained vision tower, which no adapter holds. Leave out --adapter.")
-    with building(folder) as partial:
+    with phase("Exporting the model"), building(folder) as partial:
         if world.rank() == 0 and adapter and lora:
             write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)
         elif world.rank() == 0:

@@ -11,6 +11,7 @@ import torch
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.writer import write_checkpoint
+from megatron_rl.progress import phase
 from megatron_rl.training.optimizer import STATES
 from megatron_rl.training.trainer import Trainer
 from model_bridges import world
@@ -41,11 +42,13 @@ class Saver:
         ]
 
         def write() -> None:
-            write_checkpoint(folder, model.source, parts, progress, previous, model.lora)
-            self._then()
+            with phase(f"Saving step {progress.step}"):
+                write_checkpoint(folder, model.source, parts, progress, previous, model.lora)
+                self._then()
 
         if background and self._has_room(sum(part[-1].nbytes for part in parts)):
-            parts = [(state, name, box, torch.empty(x.shape).copy_(x)) for state, name, box, x in parts]
+            with phase("Copying the optimizer for a checkpoint", announce=False):
+                parts = [(state, name, box, torch.empty(x.shape).copy_(x)) for state, name, box, x in parts]
             self._writing = world.start_thread(write, self._channel)
         else:
             write()

@@ -5,6 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 
+from megatron_rl import progress
 from megatron_rl.envs.collector import Collector, Prompt, Sampling
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.engine import Engine
@@ -49,17 +50,21 @@ class Flight:
 
 async def finish[T](engine: Engine, tasks: Sequence[asyncio.Task[T]]) -> None:
     """Wait for every rank's tasks. The ranks meet now and then, as a new engine needs all of them for its weights."""
+    before = engine.sampled
     while True:
         if tasks:
             await asyncio.wait(tasks, timeout=POLL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
         failure = next(filter(None, (task.exception() for task in tasks if task.done())), None)
         if failure and not isinstance(failure, UserError | RunError):
             raise failure
-        own = failure, all(task.done() for task in tasks), engine.starved
-        failures, done, starved = zip(*await world.in_thread(world.gather, own), strict=True)
+        own = failure, sum(task.done() for task in tasks), len(tasks), max(0, engine.sampled - before), engine.starved
+        failures, done, totals, tokens, starved = zip(*await world.in_thread(world.gather, own), strict=True)
         for failure in filter(None, failures):
             raise failure
-        if all(done):
+        progress.report(f"{sum(done)}/{sum(totals)} prompts, {sum(tokens):,} tokens")
+        if any(tokens) or any(done):
+            progress.milestone("The first tokens came")
+        if done == totals:
             return
         if any(starved):
             await engine.restore()

@@ -22,6 +22,8 @@ class Tokens:
     """Which sequence each belongs to."""
     engine: Tensor
     """The engine's log-probs; NaN where it gave none."""
+    fresh: Tensor
+    """Whether the engine sampled it with the weights that the trainer had at the start of this step."""
     old: Tensor | None = None
     """The trainer's log-probs before this step's first update; None while the weights are still those."""
     reference: Tensor | None = None
@@ -45,6 +47,8 @@ class Sums(NamedTuple):
     clipped: float
     gap: float
     gap_tokens: float
+    fresh_gap: float
+    fresh_tokens: float
 
 
 def needs_sequences(config: AlgorithmConfig, tokens: Tokens) -> bool:
@@ -75,7 +79,18 @@ def loss(config: AlgorithmConfig, tokens: Tokens, logprobs: Tensor, entropy: Ten
         losses = losses * _correction(config, above_engine if by_sequence is None else by_sequence)
     kl = torch.zeros_like(old) if tokens.reference is None else _kl(config, logprobs, tokens.reference)
     weighted = (losses + config.kl_coef * kl - config.entropy_coef * entropy) * tokens.weight
-    columns = [weighted, torch.ones_like(old), entropy, kl, clipped, above_engine.abs(), ~tokens.engine.isnan()]
+    gap, known = above_engine.abs(), ~tokens.engine.isnan()
+    columns = [
+        weighted,
+        torch.ones_like(old),
+        entropy,
+        kl,
+        clipped,
+        gap,
+        known,
+        gap * tokens.fresh,
+        known & tokens.fresh,
+    ]
     return weighted.sum(), torch.stack([column.detach().double() for column in columns]).sum(1)
 
 

@@ -4,11 +4,15 @@ import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 from rich.console import Console
 
+from megatron_rl import progress
+
+SILENCE_SECONDS = 10
+"""Where there is no bar, the status is printed after so long without a line."""
 # Messages quote paths and model text, which must not be read as markup or broken across lines.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 _SHOWN = {"reward": "reward_mean", "loss": "loss", "grad norm": "grad_norm", "length": "response_tokens_mean"}
@@ -27,13 +31,34 @@ def setup_logging(rank: int) -> None:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if record.levelno < logging.WARNING:
-                _console.print(self.format(record))
+            if hasattr(record, progress.STATUS):
+                _screen.show_status(self.format(record))
+            elif record.levelno < logging.WARNING:
+                _screen.print(self.format(record))
             else:
                 style = "yellow" if record.levelno == logging.WARNING else "red"
-                _console.print(f"{record.levelname.capitalize()}: {self.format(record)}", style=style)
+                _screen.print(f"{record.levelname.capitalize()}: {self.format(record)}", style)
         except Exception:
             self.handleError(record)
+
+
+class _Screen:
+    def __init__(self) -> None:
+        self.on_bar: Callable[[str], None] | None = None
+        self._last_line = time.monotonic()
+
+    def print(self, text: str, style: str | None = None) -> None:
+        self._last_line = time.monotonic()
+        _console.print(text, style=style)
+
+    def show_status(self, text: str) -> None:
+        if self.on_bar:
+            self.on_bar(text)
+        elif time.monotonic() - self._last_line >= SILENCE_SECONDS:
+            self.print(text)
+
+
+_screen = _Screen()
 
 
 class StepDisplay:
@@ -43,34 +68,46 @@ class StepDisplay:
         from rich.progress import BarColumn, Progress, TextColumn  # Only training needs it, and it is slow to import.
 
         self._total = total_steps
-        self._recent = deque([(done_steps, time.monotonic())], maxlen=21)
+        self._started = time.monotonic()
+        self._ends: deque[tuple[int, float]] = deque(maxlen=21)
         self._bar = Progress(
             TextColumn("step {task.completed}/{task.total}"),
             BarColumn(bar_width=20),
             TextColumn("{task.description}"),
+            TextColumn("{task.fields[status]}", markup=False),
             console=_console,
             refresh_per_second=1,
             redirect_stdout=sys.stdout.isatty(),
         )
-        self._task = self._bar.add_task("", total=total_steps, completed=done_steps)
+        self._task = self._bar.add_task("", total=total_steps, completed=done_steps, status="")
         if sys.stderr.isatty() and _console.is_interactive:
             self._bar.start()
+            _screen.on_bar = lambda text: self._bar.update(self._task, status=text)
 
     def show_step(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        self._recent.append((step, time.monotonic()))
-        (first, start), (_, now) = self._recent[0], self._recent[-1]
-        pace = (now - start) / max(step - first, 1)
-        timing = f"{pace:.1f} s/step  ETA {timedelta(seconds=round(pace * max(self._total - step, 0)))}"
+        timing = self._timing(step)
         values = [f"{label} {metrics[key]:.4g}" for label, key in _SHOWN.items() if metrics.get(key) is not None]
         if self._bar.live.is_started:
-            self._bar.update(self._task, completed=step, description="  ".join([*values[:1], timing]), refresh=True)
+            description = "  ".join([*values[:1], timing])
+            self._bar.update(self._task, completed=step, description=description, status="", refresh=True)
         else:
-            _console.print("  ".join([f"step {step}/{self._total}", *values, timing]))
+            _screen.print("  ".join([f"step {step}/{self._total}", *values, timing]))
 
     def show_eval(self, step: int, metrics: Mapping[str, float | None]) -> None:
         values = [f"{key} {value:.4g}" for key, value in metrics.items() if value is not None]
-        _console.print("  ".join([f"eval at step {step}:", *values]))
+        _screen.print("  ".join([f"eval at step {step}:", *values]))
 
     def close(self) -> None:
         if self._bar.live.is_started:
+            _screen.on_bar = None
+            self._bar.update(self._task, status="")
             self._bar.stop()
+
+    def _timing(self, step: int) -> str:
+        """The first step compiles kernels and follows an evaluation, so it says nothing of the others."""
+        self._ends.append((step, now := time.monotonic()))
+        first, start = self._ends[0]
+        if step == first:
+            return f"after {now - self._started:.1f} s"
+        pace = (now - start) / (step - first)
+        return f"{pace:.1f} s/step  ETA {timedelta(seconds=round(pace * max(self._total - step, 0)))}"

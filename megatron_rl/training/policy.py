@@ -25,6 +25,8 @@ class MiniBatch:
     config: Config
     normaliser: Normaliser
     work: Work
+    version: int | None = None
+    """Of the weights before this step, where tokens may be from older ones."""
     old: list[Tensor] = field(default_factory=list)
     reference: list[Tensor] = field(default_factory=list)
     """Log-probs for each micro-batch, where they are needed."""
@@ -47,20 +49,24 @@ class MiniBatch:
         lengths = [sample.trajectory.sampled_tokens for sample in samples]
         sequence = np.repeat(np.arange(len(samples)), lengths)
         engine = np.full(len(sequence), np.nan, dtype=np.float32)
-        for sample, end, length in zip(samples, np.cumsum(lengths), lengths, strict=True):
-            if sample.trajectory.logprobs is not None:
-                engine[end - length : end] = sample.trajectory.logprobs[sample.trajectory.loss_mask]
+        fresh = np.ones(len(sequence), dtype=np.bool_)
+        for own, end, length in zip((s.trajectory for s in samples), np.cumsum(lengths), lengths, strict=True):
+            if own.logprobs is not None:
+                engine[end - length : end] = own.logprobs[own.loss_mask]
+            if own.versions is not None and self.version is not None:
+                fresh[end - length : end] = own.versions[own.loss_mask] == self.version
         return grpo.Tokens(
             advantage=world.upload(np.array([sample.advantage for sample in samples], dtype=np.float32)[sequence]),
             weight=world.upload(np.array([self.normaliser.weight(n) for n in lengths], dtype=np.float32)[sequence]),
             sequence=world.upload(sequence),
             engine=world.upload(engine),
+            fresh=world.upload(fresh),
             old=self.old[index] if self.old else None,
             reference=self.reference[index] if self.reference else None,
         )
 
 
-def prepare(trainer: Trainer, samples: Sequence[Sample]) -> list[MiniBatch]:
+def prepare(trainer: Trainer, samples: Sequence[Sample], version: int | None = None) -> list[MiniBatch]:
     config, algorithm = trainer.config, trainer.config.algorithm
     minis = []
     for members in mini_batches(samples, config.train.updates_per_step):
@@ -68,7 +74,7 @@ def prepare(trainer: Trainer, samples: Sequence[Sample]) -> list[MiniBatch]:
         useful = [sample for sample in members if sample.advantage or algorithm.kl_coef or algorithm.entropy_coef]
         # With nothing to learn from, one sample still measures the entropy and the gap to the engine.
         work = trainer.prepare(useful or members[:1])
-        minis.append(MiniBatch(config, Normaliser.over(members, algorithm.aggregation, norm_length), work))
+        minis.append(MiniBatch(config, Normaliser.over(members, algorithm.aggregation, norm_length), work, version))
     for mini, reference in zip(minis, trainer.reference_logprobs([mini.work for mini in minis]) or (), strict=False):
         mini.reference = reference
     # The first update's own forward pass gives its old log-probs.
@@ -78,22 +84,26 @@ def prepare(trainer: Trainer, samples: Sequence[Sample]) -> list[MiniBatch]:
 
 
 def update(
-    trainer: Trainer, samples: Sequence[Sample], lr: float, fresh: Sequence[Trajectory] = ()
+    trainer: Trainer,
+    samples: Sequence[Sample],
+    lr: float,
+    probes: Sequence[Trajectory] = (),
+    version: int | None = None,
 ) -> dict[str, float | None]:
     """All ranks call this together, with the same samples. Without any there is no update.
 
-    Samples from older weights differ from the trainer by design, so `fresh` ones then stand in for the comparison.
+    Tokens from older weights differ from the trainer by design. The engine is then judged by the `probes`, and by the
+    samples' tokens of the current `version`.
     """
     start = time.perf_counter()
-    fresh_gap = _gap(trainer, fresh) if fresh else None
-    _check_gap(trainer.config, fresh_gap)
-    minis = prepare(trainer, samples)
-    totals, norms, skipped = np.zeros(len(grpo.Sums._fields)), [], 0
+    is_ahead = trainer.config.rollout.max_staleness > 0
+    totals, norms, skipped = np.array(_probed(trainer, probes)), [], 0
+    _check_gap(trainer.config, grpo.Sums(*totals))
+    minis = prepare(trainer, samples, version if is_ahead else None)
     for mini in minis:
         sums, norm = trainer.backward(mini.work, mini.finish)
         totals += sums
-        if not trainer.config.rollout.max_staleness:
-            _check_gap(trainer.config, _mean_gap(grpo.Sums(*totals)))
+        _check_gap(trainer.config, grpo.Sums(*totals))
         skipped += not trainer.step(lr, norm)
         norms.append(norm)
     world.synchronize()
@@ -102,8 +112,8 @@ def update(
         "loss": total.loss / max(1, len(minis)),
         "grad_norm": sum(norms) / max(1, len(minis)),
         "entropy": total.entropy / total.tokens if minis else None,
-        "logprob_gap": fresh_gap if trainer.config.rollout.max_staleness else _mean_gap(total),
-        **({"logprob_gap_stale": _mean_gap(total)} if trainer.config.rollout.max_staleness else {}),
+        "logprob_gap": _mean(total.fresh_gap, total.fresh_tokens),
+        **({"logprob_gap_stale": _mean(total.gap, total.gap_tokens)} if is_ahead else {}),
         **({"kl": total.kl / total.tokens} if minis and trainer.config.algorithm.kl_coef else {}),
         "clipped_frac": total.clipped / max(1, total.tokens),
         "lr": lr,
@@ -114,22 +124,27 @@ def update(
     }
 
 
-def _mean_gap(sums: grpo.Sums) -> float | None:
-    return sums.gap / sums.gap_tokens if sums.gap_tokens else None
+def _mean(total: float, count: float) -> float | None:
+    return total / count if count else None
 
 
-def _gap(trainer: Trainer, trajectories: Sequence[Trajectory]) -> float:
+def _probed(trainer: Trainer, trajectories: Sequence[Trajectory]) -> grpo.Sums:
+    nothing = grpo.Sums(*[0.0] * len(grpo.Sums._fields))
+    if not trajectories:
+        return nothing
     work = trainer.prepare([Sample(trajectory, 0.0, 0) for trajectory in trajectories])
     differences = [np.zeros(0)]
     for batch, logprobs in zip(work.batches, trainer.logprobs(work), strict=False):
         held = [sample.trajectory for sample in batch.samples]
         engine = [own.logprobs[own.loss_mask] for own in held if own.logprobs is not None]
         differences.append(logprobs.cpu().numpy() - np.concatenate([np.zeros(0), *engine]))
-    return float(np.abs(np.concatenate(world.gather(np.concatenate(differences)))).mean())
+    gap = np.abs(np.concatenate(world.gather(np.concatenate(differences)))).mean()
+    tokens = sum(own.sampled_tokens for own in trajectories)
+    return nothing._replace(fresh_gap=float(gap) * tokens, fresh_tokens=tokens)
 
 
-def _check_gap(config: Config, gap: float | None) -> None:
-    limit = config.rollout.max_logprob_gap
+def _check_gap(config: Config, sums: grpo.Sums) -> None:
+    gap, limit = _mean(sums.fresh_gap, sums.fresh_tokens), config.rollout.max_logprob_gap
     # Recorded trajectories come from older weights by design.
     if limit is None or config.rollout.engine == "replay" or gap is None or not gap > limit:
         return

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.config import Config
+from megatron_rl.progress import phase
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training import memory, passes
 from megatron_rl.training.batching import Work, micro_batches
@@ -103,11 +104,12 @@ class Trainer:
         """Compile the kernels now, while the engine starts."""
         if world.device().type != "cuda":
             return
-        if shape := self.model.architecture.delta_net:
-            self.model.kernels.warm_up(shape, self.model.layout.tp * self.model.layout.cp)
         mask = np.arange(128) >= 64
         samples = [Sample(Trajectory((mask * token).astype(np.int32), mask), 0.0, 0) for token in (1, 2)]
-        self.backward(self.prepare(samples), lambda _, head: (head.loss(lambda _, x, __: x.sum()), torch.zeros(1)))
+        with phase("Compiling the trainer's kernels"):
+            if shape := self.model.architecture.delta_net:
+                self.model.kernels.warm_up(shape, self.model.layout.tp * self.model.layout.cp)
+            self.backward(self.prepare(samples), lambda _, head: (head.loss(lambda _, x, __: x.sum()), torch.zeros(1)))
         # A full collection walks all of the libraries' objects, while the GPU runs out of work.
         gc.freeze()
 

@@ -1,0 +1,102 @@
+"""What a run says while it starts, and what it keeps for the next start."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+from support import runs
+from support.ranks import program
+
+from megatron_rl import compile_cache, progress
+from megatron_rl.monitor import console
+from megatron_rl.rollout import process
+
+HOLD_A_LEASE = """
+import pathlib, sys
+from megatron_rl import compile_cache
+print(compile_cache.lease(pathlib.Path(sys.argv[1]), sys.argv[2]).name, flush=True)
+sys.stdin.read()
+"""
+STAND_IN = """
+import pathlib, sys
+from megatron_rl.rollout import vllm_options
+print(*(vllm_options._stand_in(pathlib.Path(folder)) for folder in sys.argv[1:]))
+"""
+
+
+def impatient_with_timestamps():
+    progress.TICK_SECONDS, console.SILENCE_SECONDS = 0.1, 0.5
+    write = console._console.print
+    console._console.print = lambda text, **options: write(f"{time.monotonic():.2f} {text}", **options)
+
+
+def test_each_phase_is_shown_and_none_is_silent(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import asyncio\nasync def slow(response):\n    return await asyncio.sleep(3, 0.0)"
+    )
+    settings = f"rewards={tmp_path / 'slow.py'}:slow", "data.eval=builtin:last_digit", "eval.before_training=false"
+    output = runs.quickstart(tmp_path / "run", *settings, prepare=impatient_with_timestamps).succeeded().output
+    assert re.findall(r"^\S+ (.*) took \d+\.\d s\.$", output, re.MULTILINE) == [
+        *("Importing the libraries", "Reading the data", "Loading the weights", "Waiting for the engine"),
+        *("Step 1: sampling", "Step 1: updating", "Evaluating", "Saving step 2", "Exporting the model"),
+    ]
+    tokens = round(12 * runs.metrics(tmp_path / "run")[1]["response_tokens_mean"])
+    assert re.search(rf"Step 2: sampling \(\d s\): 0/3 prompts, {tokens} tokens", output)
+    assert output.count("The first tokens came") == 1
+    # The status lines come from a thread, so they go on while the main one is blocked.
+    assert "Waiting for the engine (" in output
+
+
+def test_the_first_step_is_left_out_of_the_time_left(monkeypatch, capsys):
+    now = SimpleNamespace(monotonic=lambda: now.time, time=0)
+    monkeypatch.setattr(console, "time", now)
+    display = console.StepDisplay(total_steps=100, done_steps=10)
+    for step, now.time in [(11, 500), (12, 502), (13, 506)]:
+        display.show_step(step, {})
+    assert capsys.readouterr().err.splitlines() == [
+        "step 11/100  after 500.0 s",
+        "step 12/100  2.0 s/step  ETA 0:02:56",
+        "step 13/100  3.0 s/step  ETA 0:04:21",
+    ]
+
+
+def test_a_cache_folder_has_one_machine_at_a_time_and_is_used_again(tmp_path):
+    def job(*machines):
+        command = sys.executable, "-c", HOLD_A_LEASE, tmp_path
+        ranks = [subprocess.Popen([*command, own], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for own in machines]
+        leases = {(own, rank.stdout.readline().decode().strip()) for own, rank in zip(machines, ranks, strict=True)}
+        for rank in ranks:
+            rank.communicate()
+        return leases
+
+    for machines in (["a", "long name", "c"], ["d", "e", "a"]):
+        leases = job(*itertools.chain(*[machines] * 4))
+        assert sorted(folder for _, folder in leases) == ["0", "1", "2"]
+
+
+def test_the_users_own_cache_folders_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path), "TRITON_CACHE_DIR": "mine"})
+    compile_cache.use()
+    assert os.environ["TRITON_CACHE_DIR"] == "mine"
+    assert os.environ["VLLM_CACHE_ROOT"] == str(tmp_path / "megatron-rl" / "0" / "vllm")
+
+
+def test_vllm_is_given_one_folder_for_one_config(tmp_path, model_folder):
+    (tmp_path / "config.json").write_bytes((model_folder("text") / "config.json").read_bytes())
+    folders = model_folder("text"), tmp_path, model_folder("qwen3")
+    output = (
+        program(sys.executable, "-c", STAND_IN, *folders, env={"VLLM_CACHE_ROOT": str(tmp_path)}).succeeded().output
+    )
+    first, copy, other = output.splitlines()[-1].split()
+    assert first == copy != other
+
+
+def test_an_engine_builds_no_sampler_and_has_no_expandable_segments(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64,expandable_segments: True")
+    variables = process._environment([0])
+    assert variables["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments: False"
+    assert variables["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
