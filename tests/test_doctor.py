@@ -5,16 +5,18 @@ import importlib
 import os
 import re
 import sys
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 from support.ranks import ROOT, program
 
 from megatron_rl.doctor import checks, delta_rule, probes
 from megatron_rl.doctor.findings import TESTED, describe_version
-from megatron_rl.rollout import vllm_versions
-from model_bridges import optional
+from model_bridges import optional, releases
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.kernels import plain
 
@@ -176,7 +178,7 @@ def test_on_a_gpu_only_the_broken_packages_are_hidden(packages, monkeypatch):
 
 
 def test_doctor_and_the_engine_agree_on_the_tested_versions_of_vllm():
-    pinned, newest = vllm_versions.TESTED
+    pinned, newest = releases.ON_GPU["vllm"], releases.ON_CPU_ONLY["vllm"]
     assert describe_version("vllm", f"{pinned}.0+cpu") == f"{pinned}.0+cpu"
     assert "tested on a CPU only" in describe_version("vllm", f"{newest}.1")
     assert describe_version("vllm", "0.30.0") == f"0.30.0 (the tests ran on {pinned}.0)"
@@ -185,3 +187,28 @@ def test_doctor_and_the_engine_agree_on_the_tested_versions_of_vllm():
 def test_the_recommended_versions_are_the_pinned_ones():
     pins = (ROOT / "constraints.txt").read_text() + (ROOT / "overrides.txt").read_text()
     assert TESTED.items() <= dict(re.findall(r"^([\w-]+)==(\S+)", pins, re.MULTILINE)).items()
+    assert all(TESTED[name].startswith(f"{version}.") for name, version in releases.ON_GPU.items())
+
+
+def test_transformer_engines_command_is_for_this_torch_and_within_the_extra():
+    command = CHECKS["Transformer Engine"].build
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][
+        "transformer-engine"
+    ]
+    bounds = Requirement(extra[0]).specifier
+    assert [version in bounds for version in re.findall(r"transformer-engine\S*==(\S+)", command)] == [True] * 3
+    assert not any(version in bounds for version in ("2.13.0", "2.15.0", "2.20.2"))
+    assert f"transformer-engine-cu{torch.version.cuda.partition('.')[0]}==" in command
+    folders = re.search(r"CPATH=(\S+)", command)[1].split(":")
+    assert all(any(Path(folder, header).exists() for folder in folders) for header in ("cudnn.h", "nccl.h"))
+
+
+@pytest.mark.parametrize(("capability", "status"), [((9, 0), "skipped"), ((10, 0), "broken")])
+def test_only_a_gpu_whose_attention_is_flashinfers_needs_nvcc(tmp_path, monkeypatch, capability, status):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert probes.cuda_compiler().status == status
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "nvcc").touch(0o755)
+    assert probes.cuda_compiler().status == "working"

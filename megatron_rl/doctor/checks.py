@@ -5,19 +5,19 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.doctor.findings import Finding, install, pip, reinstall
+from megatron_rl.doctor.findings import Finding, build, install, install_transformer_engine, pip, reinstall
 from model_bridges.isolated import Outcome, call_isolated
 from model_bridges.optional import try_package
 
 _CAUSES = {
     r"lib(cudart|cublas\w*|cudnn\w*|nvrtc)\.so": "It was built for another CUDA version.",
+    r"cublasLtGrouped": "This version needs a newer cuBLAS than torch brings.",
     r"undefined symbol|lib(c10|torch)\w*\.so": "It was built for another version of torch.",
     r"no kernel image": "It was built for other GPUs.",
     r"GLIBC": "It was built for a newer Linux.",
     r"libcuda\.so": "It needs NVIDIA's driver.",
     r"amp_C": "It was built without its CUDA extensions.",
 }
-_FROM_SOURCE = "--force-reinstall --no-deps --no-cache-dir --no-build-isolation"
 
 
 @dataclass(frozen=True)
@@ -87,20 +87,9 @@ NEEDING_TORCH = (
     Required("vLLM", "probes:vllm_engine", "vllm", "vllm"),
     Required("FLA", "probes:fla_kernels", "fla", "fla-core"),
     Required("Triton", "probes:triton_compiler", "triton", "triton"),
-    Optional(
-        "causal-conv1d",
-        "causal_conv1d",
-        "CAUSAL_CONV1D_FORCE_BUILD=TRUE " + pip("install", f"{_FROM_SOURCE} causal-conv1d"),
-    ),
-    Optional(
-        "Transformer Engine",
-        "transformer_engine",
-        pip("install", "--no-cache-dir --no-build-isolation 'transformer-engine[pytorch]'"),
-    ),
-    Optional(
-        "Apex",
-        "apex",
-        "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 " + pip("install", f"{_FROM_SOURCE} git+https://github.com/NVIDIA/apex"),
-    ),
+    Required("nvcc", "probes:cuda_compiler"),
+    Optional("causal-conv1d", "causal_conv1d", build("causal-conv1d", "CAUSAL_CONV1D_FORCE_BUILD=TRUE")),
+    Optional("Transformer Engine", "transformer_engine", install_transformer_engine()),
+    Optional("Apex", "apex", build("git+https://github.com/NVIDIA/apex", "APEX_CPP_EXT=1 APEX_CUDA_EXT=1")),
     Required("Delta rule", "delta_rule:probe"),
 )

@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import importlib
 import importlib.util
+import os
 import pkgutil
 import shlex
 import shutil
@@ -125,6 +126,25 @@ def vllm_engine() -> Finding:
         importlib.import_module(f"vllm.{extension.name.partition('.')[0]}")
     importlib.import_module("megatron_rl.rollout.vllm_backend")
     return Finding("working", version)
+
+
+def cuda_compiler() -> Finding:
+    """FlashInfer builds its kernels with it, and looks only in these places."""
+    import torch
+
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    found = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or (
+        not home and shutil.which("/usr/local/cuda/bin/nvcc")
+    )
+    if found:
+        return Finding("working", found)
+    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10:
+        return Finding(
+            "broken",
+            "There is none, and on this GPU vLLM's attention is FlashInfer's, which needs it.",
+            "install the CUDA toolkit and set CUDA_HOME, or train with rollout.vllm.attention_backend=TRITON_ATTN",
+        )
+    return Finding("skipped", "There is none. Only the packages below and FlashInfer, which is off, need it.")
 
 
 def fla_kernels() -> Finding:

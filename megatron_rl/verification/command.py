@@ -13,23 +13,25 @@ import torch
 from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.config_file import validate
 from megatron_rl.data.pictures import placed
+from megatron_rl.progress import phase
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.starting import checked_layout, starting_model
 from megatron_rl.training import costs, memory
 from megatron_rl.training.trainer import Trainer
-from megatron_rl.verification import comparison
+from megatron_rl.verification import comparison, fp8
 from megatron_rl.verification.comparison import Errors
-from megatron_rl.verification.reference import Reference
-from model_bridges import world
+from megatron_rl.verification.reference import Outcome, Reference
+from model_bridges import kernels, world
 from model_bridges.architecture import VisionShape
 from model_bridges.errors import RunError, UserError
 from model_bridges.kernels import compiling
+from model_bridges.pretrained import Pretrained
 from model_bridges.tensor_files import SafetensorsFolder
 
 LOGPROB_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
 BF16_FACTOR = 1.5
-"""In bf16 we may be this much further from float32 transformers than bf16 transformers is."""
+"""In bf16 we may be this much further from float32 transformers than bf16 transformers is. Likewise in FP8."""
 BF16_FACTOR_BY_KIND = 3.0
 """The same for each kind of tensor on its own, where a few numbers make a noisy estimate."""
 logger = logging.getLogger(__name__)
@@ -84,31 +86,21 @@ def _verify(config: Config) -> None:
     if config.model.lora_rank:
         raise UserError("verify compares the model's own weights. Leave out model.lora_rank.")
     layout, exact = checked_layout(config, source.architecture, world.size()), config.model.dtype == "float32"
-    samples, temperature = make_samples(source.architecture.vocab, config.seed), config.rollout.temperature
+    samples = make_samples(source.architecture.vocab, config.seed)
     train_vision, suspects = config.model.train_vision, samples[:1]
     if train_vision or source.why_blind() is None:
         shape = source.use_images("model.train_vision is set").shape
         samples += make_image_samples(source.architecture.vocab, shape, config.seed)
         suspects.append(samples[-1])
-    reference = expected = peer = None
-    if world.rank() == 0:
-        fits = memory.available_bytes() > 12 * costs.parameters(source.architecture)
-        device = world.device() if fits else torch.device("cpu")
-        reference = Reference(source.folder, torch.float32, device, train_vision)
-        expected = reference.differentiate(samples, temperature)
-        reference.model.cpu()
-        if not exact:
-            compiling.tune_in_parallel()
-            rounded = Reference(source.folder, torch.bfloat16, world.device(), train_vision)
-            peer = comparison.between(rounded.differentiate(samples, temperature), expected)
-            del rounded
+    with phase("Running transformers"):
+        reference, expected, peer = _run_transformers(config, source, samples) if world.rank() == 0 else (None,) * 3
     peer = world.gather(peer)[0]
     trainer = Trainer(config, layout, source)
     trainer.warm_up()
     logger.info(
         "Verifying %s in %s on %d rank(s) with %s. Kernels: %s.",
         "text and images" if source.images else "text",
-        *(config.model.dtype, world.size(), layout.describe(), trainer.model.kernels.DESCRIPTION),
+        *(config.model.dtype, world.size(), layout.describe(), trainer.describe_kernels()),
     )
     errors = comparison.measure(trainer, samples, expected)
     checks = _float32_checks(errors) if peer is None else _bf16_checks(errors, peer)
@@ -123,6 +115,27 @@ def _verify(config: Config) -> None:
         where = f"The first to differ is {layer}" if layer else "Each layer's output agrees on a single sample"
         raise RunError(f"The model differs from transformers'. {where}; the worst gradient is {errors.worst_tensor()}.")
     logger.info("The log-probs and all %d gradients agree with transformers.", len(errors.gradients))
+
+
+def _run_transformers(
+    config: Config, source: Pretrained, samples: Sequence[Sample]
+) -> tuple[Reference, Outcome, Errors | None]:
+    """Its float32 model, that model's result, and how far it is off by itself in the config's precision."""
+    train_vision, temperature = config.model.train_vision, config.rollout.temperature
+    fits = memory.available_bytes() > 12 * costs.parameters(source.architecture)
+    reference = Reference(source.folder, torch.float32, world.device() if fits else torch.device("cpu"), train_vision)
+    expected = reference.differentiate(samples, temperature)
+    reference.model.cpu()
+    if config.model.dtype == "float32":
+        return reference, expected, None
+    # It calls FLA too, which would otherwise tune itself for minutes.
+    compiling.tune_in_parallel()
+    if (shape := source.architecture.delta_net) and world.device().type == "cuda":
+        kernels.select(world.device(), torch.bfloat16).warm_up(shape, 1)
+    rounded = Reference(source.folder, torch.bfloat16, world.device(), train_vision)
+    if config.model.fp8:
+        fp8.emulate(rounded.model)
+    return reference, expected, comparison.between(rounded.differentiate(samples, temperature), expected)
 
 
 def _float32_checks(errors: Errors) -> list[tuple[str, float, float]]:
