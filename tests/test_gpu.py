@@ -1,51 +1,33 @@
-"""`pytest -m gpu`, on one GPU of 80 GB or more. Ranks share it over real NCCL.
-
-GSM8K and a tokenizer with a chat template come from `$ASSETS/gsm8k/train.jsonl` and `$ASSETS/tokenizer` if that is
-set, and otherwise from the hub. `$VLLM_OPTIONS` may name a JSON file of engine arguments.
-"""
+"""`pytest -m gpu`: the trainer, and the README's recipe. tests/support/gpu.py says what they need."""
 
 import json
 import os
+import shutil
 import sys
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from benchmarks.models import write_config
 from support import kernels, models, trainers
+from support.gpu import ASSETS, ONLY_ON_GPU, random_model
 from support.ranks import cli, program, read_lines, write_lines
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoTokenizer
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.records import Sample
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.verification.comparison import trainer_logprobs
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-ASSETS = os.environ.get("ASSETS")
-VLLM = json.loads(Path(os.environ["VLLM_OPTIONS"]).read_text()) if "VLLM_OPTIONS" in os.environ else {}
-EAGER = VLLM | {"compilation_config": {"custom_ops": ["none"]}, "enforce_eager": True}
-EAGER["ir_op_priority"] = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
+pytestmark = ONLY_ON_GPU
 LOAD_IN_VLLM = """
 import json, sys, vllm
-folder, options, ids = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
+folder, ids = sys.argv[1], json.loads(sys.argv[2])
 engine = vllm.LLM(folder, language_model_only=True, max_model_len=1024, max_num_seqs=8, gpu_memory_utilization=0.01,
-                  kv_cache_memory_bytes=1 << 30, **options)
+                  kv_cache_memory_bytes=1 << 30, enforce_eager=True)
 (output,) = engine.generate({"prompt_token_ids": ids}, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
 print("\\nRESULT", [choices[token].logprob for token, choices in zip(ids[1:], output.prompt_logprobs[1:])])
 """
-
-
-def random_model(folder, size="2B", **changes):
-    write_config(folder, size, **changes)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        AutoModelForImageTextToText.from_config(
-            AutoConfig.from_pretrained(folder), dtype=torch.bfloat16
-        ).save_pretrained(folder)
-    torch.cuda.empty_cache()
-    return folder
 
 
 def test_kernels_equal_plain_torch():
@@ -61,27 +43,28 @@ def test_kernels_equal_plain_torch():
     assert logprob_error < 1e-4
 
 
-def gap_to_first_rollouts(run):
-    first = [t for group in Replay(run / "rollouts", open_model(str(run / "hf"))).groups(1) for t in group.trajectories]
-    trainer = trainers.make_trainer(run / "hf", "model.dtype=bfloat16")
+def gap_to_first_rollouts(run, export):
+    groups = Replay(run / "rollouts" / "step_1.jsonl", open_model(str(export))).groups(1)
+    first = [trajectory for group in groups for trajectory in group.trajectories]
+    # Adapters start at zero, and spare the optimizer's memory.
+    trainer = trainers.make_trainer(export, "model.dtype=bfloat16 model.lora_rank=8")
     logprobs = trainer_logprobs(trainer, [Sample(trajectory, 0.0, 0) for trajectory in first])
     gap = np.abs(np.concatenate([own - t.logprobs[t.loss_mask] for own, t in zip(logprobs, first, strict=True)])).mean()
     return gap, first[0].token_ids.tolist(), logprobs[0]
 
 
-def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
+def test_the_readmes_recipe_trains_resumes_and_exports_for_stock_vllm(tmp_path, on_ranks):
+    """Random weights earn nothing from `math`, so a second reward gives them something to learn."""
     model, run = random_model(tmp_path / "model"), tmp_path / "run"
     tokenizer = f"{ASSETS}/tokenizer" if ASSETS else "HuggingFaceTB/SmolLM2-135M-Instruct"
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(model)
-    settings = [
-        *(f"model.path={model}", f"output_dir={run}", "data.eval=null", "rewards=support.rewards:letters"),
-        *([f"data.train={ASSETS}/gsm8k/train.jsonl"] if ASSETS else []),
-        *("rollout.max_new_tokens=256", "rollout.sleep=true", f"rollout.vllm={json.dumps(VLLM)}"),
-        *("train.steps=6", "optimizer.lr=1e-4"),
+    command = [
+        *(sys.executable, "-m", "megatron_rl", "train", "configs/gsm8k_2b.yaml"),
+        *(f"model.path={model}", f"output_dir={run}", "rewards=[math,support.rewards:letters]"),
+        *([f"data.train={ASSETS}/gsm8k/train.jsonl", f"data.eval={ASSETS}/gsm8k/test.jsonl"] if ASSETS else []),
+        *("rollout.max_new_tokens=256", "rollout.sleep=true", "eval.max_prompts=128", "optimizer.lr=1e-4"),
     ]
-    output = (
-        program(sys.executable, "-m", "megatron_rl", "train", "configs/gsm8k_2b.yaml", *settings).succeeded().output
-    )
+    output = program(*command, "train.steps=6").succeeded().output
     steps = read_lines(run / "metrics.jsonl")
     print(output, *steps, sep="\n")
     assert "FLA" in output
@@ -89,17 +72,27 @@ def test_2b_trains_on_gsm8k_with_colocated_vllm(tmp_path, on_ranks):
     assert len(steps) == 6
     assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in steps)
 
+    def load_in_vllm(folder):
+        stale_gap, ids, expected = on_ranks(1, gap_to_first_rollouts, run, folder)
+        stock = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+        output = program(sys.executable, "-c", LOAD_IN_VLLM, folder, json.dumps(ids), env=stock).succeeded().output
+        served = json.loads(output.partition("\nRESULT")[2].splitlines()[0])[-len(expected) :]
+        return stale_gap, np.abs(served - expected).mean()
+
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(load_in_vllm, shutil.copytree(run / "hf", tmp_path / "export", copy_function=os.link))
+        print(output := program(*command, "train.steps=7").succeeded().output)
+    stale_gap, export_gap = loading.result()
+    print(f"gap without sync: {stale_gap}; of the export in vLLM: {export_gap}")
     # Without sync the engine would still be the first model. On new samples the KL to that is half the variance of the
     # log-ratio, and 0.035 makes a mean gap of 0.21. On the samples that were trained on, the gap is far larger.
-    stale_gap, ids, expected = on_ranks(1, gap_to_first_rollouts, run)
-    print(f"gap without sync: {stale_gap}")
     assert steps[-1]["kl"] > 0.035
     assert stale_gap > 0.2
-    command = sys.executable, "-c", LOAD_IN_VLLM, run / "hf", json.dumps(EAGER), json.dumps(ids)
-    output = program(*command, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}).succeeded().output
-    served = json.loads(output.partition("\nRESULT")[2].splitlines()[0])[-len(expected) :]
-    print(f"gap of the export in vLLM: {np.abs(served - expected).mean()}")
-    assert np.abs(served - expected).mean() < 0.05
+    assert export_gap < 0.05
+    *_, last = read_lines(run / "metrics.jsonl")
+    assert "Resuming" in output
+    assert (last["step"], last["logprob_gap"] < 0.05, last["kl"] > 0.035) == (7, True, True)
+    assert [(line["step"], line["prompts"]) for line in read_lines(run / "eval.jsonl")] == [(n, 128) for n in (0, 6, 7)]
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,19 @@
-"""Rollout servers that share the trainer's GPU, synced over real NCCL. tests/test_gpu.py says how to run this."""
+"""Rollout servers that share the trainer's GPU, synced over real NCCL. tests/support/gpu.py says what they need."""
 
 import json
 import sys
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from support import runs
+from support.gpu import ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
 from support.ranks import cli, program
 from support.servers import MOMENTS, greedy, lose_one_of_two, serving
-from test_gpu import EAGER, random_model
 
-from megatron_rl import tiny
-
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = ONLY_ON_GPU
+EAGER = {"enforce_eager": True, "gdn_prefill_backend": "triton"}
+"""Compiled kernels are tuned by timing, so two starts need not round alike."""
 PROMPT = list(range(100, 400))
 COLD_START = """
 import json, sys, vllm
@@ -39,27 +38,24 @@ def nccl_on_loopback(monkeypatch):
 @pytest.fixture
 def settings(tmp_path):
     """Four layers of the 2B, with the tiny model's tokenizer."""
-    model = random_model(tmp_path / "model", num_hidden_layers=4, vocab_size=8192)
+    model = with_tiny_tokenizer(random_model(tmp_path / "model", **SMALL))
     # As in the releases. An export would otherwise round what the sync sends whole.
     stored = load_file(model / "model.safetensors")
     save_file({n: x.float() if "A_log" in n else x for n, x in stored.items()}, model / "model.safetensors")
-    tiny.write_tiny_model(tmp_path / "tiny", 0)
-    for file in (tmp_path / "tiny").glob("*"):
-        if file.name.startswith(("tokenizer", "chat_template")):
-            file.rename(model / file.name)
-    engine = "rollout.engine=remote", "rollout.max_new_tokens=64", f"rollout.vllm={json.dumps(EAGER)}"
+    engine = "rollout.engine=remote", "rollout.max_new_tokens=64"
     return f"model.path={model}", "model.dtype=bfloat16", "optimizer.lr=1e-4", *engine
 
 
 def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, settings):
-    run, settings = tmp_path / "run", (*settings, "rollout.max_staleness=1")
+    run, settings = tmp_path / "run", (*settings, "rollout.max_staleness=1", f"rollout.vllm={json.dumps(EAGER)}")
     with serving(run, *settings) as ready:
         output = runs.quickstart(run, *settings, "train.steps=4").succeeded().output
         served = [greedy(address, run, PROMPT) for address in ready()]
     print(output, *runs.metrics(run), sep="\n")
     assert "Weights go to 2 server(s) by broadcast" in output
     command = sys.executable, "-c", COLD_START, run / "hf", json.dumps(EAGER), json.dumps(PROMPT)
-    output = program(*command, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}).succeeded().output
+    stock = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    output = program(*command, env=stock).succeeded().output
     tokens, logprobs = json.loads(output.partition("\nRESULT")[2].splitlines()[0])
     for own in served:
         print(f"differences from a cold start: {np.abs(own.logprobs - logprobs)}")

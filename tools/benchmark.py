@@ -16,10 +16,12 @@ from typing import Annotated
 
 import torch
 import typer
+from benchmarks import starting
 from benchmarks.workload import Figures, Setting, Workload
 from rich.console import Console
 from rich.table import Table
 
+from megatron_rl import compile_cache
 from megatron_rl.monitor.console import setup_logging
 from model_bridges.optional import hide_unusable_packages
 
@@ -34,6 +36,7 @@ ROWS = {
     "offload-4b": (Workload("4B", 1, 2, 8192, 16384), "offloaded_update"),
     "lora-9b": (Workload("9B", 8, 8, 256, 512), "lora_steps"),
     "image": (Workload("2B", 16, 8, 1056, 128, image_side=32), "shared_image"),
+    "start": (Workload("2B", 8, 8, 100, 8192), "first_token"),
     "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
 }
 WITH_PEER = ("forward_backward", "steps")
@@ -62,8 +65,11 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         options = json.loads(vllm.read_text()) if vllm else {}
         setting = Setting(workload, Path(folder), repeats, options, overrides or [], profile)
-        _write_model(setting, with_weights=function.endswith("steps"))
-        sides = _run_sides(["ours", "peers"] if peer and function in WITH_PEER else ["ours"], function, setting)
+        _write_model(setting, with_weights=function.endswith(("steps", "first_token")))
+        if function == "first_token":
+            sides = {"ours": starting.first_token(setting)}
+        else:
+            sides = _run_sides(["ours", "peers"] if peer and function in WITH_PEER else ["ours"], function, setting)
     if "peers" in sides:
         sides["ours"]["speed_over_peer"] = sides["peers"]["seconds"] / sides["ours"]["seconds"]
     commit = commit or subprocess.getoutput("git describe --always --dirty")
@@ -118,8 +124,11 @@ def _side(function: str, setting: Setting, connection: Connection) -> None:
         connection.recv()
 
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", TRITON_CACHE_AUTOTUNING="1")
+    # With it, the peer would wait minutes for nvcc to build a sampler that no row uses.
+    os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0")
     setup_logging(rank=0)
     hide_unusable_packages()
+    compile_cache.use()
     connection.send(pkgutil.resolve_name(function)(setting, turn))
     os._exit(0)
 

@@ -10,7 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_rl import tiny
+from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.records import Sample, Trajectory
+from model_bridges import boxes
 
 SHARED = Path(__file__).parents[3] / "shared"
 VOCAB = 131
@@ -178,3 +180,9 @@ def shared(path):
     if not (SHARED / path).exists():
         pytest.skip(f"needs ../shared/{path}, which is not part of the repository")
     return SHARED / path
+
+
+def master_weights(folder):
+    """Of a model, or of a run's newest checkpoint."""
+    source = open_model(str(folder))
+    return {name: source.tensors.read(name, boxes.whole(shape)).float() for name, shape in source.shapes.items()}

@@ -1,5 +1,11 @@
 """Rewards that test runs name by their path."""
 
+import random
+
+
+async def noise(response):
+    return random.random()
+
 
 async def letters(response):
     """It varies within a group even for a model that writes noise."""

@@ -1,0 +1,105 @@
+"""Whole runs with the vLLM that `make install` gives, at its default settings and four layers of the real shapes."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import torch
+from support import runs
+from support.gpu import ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
+from support.ranks import ROOT, cli, read_lines
+
+from megatron_rl import tiny
+from megatron_rl.records import Trajectory
+from megatron_rl.verification.reference import Reference
+
+pytestmark = ONLY_ON_GPU
+LEARNING = "model.dtype=bfloat16", "rollout.engine=vllm", "rollout.max_new_tokens=64", "train.steps=3"
+LEARNING += "rewards=support.rewards:noise", "optimizer.lr=1e-4"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return with_tiny_tokenizer(random_model(tmp_path / "model", **SMALL))
+
+
+def train(run, model, *settings, **options):
+    output = runs.quickstart(run, f"model.path={model}", *LEARNING, *settings, **options).succeeded().output
+    print(output, *runs.metrics(run), sep="\n")
+    assert "Engine: vLLM" in output
+    assert "go to another engine" not in output
+    assert "CUDA tensors" not in output
+    assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in runs.metrics(run))
+    return output
+
+
+@pytest.mark.parametrize("nvcc", [True, False], ids=["with_nvcc", "without_nvcc"])
+def test_top_p_and_top_k_sample_from_the_nucleus(tmp_path, model, nvcc):
+    folders = os.environ["PATH"].split(os.pathsep)
+    bare = {"PATH": os.pathsep.join(f for f in folders if not shutil.which("nvcc", path=f)), "CUDA_HOME": "/none"}
+    if nvcc and not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    train(tmp_path / "run", model, "rollout.top_k=50", "rollout.top_p=0.5", env={} if nvcc else bare)
+    reference, ranks = Reference(model, torch.float32, torch.device("cuda")), []
+    for row in read_lines(tmp_path / "run" / "rollouts" / "step_1.jsonl"):
+        ids, sampled = torch.tensor(row["token_ids"]), torch.tensor(row["loss_mask"][1:]).bool()
+        logits = reference.logits(Trajectory(ids.numpy(), sampled.numpy()))[:-1].detach().cpu()
+        top = logits.topk(50).values
+        nucleus = (top.softmax(-1).cumsum(-1) < 0.5).sum(-1) + 1
+        ranks.append(((logits > logits.gather(1, ids[1:, None])).sum(1) / nucleus)[sampled])
+    # Rounding moves a token by a few places. With either filter missing, half would lie far outside.
+    assert (torch.cat(ranks) < 1.25).float().mean() > 0.98
+    assert 0.3 < torch.cat(ranks).mean() < 0.55
+
+
+def test_experts_replay_their_routes_with_an_engine_that_sleeps(tmp_path):
+    model = with_tiny_tokenizer(random_model(tmp_path / "model", "35B-A3B, four layers", num_experts=16))
+    assert "asleep" in train(tmp_path / "run", model, "train.replay_routes=true", "rollout.sleep=true")
+
+
+def test_images_reach_the_engine_and_its_tower_is_synced(tmp_path):
+    model = random_model(tmp_path / "model", real_tower=True, **SMALL)
+    with_tiny_tokenizer(model, "builtin:tiny_vision")
+    config = json.loads((model / "config.json").read_text())
+    roles = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
+    config |= {role: len(tiny.TOKENS) + index for index, role in enumerate(roles)}
+    (model / "config.json").write_text(json.dumps(config))
+    settings = f"model.path={model}", f"output_dir={tmp_path / 'run'}", *LEARNING, "rollout.prompts_per_step=4"
+    settings += "eval.max_prompts=8", "optimizer.warmup_steps=0"
+    print(cli("train", ROOT / "configs" / "quickstart_vision.yaml", *settings).succeeded().output)
+    print(*runs.metrics(tmp_path / "run"), sep="\n")
+    assert all(row["images"] for row in read_lines(tmp_path / "run" / "rollouts" / "step_3.jsonl"))
+    assert all(step["logprob_gap"] < 0.05 for step in runs.metrics(tmp_path / "run"))
+
+
+def on_a_nearly_full_gpu():
+    torch.cuda.set_per_process_memory_fraction(6.5 * 2**30 / torch.cuda.mem_get_info()[1])
+
+
+def test_lora_on_a_gpu_so_full_that_the_engine_starts_first(tmp_path, model):
+    settings = "model.lora_rank=16", "algorithm.kl_coef=0.04", "optimizer.lr=1e-3", "rollout.sleep=true"
+    output = train(tmp_path / "run", model, *settings, prepare=on_a_nearly_full_gpu)
+    assert output.index("Waiting for the engine took") < output.index("Loading the weights")
+    assert runs.metrics(tmp_path / "run")[-1]["kl"] > 0
+
+
+def test_an_engine_of_two_workers_sleeps_and_reads_each_ranks_buffer(tmp_path, model):
+    one_card = {"worker_cls": "support.one_card.Worker", "distributed_executor_backend": "mp"}
+    settings = f"rollout.vllm={json.dumps(one_card | {'disable_custom_all_reduce': True})}", "rollout.max_new_tokens=16"
+    output = train(tmp_path / "run", model, "parallel.tp=2", "rollout.tp=2", "rollout.sleep=true", *settings, ranks=2)
+    assert re.search(r"vLLM \(TP 2, .* asleep", output)
+
+
+def test_a_second_start_compiles_nothing_even_with_expandable_segments(tmp_path, model, monkeypatch):
+    """Two engines fill the cache at once. The second run has another folder, as a resumed one does."""
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    settings = "rollout.engines_per_gpu=2", "rollout.sleep=true"
+    train(tmp_path / "first", model, *settings, env=variables)
+    compiled = set((tmp_path / "cache").rglob("model"))
+    train(tmp_path / "second", shutil.copytree(model, tmp_path / "copy"), *settings, env=variables)
+    assert set((tmp_path / "cache").rglob("model")) == compiled
+    for log in (tmp_path / "second" / "logs").iterdir():
+        assert "Directly load AOT compilation" in log.read_text()
