@@ -17,6 +17,7 @@ import typer
 
 from megatron_rl import __version__, compile_cache, preemption, progress
 from megatron_rl.monitor.console import setup_logging
+from megatron_rl.rollout import children
 from model_bridges.errors import RunError, UserError
 from model_bridges.optional import hide_unusable_packages, importing
 
@@ -27,6 +28,9 @@ ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file;
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Override any key.")]
 Model = Annotated[str, typer.Argument(metavar="HF_MODEL", help="A Hugging Face folder or hub id.")]
 NewFolder = Annotated[Path, typer.Argument(metavar="OUT", help="A folder that is new or empty.")]
+
+UNUSED_AT_THE_START = ("flashinfer", "sklearn", "torch.utils.tensorboard", "wandb")
+"""Megatron or transformers would spend seconds on importing them."""
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 logger = logging.getLogger("megatron_rl")
@@ -245,16 +249,21 @@ def _settings(config: Path, overrides: list[str] | None) -> "Config":
 @contextmanager
 def _starting(rollout: "RolloutConfig | None" = None, serves: bool = False) -> Iterator[None]:
     """Set the process up for a command that computes, and that imports its module inside. Its engines import theirs."""
-    with progress.phase("Importing the libraries"), importing():
+    colocated = None if serves else rollout
+    # A guess, so that its import of torch need not wait for ours. One that is not needed is dismissed.
+    on_vllm = colocated and colocated.engine in ("vllm", "auto" if Path("/dev/nvidiactl").exists() else "vllm")
+    if colocated and on_vllm and _rank() % colocated.tp == 0:
+        children.spares.append(children.spawn())
+    with progress.phase("Importing the libraries"), importing(without=UNUSED_AT_THE_START):
         hide_unusable_packages()
         from megatron_rl.rollout import placement, process
         from model_bridges import releases, world
 
         if world.accelerator() == "cuda":
             compile_cache.use()
-        engines = placement.likely_processes(rollout) if rollout and not serves else 0
-        if rollout and engines:
-            process.start_spares(engines, rollout.tp)
+        engines = placement.likely_processes(colocated) if colocated else 0
+        if colocated:
+            process.prepare_spares(engines, colocated.tp)
         if warning := releases.warning("torch", *["vllm"] * bool(engines or serves)):
             logger.warning(warning)
         yield

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -52,14 +52,21 @@ def hide_unusable_packages() -> None:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """For those libraries. They make millions of lasting objects, which the collector would walk again and again."""
+def importing(without: Sequence[str]) -> Iterator[None]:
+    """Import those libraries sooner. Meanwhile they do not find these modules, which they load only if they can.
+
+    They also make millions of lasting objects, which the collector would walk again and again.
+    """
+    hidden = [name for name in without if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+        for name in hidden:
+            del sys.modules[name]
 
 
 def try_package(name: str, seconds: float = TRIAL_SECONDS) -> Outcome:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.rollout import process, transports
+from megatron_rl.rollout import children, process, transports
 from megatron_rl.rollout.link import EngineLost, Link
 from megatron_rl.rollout.placement import Placement
 from megatron_rl.rollout.protocol import ByMemory
@@ -60,7 +60,7 @@ class Colocated:
         self._attached: set[Link] = set()
         self._was_up = False
         self.processes = [self._start(index) for index in range(placement.processes if placement.leads else 0)]
-        process.dismiss_spares()
+        children.dismiss_spares()
         self._team = world.new_team(placement.tp) if placement.tp > 1 else None
         """The ranks on the engine's GPUs."""
 

@@ -3,24 +3,17 @@
 import contextlib
 import os
 import re
-import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from megatron_rl.rollout import children
 from megatron_rl.rollout.link import Link
 from megatron_rl.rollout.protocol import Launch
-from megatron_rl.rollout.transports import ALLOCATOR_VARIABLES
 from model_bridges import world
 
-LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
-"""An engine that saw these would try to join the trainer's process group."""
 VLLM_DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -30,10 +23,6 @@ VLLM_DEFAULTS = {
     "TRITON_CACHE_AUTOTUNING": "1",
 }
 VLLM_CPU_DEFAULTS = {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-
-type Child = tuple[subprocess.Popen[bytes], Connection]
-
-_spares: list[Child] = []
 
 
 class EngineProcess(Link):
@@ -51,11 +40,14 @@ class EngineProcess(Link):
     ) -> None:
         self._log = log
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("ab") as output:
-            # One that has crashed left no trace, and a new one will.
-            spare = _spares.pop() if _spares and _spares[-1][0].poll() is None else None
-            self.process, connection = spare or _spawn(launch.kind, gpus, output, listener, variables)
-        super().__init__(connection, f"The engine's log is {log}.", timeout)
+        child = children.spares.pop() if children.spares else None
+        # A spare that has crashed left no trace, and a new one will.
+        if child is None or child.process.poll() is not None:
+            with log.open("ab") as output:
+                child = children.spawn(output, listener)
+            _introduce(child, launch.kind, _environment(gpus) | dict(variables or {}))
+        self._child, self.process = child, child.process
+        super().__init__(child.connection, f"The engine's log is {log}.", timeout)
         self._send((launch, token, log.absolute()))
 
     def last_words(self) -> str:
@@ -65,7 +57,7 @@ class EngineProcess(Link):
         return ""
 
     def close(self) -> None:
-        _kill(self.process)
+        self._child.kill()
 
 
 def own_gpus(count: int) -> range:
@@ -74,53 +66,24 @@ def own_gpus(count: int) -> range:
     return range(first, first + count)
 
 
-def start_spares(count: int, tp: int) -> None:
-    """Processes that import vLLM while this one imports its own libraries. The rank's first engines take them."""
-    _spares.extend(_spawn("vllm", own_gpus(tp), subprocess.DEVNULL) for _ in range(count))
+def prepare_spares(count: int, tp: int) -> None:
+    """So many processes import vLLM while this one imports its own libraries."""
+    children.dismiss_spares(keep=count)
+    children.spares.extend([children.spawn() for _ in range(count - len(children.spares))])
+    for child in children.spares:
+        _introduce(child, "vllm", _environment(own_gpus(tp)))
 
 
-def dismiss_spares() -> None:
-    while _spares:
-        _kill(_spares.pop()[0])
-
-
-def _spawn(
-    kind: str,
-    gpus: Sequence[int],
-    output: Any,
-    listener: socket.socket | None = None,
-    variables: Mapping[str, str] | None = None,
-) -> Child:
-    ours, theirs = Pipe()
-    descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "megatron_rl.rollout.serving", kind, *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=descriptors,
-            env=_environment(gpus) | dict(variables or {}),
-            start_new_session=True,
-        )
-    return process, ours
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _introduce(child: children.Child, kind: str, variables: dict[str, str]) -> None:
+    with contextlib.suppress(OSError):  # Its link reports a process that has ended.
+        child.connection.send((kind, variables))
 
 
 def _environment(gpus: Sequence[int]) -> dict[str, str]:
     variables = VLLM_DEFAULTS | ({} if torch.cuda.is_available() else VLLM_CPU_DEFAULTS)
-    variables |= {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-    for name in variables.keys() & set(ALLOCATOR_VARIABLES):
-        # Such memory suits neither vLLM's sleep nor its all-reduce.
-        variables[name] = re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", variables[name])
+    variables |= children.inherited_variables()
     if count := torch.cuda.device_count():
         name = "ASCEND_RT_VISIBLE_DEVICES" if world.device().type == "npu" else "CUDA_VISIBLE_DEVICES"
         visible = os.environ.get(name, ",".join(map(str, range(count)))).split(",")
         variables[name] = ",".join(visible[index] for index in gpus if index < count)
-    return variables | {"PYTHONPATH": os.pathsep.join(sys.path), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    return variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -29,13 +29,14 @@ BACKENDS = {
     "transformers": "megatron_rl.rollout.transformers_backend:TransformersBackend",
 }
 VLLM_MODULES = ("vllm.model_executor.models.qwen3_5", "vllm.v1.worker.gpu_model_runner")
+UNUSED_BY_VLLM = ("scipy.signal", "sklearn")
 HEARTBEAT = 1.0
 """Seconds between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
 
 type Inbox = queue.SimpleQueue[tuple[Client, Any]]
 
 
-def main(kind: str, descriptor: int, listener: int | None = None) -> None:
+def main(descriptor: int, listener: int | None = None) -> None:
     os.set_inheritable(descriptor, False)
     parent = Client(Connection(descriptor))
     clients: list[Client] = [parent]
@@ -53,6 +54,9 @@ def main(kind: str, descriptor: int, listener: int | None = None) -> None:
         _read(client, inbox)
         clients.remove(client)
 
+    # They name its GPUs, so nothing may have touched CUDA before.
+    kind, variables = parent.connection.recv()
+    os.environ.update(variables)
     threading.Thread(target=follow_parent, daemon=True).start()
     if kind == "vllm":
         _import_vllm()
@@ -77,7 +81,7 @@ def main(kind: str, descriptor: int, listener: int | None = None) -> None:
 
 def _import_vllm() -> None:
     """A spare process does this before it knows its model. An error comes again in `_start`, and is reported then."""
-    with contextlib.suppress(Exception), importing():
+    with contextlib.suppress(Exception), importing(without=UNUSED_BY_VLLM):
         hide_unusable_packages()
         for name in ("megatron_rl.rollout.vllm_backend", "megatron_rl.rollout.vllm_worker", *VLLM_MODULES):
             importlib.import_module(name)
@@ -136,4 +140,4 @@ def _end() -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(int, sys.argv[2:]))
+    main(*map(int, sys.argv[1:]))

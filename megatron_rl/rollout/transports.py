@@ -13,14 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from megatron_rl.rollout import network
+from megatron_rl.rollout import children, network
 from megatron_rl.rollout.protocol import ByBroadcast, ByFolder, ByMemory
 from model_bridges import world
 from model_bridges.weights import Entry
 
 BUCKET_TIMEOUT = timedelta(seconds=120)
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-"""torch reads the first that is set."""
 
 type Receive = Callable[[Sequence[Entry]], Tensor]
 """In an engine's worker: the buffer that holds the next bucket."""
@@ -44,7 +42,7 @@ def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
 @contextmanager
 def _plain_segments() -> Iterator[None]:
     """To share an expandable segment takes `pidfd_getfd`, which containers often forbid."""
-    settings = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), "")
+    settings = next(filter(None, map(os.environ.get, children.ALLOCATOR_VARIABLES)), "")
     if expandable := "expandable_segments" in settings:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     try:

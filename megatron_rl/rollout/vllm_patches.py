@@ -23,6 +23,8 @@ REPLACED = {
     "vllm.model_executor.warmup.kernel_warmup:_warmup_ll_bf16_router_gemm": lambda *_: None,
     # It prepares torch.compile for calls after the start, and there are none.
     "vllm.compilation.compiler_interface:trigger_inductor_lazy_init": lambda *_: None,
+    # After capturing its graphs, it would have the collector walk all of the libraries again, four times.
+    "gc:unfreeze": lambda: None,
     # It compiles a kernel for the sampled tokens' ranks, which nothing reads.
     "vllm.v1.sample.sampler:batched_count_greater_than": lambda _, chosen: chosen[:, 0].new_zeros(len(chosen)).long(),
 }
