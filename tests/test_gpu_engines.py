@@ -92,7 +92,7 @@ def test_an_engine_of_two_workers_sleeps_and_reads_each_ranks_buffer(tmp_path, m
     assert re.search(r"vLLM \(TP 2, .* asleep", output)
 
 
-def test_a_second_start_compiles_nothing_even_with_expandable_segments(tmp_path, model, monkeypatch):
+def test_a_second_start_finds_the_compiled_model_even_with_expandable_segments(tmp_path, model, monkeypatch):
     """Two engines fill the cache at once. The second run has another folder, as a resumed one does."""
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     variables = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
