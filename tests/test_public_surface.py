@@ -1,35 +1,182 @@
-"""What users write against must stay, and the docs must describe it."""
+"""What users write against must stay, and the docs must describe it.
 
+Lines may be added to `public_surface.txt`, and are never removed. Those that only a run can show are checked in
+`test_released_run.py`.
+"""
+
+import ast
+import dataclasses
+import functools
 import inspect
+import pkgutil
 import re
+import sys
+from pathlib import Path
 
+import pydantic
+import pytest
 import typer
 from config_reference import reference
-from support.ranks import ROOT
+from support.ranks import ROOT, program
 
-from megatron_rl import cli
-from megatron_rl.config import Config
+# Every private import is here, so a module that moves changes only these lines. Public ones go by their listed paths.
+from megatron_rl import tiny
+from megatron_rl.cli import app
+from megatron_rl.config import RewardConfig
 from megatron_rl.config_file import keys, load_config
-from megatron_rl.envs import builtin_rewards, environment
-from megatron_rl.envs.episode import Episode
+from megatron_rl.data import digits, generated
+from megatron_rl.envs import environment
+from megatron_rl.envs.rewards import Rewards
+from megatron_rl.envs.tools import Tool
+from model_bridges.errors import UserError
+
+LISTED = set((ROOT / "tests" / "public_surface.txt").read_text().splitlines())
+OF_A_RUN = ("file ", "metric ", "reward parameter ", "rollout field ", "score ")
+OF_AN_IMPORT = ("attribute ", "call ", "entry ", "field ", "import ")
+IMPORTS = sorted(line.removeprefix("import ") for line in LISTED if line.startswith("import "))
+FUSED = "model_bridges.kernels.fused"
+PROTOCOLS = ("__enter__", "__exit__", "__getitem__", "__len__")
+public = pkgutil.resolve_name
+
+
+def names_on_offer(load):
+    """As the refusal of an unknown name gives them."""
+    with pytest.raises(UserError) as refusal:
+        load("unknown")
+    return re.search(r"Use one of (.+?), or file", str(refusal.value))[1].split(", ")
+
+
+def members(kind):
+    """What the project's own classes give an instance, with `None` for an attribute that is set on it."""
+    found = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith(("megatron_rl", "model_bridges")):
+            assigned = re.findall(r"self\.(\w+)(?=[\w., ]*(?::[^=\n]+)? = )", inspect.getsource(base))
+            found |= dict.fromkeys([*assigned, *inspect.get_annotations(base)]) | dict(vars(base))
+    framework = dir(pydantic.BaseModel) if issubclass(kind, pydantic.BaseModel) else ()
+    return {k: v for k, v in found.items() if (k[0] != "_" or k in PROTOCOLS) and k not in framework}
+
+
+def commands():
+    group = typer.main.get_command(app)
+    lines = {f"flag {option}" for parameter in group.params for option in parameter.opts}
+    for name, command in group.commands.items():
+        lines |= {f"command {name}", *(f"flag {name} {o}" for p in command.params for o in p.opts if o[0] == "-")}
+    return lines
+
+
+def builtins():
+    lines = {f"reward {name}" for name in names_on_offer(lambda name: Rewards([RewardConfig(name=name)]))}
+    lines |= {f"environment {name}" for name in environment.BUILTINS}
+    for name in names_on_offer(Tool):
+        arguments = Tool(name).schema["function"]["parameters"]["properties"]
+        lines |= {f"tool {name}", *(f"tool {name} {argument}" for argument in arguments)}
+    lines |= {f"model {name}" for name in tiny.WRITERS}
+    return lines | {f"data {name}" for name in (*generated.GENERATORS, *digits.TASKS)}
+
+
+def episode():
+    lines = {f"Episode.task.{name}" for name in members(public("megatron_rl.records.Task"))}
+    for name, member in members(public("megatron_rl.envs.Episode")).items():
+        arguments = list(inspect.signature(member).parameters)[1:] if callable(member) else []
+        lines |= {f"Episode.{name}", *(f"Episode.{name} {argument}" for argument in arguments)}
+    return lines
+
+
+def launch_variables():
+    """A script reads a user's variable with a default or a refusal, which it does for none of Slurm's or its own."""
+    scripts = [*(ROOT / "launch").glob("*.sh"), *(ROOT / "launch").glob("*.sbatch")]
+    return {f"launch {s.name} {name}" for s in scripts for name in re.findall(r"\$\{([A-Z_]+):[-+?]", s.read_text())}
 
 
 def surface():
-    names = {f"key {key}" for key, _ in keys(Config)}
-    for name, command in typer.main.get_command(cli.app).commands.items():
-        names |= {f"command {name}", *(f"flag {name} {o}" for p in command.params for o in p.opts if o[0] == "-")}
-    names |= {f"reward {name}" for name in builtin_rewards.BUILTINS}
-    names |= {f"environment {name}" for name in environment.BUILTINS}
-    for name, member in vars(Episode).items():
-        if not name.startswith("_"):
-            arguments = list(inspect.signature(member).parameters)[1:] if callable(member) else []
-            names |= {f"Episode.{name}", *(f"Episode.{name} {argument}" for argument in arguments)}
-    return names
+    config = {f"key {key}" for key, _ in keys(public("megatron_rl.config.Config"))}
+    return config | commands() | builtins() | episode() | launch_variables()
+
+
+def calls(path, function, skip=0):
+    """The signature, and each that it had before optional parameters were added at its end."""
+    parameters = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        for p in list(inspect.signature(function).parameters.values())[skip:]
+    ]
+    word = "call async" if inspect.iscoroutinefunction(function) else "call"
+    while True:
+        yield f"{word} {path}{inspect.Signature(parameters)}".replace("=Ellipsis", "=...")
+        if not parameters or parameters.pop().default is inspect.Parameter.empty:
+            return
+
+
+def class_lines(path, kind):
+    if issubclass(kind, pydantic.BaseModel):
+        fields = {name: not field.is_required() for name, field in kind.model_fields.items()}
+    elif dataclasses.is_dataclass(kind):
+        fields = {name: p.default is not p.empty for name, p in inspect.signature(kind).parameters.items()}
+    else:
+        fields = {}
+    yield from (f"field {path}.{name}{'=...' * optional}" for name, optional in fields.items())
+    # An environment is handed its episode and never makes one. A config takes its fields by name, in any order.
+    if not issubclass(kind, (public("megatron_rl.envs.Episode"), pydantic.BaseModel, BaseException)):
+        yield from calls(path, kind)
+    for name, member in members(kind).items():
+        if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
+            yield from calls(f"{path}.{name}", getattr(kind, name), skip=inspect.isfunction(member))
+        elif name not in fields:
+            yield f"attribute {path}.{name}"
+
+
+@functools.cache
+def syntax(module):
+    path = Path(public("model_bridges").__file__).parents[1].joinpath(*module.split("."))
+    return ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()).body
+
+
+def stand_in(module, name):
+    """A function with the same parameters, from the source alone: the fused kernels cannot be imported on a CPU."""
+    for node in syntax(module):
+        if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+            return stand_in(node.module, name)
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            for argument in ast.walk(node.args):
+                if isinstance(argument, ast.arg):
+                    argument.annotation = None
+            node.args.defaults = [ast.Constant(None) for _ in node.args.defaults]
+            node.args.kw_defaults = [default and ast.Constant(None) for default in node.args.kw_defaults]
+            return eval(f"lambda {ast.unparse(node.args)}: None")
+    raise AttributeError(f"{module} has no function {name}")
+
+
+def fused_names():
+    assignments = (node for node in syntax(FUSED) if isinstance(node, ast.Assign))
+    return next(ast.literal_eval(node.value) for node in assignments if ast.unparse(node.targets[0]) == "__all__")
+
+
+def import_lines(path):
+    module, _, name = path.rpartition(".")
+    value = stand_in(module, name) if module == FUSED else getattr(public(f"{module}:"), name)
+    if module != FUSED or name in fused_names():
+        yield f"import {path}"
+    if inspect.isclass(value):
+        yield from class_lines(path, value)
+    elif callable(value):
+        yield from calls(path, value)
+    elif isinstance(value, dict):
+        yield from (f"entry {path}[{key}]" for key in value)
 
 
 def test_the_surface_is_the_listed_one():
-    """Lines may be added to the list, and never removed."""
-    assert surface() == set((ROOT / "tests" / "public_surface.txt").read_text().splitlines())
+    assert surface() == {line for line in LISTED if not line.startswith(OF_A_RUN + OF_AN_IMPORT)}
+
+
+def test_the_released_imports_keep_their_signatures():
+    """A class may gain members, and a signature optional parameters at its end, with no change to the list."""
+    present = {line for path in IMPORTS for line in import_lines(path)}
+    assert sorted(line for line in LISTED - present if line.startswith(OF_AN_IMPORT)) == []
+
+
+def test_the_package_runs_as_a_module_and_prints_its_version():
+    printed = program(sys.executable, "-m", "megatron_rl", "--version").succeeded().output
+    assert printed.strip() == public("megatron_rl.__version__")
 
 
 def test_the_config_reference_is_current():
