@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_bridges import boxes
-from model_bridges.boxes import Box
-from model_bridges.tensor_files import CHUNK
+from model_bridges import slices
+from model_bridges.hf.tensor_files import CHUNK
+from model_bridges.slices import Box
 
 MODULUS = 1 << 32
 
@@ -22,7 +22,7 @@ def checksums(parts: Iterable[tuple[Box, Tensor]]) -> list[int]:
     """
     sums = []
     for box, values in parts:
-        first, *rest = (_sum(run, values.detach()[boxes.within(run, box)]) for run in boxes.cut(box, 4 * CHUNK))
+        first, *rest = (_sum(run, values.detach()[slices.within(run, box)]) for run in slices.cut(box, 4 * CHUNK))
         sums.append(sum(rest, first))
     return [value % MODULUS for value in torch.stack(sums).tolist()] if sums else []
 

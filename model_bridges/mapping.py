@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from model_bridges import boxes
-from model_bridges.boxes import Box
+from model_bridges import slices
+from model_bridges.slices import Box
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Source:
 
     @property
     def box(self) -> Box:
-        box = boxes.whole(self.shape)
-        return box if self.rows is None else boxes.with_side(box, 0, self.rows)
+        box = slices.whole(self.shape)
+        return box if self.rows is None else slices.with_side(box, 0, self.rows)
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Rule:
             size = -(-len(source.box[dim]) // ranks)
             share = source.box[dim][rank * size : (rank + 1) * size]
             if share:
-                box = boxes.with_side(source.box, dim, share)
-                local = boxes.with_side(boxes.whole(boxes.shape_of(box)), dim, range(filled, filled + len(share)))
+                box = slices.with_side(source.box, dim, share)
+                local = slices.with_side(slices.whole(slices.shape_of(box)), dim, range(filled, filled + len(share)))
                 yield Piece(source.name, box, local)
             filled += size
 

@@ -12,16 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from model_bridges import boxes, world
-from model_bridges.boxes import Box
+from model_bridges import slices
 from model_bridges.checksums import checksums
-from model_bridges.lora import Lora, adapter_names
+from model_bridges.hf.lora import Lora, adapter_names
+from model_bridges.hf.tensor_files import CHUNK
 from model_bridges.mapping import is_experts
-from model_bridges.tensor_files import CHUNK
+from model_bridges.runtime import distributed
+from model_bridges.slices import Box
 
 if TYPE_CHECKING:  # Evaluation and the engines use this module without Megatron.
-    from model_bridges.pretrained import Pretrained
-    from model_bridges.sharded import ShardedModel
+    from model_bridges.hf.checkpoint import Pretrained
+    from model_bridges.model.sharded import ShardedModel
 
 ALIGNMENT = 256
 
@@ -37,10 +38,12 @@ class Entry:
 
     @property
     def end(self) -> int:
-        return self.offset + math.ceil(boxes.volume(self.box) * self.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+        return self.offset + math.ceil(slices.volume(self.box) * self.dtype.itemsize / ALIGNMENT) * ALIGNMENT
 
     def view(self, buffer: Tensor) -> Tensor:
-        return buffer[self.offset : self.end].view(self.dtype)[: boxes.volume(self.box)].view(boxes.shape_of(self.box))
+        return (
+            buffer[self.offset : self.end].view(self.dtype)[: slices.volume(self.box)].view(slices.shape_of(self.box))
+        )
 
 
 class Weights(Protocol):
@@ -62,8 +65,8 @@ class StoredWeights:
 
     def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
         for entry in entries:
-            for box in boxes.cut(entry.box, CHUNK):
-                entry.view(buffer)[boxes.within(box, entry.box)].copy_(self._source.tensors.read(entry.name, box))
+            for box in slices.cut(entry.box, CHUNK):
+                entry.view(buffer)[slices.within(box, entry.box)].copy_(self._source.tensors.read(entry.name, box))
         return _checksums_in(buffer, entries)
 
 
@@ -78,7 +81,7 @@ class ShardedWeights:
                 for name, box, view in shard.views(shard.parameter.detach().view(-1)):
                     self._parts.setdefault(name, []).append((box, view))
         own = {name: parts[0][1].dtype for name, parts in self._parts.items()}
-        self._dtypes = {name: dtype for known in world.gather(own) for name, dtype in known.items()}
+        self._dtypes = {name: dtype for known in distributed.gather(own) for name, dtype in known.items()}
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes[name]
@@ -101,9 +104,9 @@ class ShardedWeights:
         own: list[list[tuple[Box, Tensor]]] = [[] for _ in entries]
         for entry, parts in zip(entries, own, strict=True):
             for box, part in self._parts.get(entry.name, ()):
-                if common := boxes.overlap(box, entry.box):
-                    parts.append((common, values := part[boxes.within(common, box)]))
-                    entry.view(buffer)[boxes.within(common, entry.box)].copy_(values)
+                if common := slices.overlap(box, entry.box):
+                    parts.append((common, values := part[slices.within(common, box)]))
+                    entry.view(buffer)[slices.within(common, entry.box)].copy_(values)
         if group.size() > 1:
             # Each byte has one writer, so the sum is a gather that suits any layout.
             dist.all_reduce(used.view(torch.int32), group=group)
@@ -130,9 +133,9 @@ class MergedWeights(ShardedWeights):
         if adapters:
             self._gather(held := buffer.new_empty(adapters[-1].end), adapters)
         for entry, a, b in zip(adapted, adapters[::2], adapters[1::2], strict=True):
-            for box in boxes.cut(entry.box, CHUNK):
-                base, (a_box, b_box) = entry.view(buffer)[boxes.within(box, entry.box)], self._lora.adapter_boxes(box)
-                factors = a.view(held)[boxes.within(a_box, a.box)], b.view(held)[boxes.within(b_box, b.box)]
+            for box in slices.cut(entry.box, CHUNK):
+                base, (a_box, b_box) = entry.view(buffer)[slices.within(box, entry.box)], self._lora.adapter_boxes(box)
+                factors = a.view(held)[slices.within(a_box, a.box)], b.view(held)[slices.within(b_box, b.box)]
                 base.copy_(self._lora.merge(entry.name, box, base, *factors, base.dtype))
         return _checksums_in(buffer, entries)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model_bridges.optional import hide_unusable_packages
+from model_bridges.runtime.optional import hide_unusable_packages
 
 hide_unusable_packages()
 # The models are tiny, and idle threads would spin on the cores that the ranks need.

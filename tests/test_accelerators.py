@@ -12,7 +12,7 @@ from support import models, runs
 from support.ranks import ROOT, cli, program
 from support.trainers import make_config
 
-from megatron_rl.config_file import load_config
+from megatron_rl.config.loading import load_config
 from model_bridges.errors import UserError
 
 NPU = """
@@ -26,8 +26,9 @@ torch.cuda.is_available, torch.cuda.device_count, torch.cuda.set_device = lambda
 """
 ON_NPU = """
 import torch
-from megatron_rl.rollout import process
-from model_bridges import kernels, world
+from megatron_rl.engines import process
+from model_bridges import kernels
+from model_bridges.runtime import distributed as world
 torch.distributed.init_process_group = lambda backend, **_: print(backend)
 torch.distributed.new_group = lambda **_: None
 world.join()

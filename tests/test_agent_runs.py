@@ -10,8 +10,8 @@ import torch
 import transformers
 from support import ranks
 
-from megatron_rl.config_file import load_config
-from megatron_rl.tiny import TOKENS
+from megatron_rl.config.loading import load_config
+from megatron_rl.run.tiny import TOKENS
 
 ENVIRONMENTS = """
 async def three_turns(episode):

@@ -13,7 +13,7 @@ from support.ranks import cli, read_lines, write_lines
 from support.trainers import make_config
 
 from megatron_rl.checkpoint import state
-from megatron_rl.rollout.engine import Engine
+from megatron_rl.engines.router import Engine
 from megatron_rl.training import policy
 
 LEARNING = "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1"
@@ -34,7 +34,7 @@ async def two_turns(episode):
 """
 DURING_A_SAVE = """
 import asyncio, pathlib
-from megatron_rl import clock
+from megatron_rl.utils import clock
 
 async def waiting(episode):
     await episode.generate()

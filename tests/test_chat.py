@@ -6,7 +6,7 @@ from support.trainers import make_config
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from megatron_rl.envs.chat import Chat
+from megatron_rl.chat.renderer import Chat
 from megatron_rl.records import Task
 
 WORDS = {"?": 0, "be_brief": 1, "</think>": 2, "<think>": 3, "<|endoftext|>": 248044, "<|im_end|>": 248046}

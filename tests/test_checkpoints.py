@@ -15,8 +15,8 @@ from support.ranks import ROOT, cli, program, read_lines
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import Checkpoint
-from model_bridges import boxes
-from model_bridges.random_weights import RandomTensors
+from model_bridges import slices
+from model_bridges.hf.random_weights import RandomTensors
 
 
 def assert_same_files(folder, source):
@@ -32,7 +32,7 @@ def assert_same_files(folder, source):
 def whole_state(folder):
     checkpoint = Checkpoint(folder)
     return {
-        key: checkpoint.read(name, boxes.whole(checkpoint.specs[name].shape), state)
+        key: checkpoint.read(name, slices.whole(checkpoint.specs[name].shape), state)
         for key in checkpoint.manifest.chunks
         for state, name in [key.split("/")]
     }
@@ -128,9 +128,9 @@ def test_an_imported_model_trains_as_its_source_does(tmp_path, trained, model_fo
 def load_with_megatron(folder):
     from megatron.core import dist_checkpointing
 
-    from model_bridges import cpu_support, world
+    from model_bridges.runtime import cpu_support, distributed
 
-    world.join()
+    distributed.join()
     with cpu_support.constructing():
         return {
             key: value.numpy()

@@ -6,23 +6,23 @@ import pytest
 import torch
 from support import models
 
-from megatron_rl.rollout import proof
-from model_bridges import boxes
+from megatron_rl.weight_sync import check
+from model_bridges import slices
 from model_bridges.checksums import MODULUS, checksums
-from model_bridges.pretrained import Blueprint
+from model_bridges.hf.checkpoint import Blueprint
 
 ATTENTION, DELTA_NET = "layers.1.self_attn.", "layers.0.linear_attn."
 EXPERTS = "layers.0.mlp.experts."
 
 
 def checksum(tensor):
-    return checksums([(boxes.whole(tensor.shape), tensor)])[0]
+    return checksums([(slices.whole(tensor.shape), tensor)])[0]
 
 
 def test_parts_add_up_and_every_rearrangement_differs():
     x = torch.randn(6, 6, 6, generator=torch.Generator().manual_seed(0))
     halves = list(itertools.product([range(2), range(2, 6)], repeat=3))
-    assert sum(checksums((box, x[boxes.slices(box)]) for box in halves)) % MODULUS == checksum(x)
+    assert sum(checksums((box, x[slices.slices(box)]) for box in halves)) % MODULUS == checksum(x)
     others = [x.permute(order) for order in itertools.permutations(range(3))]
     others += [change for dim in range(3) for change in (x.flip(dim), x.roll(1, dim), x.roll(3, dim))]
     others += [x[[1, 0, 2, 3, 4, 5]], -x]
@@ -84,13 +84,13 @@ def on_one_rank(name, function):
 )
 def test_shards_experts_and_fused_parts_in_the_wrong_place_are_named(model_folder, fault, named):
     blueprint = Blueprint.read(model_folder("moe"))
-    tensors = {proof.bare_name(name): x for name, x in models.stored_tensors(model_folder("moe")).items()}
+    tensors = {check.bare_name(name): x for name, x in models.stored_tensors(model_folder("moe")).items()}
     engines, sections = (
         [Engine(tensors, rank) for rank in range(4)],
-        proof.sections(blueprint.table(), blueprint.architecture),
+        check.sections(blueprint.table(), blueprint.architecture),
     )
-    sent = {name: checksum(tensors[name]) for name, _ in proof.holdings(engines[0], sections, 0, 4).sums}
+    sent = {name: checksum(tensors[name]) for name, _ in check.holdings(engines[0], sections, 0, 4).sums}
     assert len(sent) == 10
     fault(engines)
-    wrong = proof.mismatches(sent, [proof.holdings(own, sections, rank, 4) for rank, own in enumerate(engines)])
+    wrong = check.mismatches(sent, [check.holdings(own, sections, rank, 4) for rank, own in enumerate(engines)])
     assert [word in name for word, name in zip(named, wrong, strict=True)] == [True] * len(named)

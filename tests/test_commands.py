@@ -218,6 +218,6 @@ def test_real_weights_pass_verify():
 
 
 def test_help_loads_no_heavy_library():
-    code = "import sys, megatron_rl.cli, megatron_rl.config_file; sys.exit('torch' in sys.modules)"
+    code = "import sys, megatron_rl.cli.commands, megatron_rl.config.loading; sys.exit('torch' in sys.modules)"
     program(sys.executable, "-c", code).succeeded()
     assert all(name in cli("--help").succeeded().output for name in ("train", "eval", "import", "export", "verify"))

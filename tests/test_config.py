@@ -1,6 +1,6 @@
 import pytest
 
-from megatron_rl.config_file import load_config
+from megatron_rl.config.loading import load_config
 from model_bridges.errors import UserError
 
 MINIMAL = "model: {path: m}\noutput_dir: out\ndata: {train: t.jsonl}\n"

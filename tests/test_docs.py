@@ -9,10 +9,10 @@ import typer
 import yaml
 from support.ranks import ROOT, cli, program
 
-from megatron_rl import cli as commands
+from megatron_rl.cli import commands
+from megatron_rl.cli.from_verl.command import translate
 from megatron_rl.config import Config
-from megatron_rl.config_file import keys, load_config, validate
-from megatron_rl.from_verl.command import translate
+from megatron_rl.config.loading import keys, load_config, validate
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAUNCHER = re.compile(r"launch/\w+\.(sh|sbatch)")

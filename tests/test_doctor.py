@@ -14,11 +14,11 @@ import torch
 from packaging.requirements import Requirement
 from support.ranks import ROOT, program
 
-from megatron_rl.doctor import checks, delta_rule, probes
-from megatron_rl.doctor.findings import TESTED, describe_version
-from model_bridges import optional, releases
+from megatron_rl.cli.doctor import checks, delta_rule, probes
+from megatron_rl.cli.doctor.findings import TESTED, describe_version
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.kernels import plain
+from model_bridges.runtime import optional, releases
 
 CHECKS = {check.name: check for check in (checks.DRIVER, checks.TORCH, *checks.NEEDING_TORCH)}
 OTHER_CUDA = "raise OSError('libcudart.so.11.0: cannot open shared object file')"
@@ -165,7 +165,7 @@ def test_on_a_gpu_only_the_broken_packages_are_hidden(packages, monkeypatch):
     """Importing the second would end a trainer, whatever it catches."""
     files = {"causal_conv1d.py": OTHER_CUDA, "mamba_ssm.py": CRASH, "flash_attn.py": "works = True"}
     packages(files | {"torch.py": TORCH.format(gpu=False)})
-    monkeypatch.setattr("model_bridges.world.accelerator", lambda: "cuda")
+    monkeypatch.setattr("model_bridges.runtime.distributed.accelerator", lambda: "cuda")
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != optional._VERDICT})
     for name in optional.COMPILED:
         monkeypatch.setitem(sys.modules, name, None)  # So that it is restored.

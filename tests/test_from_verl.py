@@ -6,8 +6,8 @@ from operator import attrgetter
 import pytest
 from support.ranks import ROOT, cli, read_lines, write_lines
 
-from megatron_rl.config_file import load_config
-from megatron_rl.from_verl.command import translate
+from megatron_rl.cli.from_verl.command import translate
+from megatron_rl.config.loading import load_config
 from model_bridges.errors import UserError
 
 REAL_JOB = ROOT.parent / "shared" / "data" / "verl_rllm_flags.txt"

@@ -15,9 +15,9 @@ from support.ranks import cli, program, read_lines, write_lines
 from transformers import AutoTokenizer
 
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification.comparison import trainer_logprobs
 from megatron_rl.records import Sample
 from megatron_rl.rollout.replay import Replay
-from megatron_rl.verification.comparison import trainer_logprobs
 
 pytestmark = ONLY_ON_GPU
 LOAD_IN_VLLM = """

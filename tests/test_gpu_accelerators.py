@@ -16,7 +16,7 @@ import sys
 if sys.argv[1] == "apex":
     sys.modules["transformer_engine"] = None
 import torch
-from megatron_rl.config import OptimizerConfig
+from megatron_rl.config.schema import OptimizerConfig
 from megatron_rl.training import adam
 
 config = OptimizerConfig(kernel="megatron", betas=(0.8, 0.95), eps=1e-6)

@@ -11,9 +11,9 @@ from support import runs
 from support.gpu import ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
 from support.ranks import ROOT, cli, read_lines
 
-from megatron_rl import tiny
+from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.records import Trajectory
-from megatron_rl.verification.reference import Reference
+from megatron_rl.run import tiny
 
 pytestmark = ONLY_ON_GPU
 LEARNING = "model.dtype=bfloat16", "rollout.engine=vllm", "rollout.max_new_tokens=64", "train.steps=3"

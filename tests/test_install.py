@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.ranks import ROOT, TIMEOUT, Finished, cli, read_lines
 
-from megatron_rl import shipped
+from megatron_rl.utils import shipped
 
 SMALL = "train.steps=2", "rollout.prompts_per_step=2", "rollout.group_size=4", "eval.max_prompts=2"
 
@@ -60,9 +60,7 @@ def test_the_installed_package_works_outside_the_checkout(tmp_path, source):
     assert "<svg" in (work / "runs/quickstart/report.html").read_text()
     script = run("megatron-rl", "submit", "configs/gsm8k_9b.yaml", "--nodes", 2, "--dry-run", cwd=work).succeeded()
     assert "#SBATCH --nodes=2" in script.output
-    code = (
-        "from megatron_rl.plugins import resolve; print(resolve('configs/number_first.py:number_first', '', {})('4'))"
-    )
+    code = "from megatron_rl.utils.plugins import resolve; print(resolve('configs/number_first.py:number_first', '', {})('4'))"
     assert run("python", "-c", code, cwd=work).succeeded().output == "1.0\n"
 
     run("megatron-rl", "recipes", ".", cwd=work).succeeded()

@@ -21,7 +21,7 @@ from megatron_rl.checkpoint import state
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.training import policy
 from megatron_rl.training.optimizer import STATES
-from model_bridges import boxes
+from model_bridges import slices
 
 SMALL = "rollout.prompts_per_step=4", "rollout.group_size=8", "data.eval=null"
 AWKWARD = """a b$(touch sprung) 'c' "d" 100%j"""
@@ -134,7 +134,7 @@ def test_a_checkpoint_is_written_in_the_background_from_its_own_step(tmp_path):
     own, expected = (Checkpoint(tmp_path / name / "checkpoints" / "step_3") for name in "ab")
     assert own.progress == expected.progress
     for (name, spec), kind in itertools.product(expected.specs.items(), STATES):
-        assert torch.equal(*(saved.read(name, boxes.whole(spec.shape), kind) for saved in (own, expected))), name
+        assert torch.equal(*(saved.read(name, slices.whole(spec.shape), kind) for saved in (own, expected))), name
 
 
 def test_submit_keeps_awkward_names_as_text(tmp_path):

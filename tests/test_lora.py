@@ -13,12 +13,13 @@ from transformers import AutoModelForImageTextToText
 from megatron_rl.checkpoint import merger, state
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
-from megatron_rl.rollout import buckets
-from megatron_rl.rollout.proof import bare_name
-from megatron_rl.verification import comparison
-from megatron_rl.verification.reference import Outcome, Reference
-from model_bridges import boxes, world
-from model_bridges.lora import initial_adapter
+from megatron_rl.cli.verification import comparison
+from megatron_rl.cli.verification.reference import Outcome, Reference
+from megatron_rl.weight_sync import buckets
+from megatron_rl.weight_sync.check import bare_name
+from model_bridges import slices
+from model_bridges.hf.lora import initial_adapter
+from model_bridges.runtime import distributed
 
 LORA = "model.lora_rank=4 model.lora_alpha=6"
 SMALL = "train.max_tokens_per_microbatch=100"
@@ -29,7 +30,7 @@ def move_adapters(trainer, size):
     shapes = trainer.model.trained_shapes
     trainer.optimizer.load_weights(
         lambda name, box: (
-            initial_adapter(f"{name}.moved", shapes[name], 1)[boxes.slices(box)] * (size if "_B" in name else 1)
+            initial_adapter(f"{name}.moved", shapes[name], 1)[slices.slices(box)] * (size if "_B" in name else 1)
         )
     )
 
@@ -58,7 +59,9 @@ def parity(folder, scratch, settings):
     move_adapters(trainer, 0.3)
     state.Saver(trainer).save(scratch / "checkpoint", Progress(), None)
     merger.export(Checkpoint(scratch / "checkpoint"), scratch / "adapter", adapter=True)
-    expected = peft_outcome(folder, scratch / "adapter", trainer.model.trained_shapes) if world.rank() == 0 else None
+    expected = (
+        peft_outcome(folder, scratch / "adapter", trainer.model.trained_shapes) if distributed.rank() == 0 else None
+    )
     errors = comparison.measure(trainer, models.awkward_samples(), expected)
     norm = float(trainer.optimizer._megatron.get_grad_norm())
     true_norm = expected and float(torch.cat([x.flatten() for x in expected.gradients.values()]).norm())

@@ -83,10 +83,10 @@ def test_a_log_file_gets_a_line_a_step_and_few_warnings(tmp_path, capsys):
 def test_a_terminal_gets_a_bar_with_messages_above_it(tmp_path):
     script = f"""
 import logging, sys, time
-from megatron_rl import progress
+from megatron_rl.utils import progress
 from megatron_rl.monitor.console import setup_logging
 assert not {{"numpy", "pydantic", "wandb", "tensorboard"}} & set(sys.modules)
-from megatron_rl.config import Config
+from megatron_rl.config.schema import Config
 from megatron_rl.monitor import Monitor
 setup_logging(0)
 with Monitor(Config(model={{"path": "m"}}, data={{"train": "t"}}, output_dir="{tmp_path}"), 3, 0) as monitor:
@@ -204,8 +204,9 @@ def test_a_wandb_server_that_never_answers_stops_nothing(tmp_path, wandb, capsys
 OUTAGE = """
 import json, os, sys, threading, psutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from megatron_rl.config import Config
-from megatron_rl.monitor import Monitor, trackers
+from megatron_rl.config.schema import Config
+from megatron_rl.monitor import Monitor
+from megatron_rl.monitor import trackers
 
 down = threading.Event()
 class Server(BaseHTTPRequestHandler):

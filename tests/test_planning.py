@@ -5,13 +5,13 @@ import transformers
 from support.models import shared
 from support.ranks import ROOT, cli
 
-from megatron_rl.config_file import load_config
-from megatron_rl.planning import Planner
-from megatron_rl.starting import layout_of
-from megatron_rl.training import costs, memory
+from megatron_rl.config.loading import load_config
+from megatron_rl.planning import costs, memory
+from megatron_rl.planning.planner import Planner
+from megatron_rl.run.starting import layout_of
 from model_bridges.errors import UserError
-from model_bridges.layout import Layout
-from model_bridges.pretrained import Blueprint
+from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.model.layout import Layout
 
 RECIPES = [
     *[("gsm8k_0.8b", 1), ("gsm8k_2b", 1), ("gsm8k_4b", 2), ("gsm8k_9b", 8), ("gsm8k_9b_lora", 1), ("long_4b", 8)],

@@ -19,15 +19,16 @@ import typer
 from config_reference import reference
 from support.ranks import ROOT, program
 
-# Every private import is here, so a module that moves changes only these lines. Public ones go by their listed paths.
-from megatron_rl import tiny
-from megatron_rl.cli import app
+from megatron_rl.cli.commands import app
 from megatron_rl.config import RewardConfig
-from megatron_rl.config_file import keys, load_config
+from megatron_rl.config.loading import keys, load_config
 from megatron_rl.data import digits, generated
 from megatron_rl.envs import environment
-from megatron_rl.envs.rewards import Rewards
 from megatron_rl.envs.tools import Tool
+from megatron_rl.rewards.scoring import Rewards
+
+# Every private import is here, so a module that moves changes only these lines. Public ones go by their listed paths.
+from megatron_rl.run import tiny
 from model_bridges.errors import UserError
 
 LISTED = set((ROOT / "tests" / "public_surface.txt").read_text().splitlines())
@@ -90,7 +91,7 @@ def launch_variables():
 
 
 def surface():
-    config = {f"key {key}" for key, _ in keys(public("megatron_rl.config.Config"))}
+    config = {f"key {key}" for key, _ in keys(public("megatron_rl.config.schema.Config"))}
     return config | commands() | builtins() | episode() | launch_variables()
 
 

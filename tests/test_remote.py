@@ -14,9 +14,9 @@ from support import runs
 from support.ranks import cli
 from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, reply, serving
 
-from megatron_rl.rollout import network
-from megatron_rl.rollout.engine import Engine
-from megatron_rl.rollout.registry import Registry
+from megatron_rl.engines.registry import Registry
+from megatron_rl.engines.router import Engine
+from megatron_rl.engines.rpc import network
 from model_bridges.errors import UserError
 
 REMOTE = "rollout.engine=remote"

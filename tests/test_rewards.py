@@ -12,9 +12,9 @@ import pytest
 
 from megatron_rl.config import DataConfig, RewardConfig
 from megatron_rl.data import load_tasks
-from megatron_rl.envs.builtin_rewards import exact_reward, format_reward, math_reward
-from megatron_rl.envs.rewards import Rewards
 from megatron_rl.records import Task, Trajectory
+from megatron_rl.rewards.builtin import exact_reward, format_reward, math_reward
+from megatron_rl.rewards.scoring import Rewards
 from model_bridges.errors import UserError
 
 GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
@@ -212,7 +212,7 @@ def test_a_cancelled_call_does_not_answer_the_next(own):
 def test_a_busy_worker_ends_with_a_killed_parent(tmp_path):
     (tmp_path / "busy.py").write_text("import os\ndef f():\n    print(os.getpid())\n    return 9**9**9")
     (tmp_path / "main.py").write_text(  # It has no `__main__` guard, so a second import would show.
-        "import asyncio\nfrom megatron_rl.envs.worker import Worker\nasyncio.run(Worker('busy:f')())"
+        "import asyncio\nfrom megatron_rl.rewards.worker import Worker\nasyncio.run(Worker('busy:f')())"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with subprocess.Popen([sys.executable, tmp_path / "main.py"], stdout=subprocess.PIPE, env=environment) as parent:

@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import models, trainers
 
-from megatron_rl.verification import comparison
-from megatron_rl.verification.reference import Reference
-from model_bridges import world
+from megatron_rl.cli.verification import comparison
+from megatron_rl.cli.verification.reference import Reference
+from model_bridges.runtime import distributed
 
 
 def routes_of(ids):
@@ -39,7 +39,7 @@ def errors_with_routes(folder, settings):
     for sample in models.awkward_samples():
         trajectory = dataclasses.replace(sample.trajectory, routes=routes_of(sample.trajectory.token_ids))
         samples.append(dataclasses.replace(sample, trajectory=trajectory))
-    if world.rank() == 0:
+    if distributed.rank() == 0:
         overrule((reference := Reference(folder, torch.float32, torch.device("cpu"))).model)
         expected = reference.differentiate(samples, 1.0)
     errors = comparison.measure(trainer, samples, expected)

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron_rl import clock
 from megatron_rl.config import SandboxConfig
 from megatron_rl.sandbox import Result, Sandbox
+from megatron_rl.utils import clock
 from model_bridges.errors import RunError, UserError
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

@@ -11,19 +11,19 @@ import transformers
 from support import models, ranks, trainers
 from support.agents import Stage, write_tokenizer
 
-from megatron_rl import sft
+from megatron_rl.chat.calls import parse_calls
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification import comparison
 from megatron_rl.config import DataConfig
 from megatron_rl.data.conversations import read_sft_row
-from megatron_rl.demonstrations import Demonstrations
-from megatron_rl.envs.calls import parse_calls
-from megatron_rl.rollout.proof import bare_name
-from megatron_rl.starting import checked_layout
+from megatron_rl.loops import sft
+from megatron_rl.loops.sft_dataset import Demonstrations
+from megatron_rl.run.starting import checked_layout
 from megatron_rl.training import policy
 from megatron_rl.training.trainer import Trainer
-from megatron_rl.verification import comparison
-from model_bridges import world
+from megatron_rl.weight_sync.check import bare_name
 from model_bridges.errors import UserError
+from model_bridges.runtime import distributed
 
 
 def chat(*texts, roles=("user", "assistant")):
@@ -68,15 +68,15 @@ def transformers_loss(folder):
 
 def sft_errors(folder, settings):
 
-    world.join()
+    distributed.join()
     config, source = sft.as_supervised(trainers.make_config(folder, settings)), open_model(str(folder))
-    layout = checked_layout(config, source.architecture, world.size())
+    layout = checked_layout(config, source.architecture, distributed.size())
     experience, trainer = sft.Supervised(config, source, layout, 0), Trainer(config, layout, source)
     experience.start(None)
     held_out = sft.held_out_loss(SimpleNamespace(config=config, trainer=trainer, experience=experience))["loss"]
     (mini,) = policy.prepare(trainer, sft.as_samples(asyncio.run(experience.collect(1))))
     sums, _ = trainer.backward(mini.work, mini.finish)
-    loss, gradients = transformers_loss(folder) if world.rank() == 0 else (None, None)
+    loss, gradients = transformers_loss(folder) if distributed.rank() == 0 else (None, None)
     errors = comparison.Errors(np.zeros(0), comparison.gradient_errors(trainer, gradients))
     return loss, sums[0], held_out, errors.relative([errors.worst_tensor()])
 

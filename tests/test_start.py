@@ -11,19 +11,19 @@ from types import SimpleNamespace
 from support import runs
 from support.ranks import program
 
-from megatron_rl import compile_cache, progress
+from megatron_rl.engines import process
 from megatron_rl.monitor import console
-from megatron_rl.rollout import process
+from megatron_rl.utils import compile_cache, progress
 
 HOLD_A_LEASE = """
 import pathlib, sys
-from megatron_rl import compile_cache
+from megatron_rl.utils import compile_cache
 print(compile_cache.lease(pathlib.Path(sys.argv[1]), sys.argv[2]).name, flush=True)
 sys.stdin.read()
 """
 STAND_IN = """
 import pathlib, sys
-from megatron_rl.rollout import vllm_options
+from megatron_rl.engines.vllm import options as vllm_options
 print(*(vllm_options._stand_in(pathlib.Path(folder)) for folder in sys.argv[1:]))
 """
 

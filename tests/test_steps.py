@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from support import ranks
 from support.agents import make_config
 
+from megatron_rl.algorithms.advantages import advantages
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import AlgorithmConfig
 from megatron_rl.data import draw
 from megatron_rl.data.mix import draw_mixed
-from megatron_rl.envs.dynamic_sampling import DynamicSampling
-from megatron_rl.grpo.advantages import advantages
 from megatron_rl.records import Group, Trajectory
+from megatron_rl.rollout.dynamic_sampling import DynamicSampling
 from megatron_rl.rollout.replay import Replay, write_rollouts
 from model_bridges.errors import UserError
 

@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from support.agents import TASK, Stage, json_call, write_tokenizer, xml_call
 from transformers.utils import get_json_schema
 
+from megatron_rl.chat.calls import Call, parse_calls
 from megatron_rl.config import EnvConfig, SandboxConfig
 from megatron_rl.data.rows import read_answer
-from megatron_rl.envs.builtin_rewards import retool_reward
-from megatron_rl.envs.calls import Call, parse_calls
-from megatron_rl.envs.code import code_interpreter, code_reward
-from megatron_rl.envs.services import Services
 from megatron_rl.envs.tools import Tool, Toolbox
 from megatron_rl.records import Task
+from megatron_rl.rewards.builtin import retool_reward
+from megatron_rl.rewards.code import code_interpreter, code_reward
 from megatron_rl.sandbox import Sandbox
 from megatron_rl.sandbox.result import Unavailable
+from megatron_rl.sandbox.services import Services
 from model_bridges.errors import RunError, UserError
 
 SANDBOX = {"kind": "bubblewrap" if shutil.which("bwrap") else "unsafe_no_isolation", "seconds": 2, "retries": 0}

@@ -6,9 +6,9 @@ import torch
 from support import formulas, models, runs, trainers
 from support.ranks import cli
 
+from megatron_rl.algorithms.advantages import advantages, with_advantages
 from megatron_rl.config import AlgorithmConfig, OptimizerConfig
-from megatron_rl.config_file import load_config
-from megatron_rl.grpo.advantages import advantages, with_advantages
+from megatron_rl.config.loading import load_config
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.training import policy
 from megatron_rl.training.optimizer import learning_rate

@@ -9,9 +9,9 @@ import torch
 from support import runs
 from support.ranks import ROOT, cli
 
-from megatron_rl.rollout import vllm_versions
-from model_bridges import releases
-from model_bridges.forest import Forest, Segment
+from megatron_rl.engines.vllm import versions as vllm_versions
+from model_bridges.prefix_tree import Forest, Segment
+from model_bridges.runtime import releases
 
 
 def test_the_installed_versions_are_tested_ones():

@@ -26,7 +26,7 @@ from megatron_rl.data import data_warnings, load_tasks
 from megatron_rl.data.pictures import Picture
 from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
-from model_bridges.images import ImageFormat
+from model_bridges.hf.images import ImageFormat
 
 A, B = noise(40, 24, 1), noise(16, 56, 2)
 SHAPE = qwen3_5_vision.translate(Qwen3_5Config())

@@ -11,12 +11,12 @@ from support.ranks import ROOT
 from support.trainers import make_config
 
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification.reference import Reference
+from megatron_rl.engines.placement import Demand, place
+from megatron_rl.engines.protocol import Request
+from megatron_rl.engines.router import Engine
+from megatron_rl.planning.memory import Footprint
 from megatron_rl.records import Trajectory
-from megatron_rl.rollout.engine import Engine
-from megatron_rl.rollout.placement import Demand, place
-from megatron_rl.rollout.protocol import Request
-from megatron_rl.training.memory import Footprint
-from megatron_rl.verification.reference import Reference
 from model_bridges.errors import RunError
 from model_bridges.weights import StoredWeights
 

@@ -12,17 +12,17 @@ from support import agents
 from support.pictures import ZOOM, noise
 from support.ranks import write_lines
 
+from megatron_rl.chat.renderer import Chat
 from megatron_rl.data import pictures
-from megatron_rl.demonstrations import Demonstrations
-from megatron_rl.envs.chat import Chat
+from megatron_rl.envs.builtin.vision import CHECK, digits_reward
 from megatron_rl.envs.environment import Environment
-from megatron_rl.envs.looking import CHECK, digits_reward
-from megatron_rl.envs.services import Services
+from megatron_rl.loops.sft_dataset import Demonstrations
 from megatron_rl.records import Task
-from megatron_rl.tiny import VISION_TOKENS
+from megatron_rl.run.tiny import VISION_TOKENS
+from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
-from model_bridges.images import ImageFormat
+from model_bridges.hf.images import ImageFormat
 
 WIDE, TALL = noise(500, 210, 1), noise(90, 300, 2)
 ENVIRONMENTS = '''

@@ -7,8 +7,8 @@ from support import models, pictures
 from support.ranks import cli
 
 from model_bridges.families import qwen3_5_vision
+from model_bridges.hf.checkpoint import Blueprint
 from model_bridges.mapping import source_shapes
-from model_bridges.pretrained import Blueprint
 
 TRAINED = "model.train_vision=true"
 SMALL = "train.max_tokens_per_microbatch=100"
@@ -60,7 +60,7 @@ def test_the_table_covers_a_released_tower(size):
 
 
 def transpose_patches():
-    from model_bridges.images import ImageFormat
+    from model_bridges.hf.images import ImageFormat
 
     patches = ImageFormat.patches
     ImageFormat.patches = lambda self, pixels: patches(self, pixels).unflatten(1, (-1, 4, 4)).mT.flatten(1)

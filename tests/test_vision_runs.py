@@ -14,8 +14,8 @@ from support.ranks import ROOT, cli, program, read_lines, write_lines
 from support.servers import serving, with_vllm
 
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.rollout.replay import Replay
-from megatron_rl.verification.reference import Reference
 from model_bridges.errors import UserError
 
 QUICKSTART = ROOT / "configs" / "quickstart_vision.yaml"

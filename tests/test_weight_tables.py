@@ -7,10 +7,10 @@ import torch
 import transformers
 from support.models import shared
 
-from model_bridges import boxes
-from model_bridges.layout import Layout
-from model_bridges.pretrained import Blueprint, Pretrained
-from model_bridges.tensor_files import TensorSpec
+from model_bridges import slices
+from model_bridges.hf.checkpoint import Blueprint, Pretrained
+from model_bridges.hf.tensor_files import TensorSpec
+from model_bridges.model.layout import Layout
 
 SIZES = ["0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"]
 
@@ -51,8 +51,8 @@ def test_the_ranks_pieces_tile_every_tensor(size, tp):
                 pieces.setdefault(piece.name, []).append(piece.box)
     for name, shape in shapes.items():
         own = pieces[name]
-        assert sum(map(boxes.volume, own)) == boxes.volume(boxes.whole(shape)), name
-        assert not any(boxes.overlap(a, b) for i, a in enumerate(own) for b in own[:i]), name
+        assert sum(map(slices.volume, own)) == slices.volume(slices.whole(shape)), name
+        assert not any(slices.overlap(a, b) for i, a in enumerate(own) for b in own[:i]), name
 
 
 def elements_read(folder, settings):
@@ -60,14 +60,14 @@ def elements_read(folder, settings):
 
     from support import trainers
 
-    from model_bridges import world
-    from model_bridges.tensor_files import SafetensorsFolder
+    from model_bridges.hf.tensor_files import SafetensorsFolder
+    from model_bridges.runtime import distributed
 
     with mock.patch.object(SafetensorsFolder, "read", autospec=True, side_effect=SafetensorsFolder.read) as read:
         trainer = trainers.make_trainer(folder, settings)
     held = sum(shard.parameter.numel() for shard in trainer.model.shards)
-    whole = sum(boxes.volume(boxes.whole(shape)) for shape in trainer.weights.shapes.values())
-    return world.gather((sum(boxes.volume(call.args[2]) for call in read.call_args_list) / whole, held / whole))
+    whole = sum(slices.volume(slices.whole(shape)) for shape in trainer.weights.shapes.values())
+    return distributed.gather((sum(slices.volume(call.args[2]) for call in read.call_args_list) / whole, held / whole))
 
 
 def test_a_rank_reads_and_holds_only_its_shard(on_ranks, model_folder):

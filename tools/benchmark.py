@@ -21,9 +21,9 @@ from benchmarks.workload import Figures, Setting, Workload
 from rich.console import Console
 from rich.table import Table
 
-from megatron_rl import compile_cache
 from megatron_rl.monitor.console import setup_logging
-from model_bridges.optional import hide_unusable_packages
+from megatron_rl.utils import compile_cache
+from model_bridges.runtime.optional import hide_unusable_packages
 
 ROWS = {
     "pass-2b": (Workload("2B", 8, 1, 1, 4095, batch=2), "forward_backward"),
@@ -84,7 +84,7 @@ def _write_model(setting: Setting, with_weights: bool) -> None:
     hide_unusable_packages()
     from benchmarks import models
 
-    from model_bridges.random_weights import RandomTensors
+    from model_bridges.hf.random_weights import RandomTensors
 
     models.write_config(setting.folder, setting.workload.size, real_tower=setting.workload.image_side > 0)
     if with_weights:

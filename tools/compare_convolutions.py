@@ -17,8 +17,8 @@ from fla.modules.convolution import causal_conv1d
 from fla.modules.l2norm import l2norm
 from torch import Tensor
 
-from model_bridges.forest import Forest, Segment
 from model_bridges.kernels import compiling, fused, plain
+from model_bridges.prefix_tree import Forest, Segment
 
 DIM, WIDTH, KEYS, REPEATS = 128, 4, 16 * 128, 20
 CASES = {"2B, 2 x 4096": (2048, [4096] * 2), "2B, 16 x 512": (2048, [512] * 16)}

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from megatron_rl.config import Config
-from megatron_rl.config_file import MAX_BYTES, MAX_NESTING, keys
+from megatron_rl.config.loading import MAX_BYTES, MAX_NESTING, keys
 
 INTRODUCTION = f"""# Config
 

@@ -3,7 +3,7 @@
 
 import typer
 
-from megatron_rl import cli
+from megatron_rl.cli import commands as cli
 
 app = typer.Typer(help=__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("import")(cli.import_model)

@@ -16,7 +16,7 @@ import typer
 import yaml
 from learn_tool_use import FULL
 
-from megatron_rl import tiny
+from megatron_rl.run import tiny
 
 REQUIRED = 0.9
 CHANCE = 0.15

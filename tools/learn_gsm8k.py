@@ -16,9 +16,9 @@ from typing import Annotated, Any
 
 import typer
 
-from megatron_rl.config_file import load_config
+from megatron_rl.config.loading import load_config
 from megatron_rl.data import load_tasks
-from megatron_rl.envs.builtin_rewards import final_answer
+from megatron_rl.rewards.builtin import final_answer
 
 RECIPE = Path(__file__).parents[1] / "configs" / "gsm8k_smollm2_360m.yaml"
 NUMBER = r"-?\d+(?:\.\d+)?"

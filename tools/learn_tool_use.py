@@ -18,7 +18,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from megatron_rl.envs.builtin_rewards import retool_reward
+from megatron_rl.rewards.builtin import retool_reward
 
 TOOL_SHARE = 0.4
 REQUIRED_GAIN = 0.2
@@ -61,7 +61,7 @@ def write_model(folder: Path, sizes: dict[str, int], seed: int) -> None:
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast, Qwen3_5TextConfig
 
-    from model_bridges.random_weights import RandomTensors
+    from model_bridges.hf.random_weights import RandomTensors
 
     characters = Tokenizer(models.WordLevel({c: i for i, c in enumerate("0123456789*?}\n_")}, unk_token="_"))
     characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()

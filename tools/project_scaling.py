@@ -12,12 +12,12 @@ import numpy as np
 import typer
 
 from megatron_rl.config import Config
-from megatron_rl.config_file import load_config
+from megatron_rl.config.loading import load_config
+from megatron_rl.planning import costs
 from megatron_rl.records import Sample, Trajectory
-from megatron_rl.training import costs
 from megatron_rl.training.prefixes import Tree
 from model_bridges.architecture import Architecture
-from model_bridges.pretrained import Blueprint, locate
+from model_bridges.hf.checkpoint import Blueprint, locate
 
 NODE = 8
 # Measured on one H200, in operations, bytes or seconds.

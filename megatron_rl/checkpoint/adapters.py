@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from model_bridges import boxes
-from model_bridges.boxes import Box
-from model_bridges.lora import Lora, adapter_names
+from model_bridges import slices
+from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.lora import Lora, adapter_names
+from model_bridges.hf.separate_experts import box_in_fused, place_in_fused
+from model_bridges.hf.tensor_files import DTYPES, INDEX, Reader, TensorSpec, write_safetensors
 from model_bridges.mapping import is_experts, source_shapes
-from model_bridges.pretrained import Pretrained
-from model_bridges.separate_experts import box_in_fused, place_in_fused
-from model_bridges.tensor_files import DTYPES, INDEX, Reader, TensorSpec, write_safetensors
+from model_bridges.slices import Box
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -37,14 +37,14 @@ def write_peft(folder: Path, base: Pretrained, lora: Lora, read_adapter: Reader,
     ours = {_peft_name(name): name for name in shapes}
 
     def whole(name: str) -> Tensor:
-        tensor = read_adapter(name, boxes.whole(shapes[name]))
+        tensor = read_adapter(name, slices.whole(shapes[name]))
         if not is_experts(name):
             return tensor
         # PEFT stacks the experts' A, and interleaves their B.
         return tensor.flatten(0, 1) if name.endswith("A") else tensor.permute(1, 2, 0).flatten(1)
 
     specs = {name: TensorSpec(tuple(whole(own).shape), "F32", WEIGHTS) for name, own in ours.items()}
-    write_safetensors(folder, specs, lambda name, box: whole(ours[name])[boxes.slices(box)])
+    write_safetensors(folder, specs, lambda name, box: whole(ours[name])[slices.slices(box)])
     (folder / INDEX).unlink()
     # By the path inside a block, which the vision tower's layers do not share.
     targets = sorted({re.sub(r".*\.layers\.\d+\.|\.lora_[AB]$", "", name) for name in shapes})

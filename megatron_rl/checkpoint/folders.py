@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from model_bridges import world
 from model_bridges.errors import RunError, UserError
+from model_bridges.runtime import distributed
 
 
 def require_unused(folder: Path) -> None:
@@ -21,13 +21,13 @@ def building(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     partial, replaced = folder.with_name(f"{folder.name}.partial"), folder.with_name(f"{folder.name}.replaced")
     with _agreeing(folder, partial):
-        if world.rank() == 0:
+        if distributed.rank() == 0:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     with _agreeing(folder, partial):
         yield partial
     with _agreeing(folder, partial):
-        if world.rank() == 0:
+        if distributed.rank() == 0:
             for path in (*partial.rglob("*"), partial):
                 _flush(path)
             shutil.rmtree(replaced, ignore_errors=True)
@@ -41,7 +41,7 @@ def building(folder: Path) -> Iterator[Path]:
 @contextmanager
 def _agreeing(folder: Path, partial: Path) -> Iterator[None]:
     try:
-        with world.sharing_errors():
+        with distributed.sharing_errors():
             try:
                 yield
             except OSError as error:
@@ -49,7 +49,7 @@ def _agreeing(folder: Path, partial: Path) -> Iterator[None]:
                     f"Cannot write {folder}: {error}. Is the disk full? What was saved before is untouched."
                 ) from None
     except (RunError, UserError):
-        if world.rank() == 0:
+        if distributed.rank() == 0:
             shutil.rmtree(partial, ignore_errors=True)
         raise
 

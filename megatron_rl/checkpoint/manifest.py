@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
 
 from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
-from model_bridges.lora import Lora
-from model_bridges.tensor_files import DTYPES, TensorSpec, is_file_name, read_json
+from model_bridges.hf.lora import Lora
+from model_bridges.hf.tensor_files import DTYPES, TensorSpec, is_file_name, read_json
 
 NAME = "checkpoint.json"
 FORMAT = 1

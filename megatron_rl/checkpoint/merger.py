@@ -5,10 +5,10 @@ from pathlib import Path
 from megatron_rl.checkpoint.adapters import write_peft
 from megatron_rl.checkpoint.folders import building, require_unused
 from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint
-from megatron_rl.progress import phase
-from model_bridges import world
+from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
-from model_bridges.tensor_files import write_safetensors
+from model_bridges.hf.tensor_files import write_safetensors
+from model_bridges.runtime import distributed
 
 
 def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
@@ -19,9 +19,9 @@ def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
     if adapter and checkpoint.manifest.has_tower("weights"):
         raise UserError(f"{checkpoint.folder} has a trained vision tower, which no adapter holds. Leave out --adapter.")
     with phase("Exporting the model"), building(folder) as partial:
-        if world.rank() == 0 and adapter and lora:
+        if distributed.rank() == 0 and adapter and lora:
             write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)
-        elif world.rank() == 0:
+        elif distributed.rank() == 0:
             model = checkpoint.merged_model()
             model.copy_assets(partial)
             write_safetensors(partial, model.stored.specs, model.stored.read)
@@ -31,6 +31,6 @@ def export_command(path: Path, folder: Path, adapter: bool = False) -> None:
     if (found := find_checkpoint(path)) is None:
         raise UserError(f"{path} is not a checkpoint. Name a folder such as runs/gsm8k/checkpoints/step_100.")
     require_unused(folder)
-    if world.size() > 1:
-        world.join()
+    if distributed.size() > 1:
+        distributed.join()
     export(Checkpoint(found), folder, adapter)

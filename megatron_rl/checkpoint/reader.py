@@ -12,12 +12,12 @@ from torch import Tensor
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.adapters import Merged
 from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
-from model_bridges import boxes
-from model_bridges.boxes import Box
+from model_bridges import slices
 from model_bridges.errors import UserError
-from model_bridges.pretrained import Pretrained, locate
-from model_bridges.separate_experts import box_in_fused, place_in_fused
-from model_bridges.tensor_files import SafetensorsFolder
+from model_bridges.hf.checkpoint import Pretrained, locate
+from model_bridges.hf.separate_experts import box_in_fused, place_in_fused
+from model_bridges.hf.tensor_files import SafetensorsFolder
+from model_bridges.slices import Box
 
 
 class Checkpoint:
@@ -44,11 +44,11 @@ class Checkpoint:
         result, filled = None, 0
         for index, chunk in enumerate(self.manifest.chunks.get(key, ())):
             held = tuple(range(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True))
-            if common := boxes.overlap(held, box):
+            if common := slices.overlap(held, box):
                 values = self._load(key, index)
-                result = values.new_empty(boxes.shape_of(box)) if result is None else result
-                result[boxes.within(common, box)] = values[boxes.within(common, held)]
-                filled += boxes.volume(common)
+                result = values.new_empty(slices.shape_of(box)) if result is None else result
+                result[slices.within(common, box)] = values[slices.within(common, held)]
+                filled += slices.volume(common)
         if result is None or filled != result.numel():
             raise DamagedCheckpoint(f"{self.folder} lacks part of {key}. Use another checkpoint.")
         return result

@@ -11,11 +11,11 @@ import torch
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.writer import write_checkpoint
-from megatron_rl.progress import phase
 from megatron_rl.training.optimizer import STATES
 from megatron_rl.training.trainer import Trainer
-from model_bridges import world
+from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
+from model_bridges.runtime import distributed
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Saver:
     """All ranks call each method together. One checkpoint is written at a time, and `then` runs once it is whole."""
 
     def __init__(self, trainer: Trainer, then: Callable[[], None] = lambda: None) -> None:
-        self._trainer, self._then, self._channel = trainer, then, world.new_channel()
+        self._trainer, self._then, self._channel = trainer, then, distributed.new_channel()
         self._writing: Future[None] | None = None
         self._warned = False
 
@@ -49,13 +49,13 @@ class Saver:
         if background and self._has_room(sum(part[-1].nbytes for part in parts)):
             with phase("Copying the optimizer for a checkpoint", announce=False):
                 parts = [(state, name, box, torch.empty(x.shape).copy_(x)) for state, name, box, x in parts]
-            self._writing = world.start_thread(write, self._channel)
+            self._writing = distributed.start_thread(write, self._channel)
         else:
             write()
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is under way."""
-        if self._writing and all(world.gather(self._writing.done())):
+        if self._writing and all(distributed.gather(self._writing.done())):
             self.wait()
 
     def wait(self) -> None:
@@ -64,7 +64,7 @@ class Saver:
             writing.result()
 
     def _has_room(self, size: int) -> bool:
-        fits = all(world.gather(size * world.local_size() < 0.7 * world.free_host_bytes()))
+        fits = all(distributed.gather(size * distributed.local_size() < 0.7 * distributed.free_host_bytes()))
         if not fits and not self._warned:
             self._warned = True
             logger.warning("Host memory cannot hold a copy of the optimizer, so training waits for each checkpoint.")

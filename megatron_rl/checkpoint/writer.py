@@ -17,12 +17,13 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.manifest import Chunk, Manifest, Progress
-from model_bridges import boxes, world
-from model_bridges.boxes import Box
-from model_bridges.lora import Lora
+from model_bridges import slices
+from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.lora import Lora
+from model_bridges.hf.tensor_files import CHUNK, write_safetensors
 from model_bridges.mapping import source_shapes
-from model_bridges.pretrained import Pretrained
-from model_bridges.tensor_files import CHUNK, write_safetensors
+from model_bridges.runtime import distributed
+from model_bridges.slices import Box
 
 type Part = tuple[str, str, Box, Tensor]
 """A state such as `weights`, a tensor's name, a box of it, and the values there."""
@@ -43,7 +44,7 @@ def write_checkpoint(
             _save(_sharded(shapes, parts), partial)
         except CheckpointException as error:
             raise OSError(f"writing failed ({next(iter(error.failures.values()))[0]})") from None
-        if world.rank() == 0:
+        if distributed.rank() == 0:
             _write_source(
                 partial / manifest.SOURCE,
                 source,
@@ -65,24 +66,24 @@ def write_checkpoint(
 
 def import_model(source: Pretrained, folder: Path) -> None:
     def parts() -> Iterator[Part]:
-        for name in list(source.shapes)[world.rank() :: world.size()]:
-            for box in boxes.cut(boxes.whole(source.shapes[name]), CHUNK):
+        for name in list(source.shapes)[distributed.rank() :: distributed.size()]:
+            for box in slices.cut(slices.whole(source.shapes[name]), CHUNK):
                 # A view of the mapped file, which the system pages in and out as it is written.
                 yield "weights", name, box, source.tensors.read(name, box)
 
-    world.join()
+    distributed.join()
     write_checkpoint(folder, source, parts(), Progress())
 
 
 def _save(tensors: Iterable[dist_checkpointing.ShardedTensor], folder: Path) -> None:
     """What `dist_checkpointing.save` writes. That uses the default process group, which a thread must leave alone."""
     state: dict[str, list[Any]] = {}
-    common = [ShardedObject("common_state", {}, (1,), (0,))] if world.rank() == 0 else []
+    common = [ShardedObject("common_state", {}, (1,), (0,))] if distributed.rank() == 0 else []
     for part in (*tensors, *common):
         state.setdefault(part.unique_key if isinstance(part, ShardedObject) else part.key, []).append(part)
     planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    save(mcore_to_pyt_state_dict(state), checkpoint_id=folder, planner=planner, process_group=world.channel())
-    if world.rank() == 0:
+    save(mcore_to_pyt_state_dict(state), checkpoint_id=folder, planner=planner, process_group=distributed.channel())
+    if distributed.rank() == 0:
         save_config(CheckpointingConfig("torch_dist"), str(folder))
 
 
@@ -90,8 +91,8 @@ def _sharded(
     shapes: Mapping[str, tuple[int, ...]], parts: Iterable[Part]
 ) -> Iterator[dist_checkpointing.ShardedTensor]:
     for state, name, box, values in parts:
-        for part in boxes.cut(box, CHUNK):
-            data, corner = _own_storage(values[boxes.within(part, box)]), tuple(side.start for side in part)
+        for part in slices.cut(box, CHUNK):
+            data, corner = _own_storage(values[slices.within(part, box)]), tuple(side.start for side in part)
             yield dist_checkpointing.ShardedTensor(
                 f"{state}/{name}", data, data.dtype, data.shape, shapes[name], corner, axis_fragmentations=None
             )

@@ -6,18 +6,18 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from megatron_rl import clock, plugins
+from megatron_rl.chat.renderer import Chat
 from megatron_rl.config import Config
-from megatron_rl.envs.chat import Chat
-from megatron_rl.envs.code import code_agent
+from megatron_rl.envs.builtin.vision import double_check
 from megatron_rl.envs.episode import Episode, LimitReached, Sample
-from megatron_rl.envs.looking import double_check
-from megatron_rl.envs.rewards import Rewards
-from megatron_rl.envs.scores import read_score
 from megatron_rl.envs.sequences import to_trajectories
-from megatron_rl.envs.services import Services
 from megatron_rl.envs.tools import Toolbox
 from megatron_rl.records import Task, Trajectory
+from megatron_rl.rewards.code import code_agent
+from megatron_rl.rewards.scores import read_score
+from megatron_rl.rewards.scoring import Rewards
+from megatron_rl.sandbox.services import Services
+from megatron_rl.utils import clock, plugins
 from model_bridges.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from PIL.Image import Image
 
-from megatron_rl import clock
-from megatron_rl.envs.scores import is_finite_number
+from megatron_rl.rewards.scores import is_finite_number
+from megatron_rl.utils import clock
 
 if TYPE_CHECKING:  # A reward's process imports this package, and should not wait for transformers.
+    from megatron_rl.engines.protocol import Generation
     from megatron_rl.envs.environment import Environment
     from megatron_rl.records import Message, PlacedImage, Task
-    from megatron_rl.rollout.protocol import Generation
 
 type Content = str | Image | Sequence[str | Image]
 

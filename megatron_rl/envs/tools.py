@@ -19,12 +19,12 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 from transformers.utils.chat_template_utils import parse_google_format_docstring
 
-from megatron_rl import clock, plugins
+from megatron_rl.chat.calls import Call, parse_calls
 from megatron_rl.config import EnvConfig
-from megatron_rl.envs.calls import Call, parse_calls
-from megatron_rl.envs.code import code_interpreter, shorten
-from megatron_rl.envs.looking import zoom
-from megatron_rl.envs.services import Services
+from megatron_rl.envs.builtin.vision import zoom
+from megatron_rl.rewards.code import code_interpreter, shorten
+from megatron_rl.sandbox.services import Services
+from megatron_rl.utils import clock, plugins
 from model_bridges.errors import RunError, UserError
 
 HIDDEN = ("sandbox", "task")

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from rich.console import Console
 
-from megatron_rl import progress
+from megatron_rl.utils import progress
 
 SILENCE_SECONDS = 10
 """Where there is no bar, the status is printed after so long without a line."""

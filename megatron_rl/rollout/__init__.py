@@ -1,1 +1,1 @@
-"""Engines: tokens in, tokens out, each in a process of its own."""
+"""Rollouts turn tasks into groups of scored trajectories, by sampling or from a recording."""

@@ -13,7 +13,7 @@ from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture, placed
 from megatron_rl.records import PlacedImage, Trajectory
 from model_bridges.errors import UserError
-from model_bridges.pretrained import Pretrained
+from model_bridges.hf.checkpoint import Pretrained
 
 
 class ImageLine(BaseModel):

@@ -5,9 +5,9 @@ import asyncio
 import numpy as np
 
 from megatron_rl.config import RolloutConfig
+from megatron_rl.engines.protocol import Request
+from megatron_rl.engines.router import Engine
 from megatron_rl.records import Trajectory
-from megatron_rl.rollout.engine import Engine
-from megatron_rl.rollout.protocol import Request
 
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 64, 8
 

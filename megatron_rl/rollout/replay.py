@@ -12,7 +12,7 @@ from megatron_rl.data.tables import read_table
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.image_files import ImageLine, ImageReader, write_images
 from model_bridges.errors import UserError
-from model_bridges.pretrained import Pretrained
+from model_bridges.hf.checkpoint import Pretrained
 
 
 class Line(BaseModel):

@@ -6,11 +6,11 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from megatron_rl import clock
 from megatron_rl.config import SandboxConfig
 from megatron_rl.sandbox.fusion import Fusion
 from megatron_rl.sandbox.local import Local
 from megatron_rl.sandbox.result import Result, Unavailable
+from megatron_rl.utils import clock
 from model_bridges.errors import RunError, UserError
 
 SERVER_CONCURRENCY = 16

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from megatron_rl.config import OptimizerConfig
-from model_bridges import world
 from model_bridges.errors import UserError
+from model_bridges.runtime import distributed
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _by_torch(step: Step, state: Sequence[Tensor], gradient: Tensor, decay: floa
     (weights, first, second), config = state, step.config
     done = torch.full((), float(step.done), device=weights.device)
     # Ascend has no fused kernel under this name, and only that one takes a scale.
-    fused = world.device().type != "npu"
+    fused = distributed.device().type != "npu"
     adamw(
         [weights], [gradient if fused else gradient / step.scale], [first], [second], [], [done],
         fused=fused, grad_scale=step.scale if fused else None, amsgrad=False, maximize=False, weight_decay=decay,

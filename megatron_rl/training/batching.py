@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatron_rl.config import TrainConfig
+from megatron_rl.planning import costs
 from megatron_rl.records import Sample
-from megatron_rl.training import costs, packing
+from megatron_rl.training import packing
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.prefixes import find_trees
-from model_bridges import world
-from model_bridges.sharded import ShardedModel
+from model_bridges.model.sharded import ShardedModel
+from model_bridges.runtime import distributed
 
 SHORTEST_PREFIX = {"cuda": 256, "npu": 256, "cpu": 8}
 """Sharing fewer tokens saves less than another level in the forest costs."""
@@ -41,13 +42,13 @@ def mini_batches(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
 def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainConfig) -> Work:
     """All ranks call this together, with the same samples."""
     layout, dp = model.layout, model.groups.dp
-    shortest = SHORTEST_PREFIX[world.device().type] if config.share_prefixes else None
+    shortest = SHORTEST_PREFIX[distributed.device().type] if config.share_prefixes else None
     flops = functools.partial(costs.flops, model.architecture, train_vision=model.train_vision)
     share = packing.divide(find_trees(samples, shortest), dp.size(), flops)[dp.rank()]
     filled = packing.fill(find_trees(share, shortest), config.max_tokens_per_microbatch)
     trees = [tree for batch in filled for tree in batch]
     counts, tokens, work = zip(
-        *world.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(flops, trees)))), strict=True
+        *distributed.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(flops, trees)))), strict=True
     )
     filled += [[]] * (layout.micro_batches(max(counts)) - len(filled))
     batches = [packing.pack(batch, layout.tp * layout.cp, config.replay_routes) for batch in filled]

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from model_bridges import world
+from model_bridges.runtime import distributed
 
 
 def host_zeros(count: int, dtype: torch.dtype) -> Tensor:
     """Page-locked, for fast copies. `pin_memory` would round the size up to a power of two."""
     tensor = torch.zeros(count, dtype=dtype)
-    if world.device().type == "cuda" and count:
+    if distributed.device().type == "cuda" and count:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
         weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
@@ -30,7 +30,7 @@ class HostWeights:
     @contextmanager
     def resident(self) -> Iterator[None]:
         for parameter, copy in self._copies.items():
-            parameter.data = copy.to(world.device(), non_blocking=True)
+            parameter.data = copy.to(distributed.device(), non_blocking=True)
         yield
         self._release()
 

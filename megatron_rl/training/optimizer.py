@@ -14,10 +14,10 @@ from torch import Tensor
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.training import adam
 from megatron_rl.training.offload import host_zeros
-from model_bridges import cpu_support, world
-from model_bridges.boxes import Box
-from model_bridges.sharded import Shard, ShardedModel
-from model_bridges.tensor_files import CHUNK, Reader
+from model_bridges.hf.tensor_files import CHUNK, Reader
+from model_bridges.model.sharded import Shard, ShardedModel
+from model_bridges.runtime import cpu_support, distributed
+from model_bridges.slices import Box
 
 STATES = ("weights", "exp_avg", "exp_avg_sq")
 
@@ -76,7 +76,7 @@ class Optimizer:
         self._streams = [torch.cuda.Stream() for _ in range(2)] if config.offload and torch.cuda.is_available() else []
 
     def load(self, state: str, read: Reader, wanted: Callable[[Slot], bool] = lambda _: True) -> None:
-        with world.sharing_errors():
+        with distributed.sharing_errors():
             for slot in filter(wanted, self.slots):
                 slot.shard.fill(slot.state[state], read, slot.start)
 
@@ -106,9 +106,9 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> None:
         limit = self.config.clip_grad
-        scale = torch.tensor(max(1.0, (gradient_norm + 1e-6) / limit) if limit else 1.0, device=world.device())
+        scale = torch.tensor(max(1.0, (gradient_norm + 1e-6) / limit) if limit else 1.0, device=distributed.device())
         step = adam.Step(self.config, lr, self.updates, scale)
-        world.synchronize()
+        distributed.synchronize()
         # On two streams, one part's state comes up from the host while the last part's goes down.
         streams = itertools.cycle(self._streams or [None])
         for slot in self.slots:
@@ -116,7 +116,7 @@ class Optimizer:
             for start in range(0, len(slot.parameter), size):
                 with torch.cuda.stream(next(streams)):
                     self._update(slot, slice(start, start + size), step)
-        world.synchronize()
+        distributed.synchronize()
         self.updates += 1
         self._gather_parameters()
 
@@ -126,7 +126,7 @@ class Optimizer:
 
     def _update(self, slot: Slot, part: slice, step: adam.Step) -> None:
         stored = [slot.state[name][part] for name in STATES]
-        working = [x.to(world.device(), non_blocking=True) for x in stored]
+        working = [x.to(distributed.device(), non_blocking=True) for x in stored]
         self._adam(step, working, slot.gradient[part], self.config.weight_decay if slot.shard.parameter.ndim > 1 else 0)
         slot.parameter[part].copy_(working[0])
         for home, value in zip(stored, working, strict=True):

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from megatron_rl.records import Sample
 from megatron_rl.training.prefixes import Tree
-from model_bridges.forest import Segment
-from model_bridges.images import Grid
+from model_bridges.hf.images import Grid
+from model_bridges.prefix_tree import Segment
 
 
 @dataclass(frozen=True)

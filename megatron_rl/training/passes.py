@@ -9,11 +9,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_rl.training.packing import PackedBatch
-from model_bridges import world
-from model_bridges.forest import Forest
-from model_bridges.layers.head import Head
-from model_bridges.model import Stage
-from model_bridges.sharded import ShardedModel
+from model_bridges.model.layers.head import Head
+from model_bridges.model.sharded import ShardedModel
+from model_bridges.model.stages import Stage
+from model_bridges.prefix_tree import Forest
+from model_bridges.runtime import distributed
 
 type Finish = Callable[[int, Head], tuple[Tensor, Tensor]]
 """A micro-batch's index and output head -> the scalar to differentiate, and a result to keep."""
@@ -31,11 +31,11 @@ def run(
         forest = Forest(batch.tokens, batch.segments, delta_net.conv_width if delta_net else 1, batch.images)
         if delta_net:
             model.kernels.prepare(forest)
-        routes = None if batch.routes is None else world.upload(batch.routes)
+        routes = None if batch.routes is None else distributed.upload(batch.routes)
         return stage(forest, recompute, routes), functools.partial(at_head, stage, index)
 
     def at_head(stage: Stage, index: int, hidden: Tensor) -> tuple[Tensor, int, Tensor]:
-        positions, targets = world.upload(batches[index].positions), world.upload(batches[index].targets)
+        positions, targets = distributed.upload(batches[index].positions), distributed.upload(batches[index].targets)
         scalar, result = finish(index, stage.head(hidden, positions, targets, temperature))
         # Given a token count, Megatron leaves the scalar unscaled.
         return scalar, 0, result

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.algorithms import loss as grpo
+from megatron_rl.algorithms.aggregation import Normaliser
 from megatron_rl.config import Config
-from megatron_rl.grpo import loss as grpo
-from megatron_rl.grpo.aggregation import Normaliser
+from megatron_rl.planning import costs
 from megatron_rl.records import Sample, Trajectory
-from megatron_rl.training import costs
 from megatron_rl.training.batching import Work, mini_batches
 from megatron_rl.training.trainer import Trainer
-from model_bridges import world
 from model_bridges.errors import RunError
-from model_bridges.layers.head import Head
+from model_bridges.model.layers.head import Head
+from model_bridges.runtime import distributed
 
 
 @dataclass
@@ -35,7 +35,7 @@ class MiniBatch:
         tokens = self._tokens(index)
         if grpo.needs_sequences(self.config.algorithm, tokens):
             tokens = grpo.with_sequences(tokens, head.logprobs())
-        sums = torch.zeros(len(grpo.Sums._fields), dtype=torch.float64, device=world.device())
+        sums = torch.zeros(len(grpo.Sums._fields), dtype=torch.float64, device=distributed.device())
 
         def token_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
             loss, part = grpo.loss(self.config.algorithm, tokens[rows], logprobs, entropy)
@@ -56,11 +56,15 @@ class MiniBatch:
             if own.versions is not None and self.version is not None:
                 fresh[end - length : end] = own.versions[own.loss_mask] == self.version
         return grpo.Tokens(
-            advantage=world.upload(np.array([sample.advantage for sample in samples], dtype=np.float32)[sequence]),
-            weight=world.upload(np.array([self.normaliser.weight(n) for n in lengths], dtype=np.float32)[sequence]),
-            sequence=world.upload(sequence),
-            engine=world.upload(engine),
-            fresh=world.upload(fresh),
+            advantage=distributed.upload(
+                np.array([sample.advantage for sample in samples], dtype=np.float32)[sequence]
+            ),
+            weight=distributed.upload(
+                np.array([self.normaliser.weight(n) for n in lengths], dtype=np.float32)[sequence]
+            ),
+            sequence=distributed.upload(sequence),
+            engine=distributed.upload(engine),
+            fresh=distributed.upload(fresh),
             old=self.old[index] if self.old else None,
             reference=self.reference[index] if self.reference else None,
         )
@@ -106,7 +110,7 @@ def update(
         _check_gap(trainer.config, grpo.Sums(*totals))
         skipped += not trainer.step(lr, norm)
         norms.append(norm)
-    world.synchronize()
+    distributed.synchronize()
     seconds, total = time.perf_counter() - start, grpo.Sums(*totals)
     return {
         "loss": total.loss / max(1, len(minis)),
@@ -120,7 +124,10 @@ def update(
         "skipped_updates": skipped,
         "tokens_computed": sum(mini.work.tokens for mini in minis),
         "time_train": seconds,
-        "mfu": sum(mini.work.flops for mini in minis) / seconds / costs.peak_flops(trainer.model.dtype) / world.size(),
+        "mfu": sum(mini.work.flops for mini in minis)
+        / seconds
+        / costs.peak_flops(trainer.model.dtype)
+        / distributed.size(),
     }
 
 
@@ -138,7 +145,7 @@ def _probed(trainer: Trainer, trajectories: Sequence[Trajectory]) -> grpo.Sums:
         held = [sample.trajectory for sample in batch.samples]
         engine = [own.logprobs[own.loss_mask] for own in held if own.logprobs is not None]
         differences.append(logprobs.cpu().numpy() - np.concatenate([np.zeros(0), *engine]))
-    gap = np.abs(np.concatenate(world.gather(np.concatenate(differences)))).mean()
+    gap = np.abs(np.concatenate(distributed.gather(np.concatenate(differences)))).mean()
     tokens = sum(own.sampled_tokens for own in trajectories)
     return nothing._replace(fresh_gap=float(gap) * tokens, fresh_tokens=tokens)
 

@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 
 from megatron_rl.config import Config
-from megatron_rl.progress import phase
+from megatron_rl.planning import memory
+from megatron_rl.planning.costs import lora_of, needs_reference
 from megatron_rl.records import Sample, Trajectory
-from megatron_rl.training import memory, passes
+from megatron_rl.training import passes
 from megatron_rl.training.batching import Work, micro_batches
-from megatron_rl.training.costs import lora_of, needs_reference
 from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.optimizer import Optimizer, Slot
 from megatron_rl.training.packing import PackedBatch
-from model_bridges import world
+from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
-from model_bridges.layers import transformer_engine
-from model_bridges.layout import Layout
-from model_bridges.model import arrange_ranks
-from model_bridges.pretrained import Pretrained
-from model_bridges.sharded import ShardedModel
+from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.model.layers import transformer_engine
+from model_bridges.model.layout import Layout
+from model_bridges.model.sharded import ShardedModel
+from model_bridges.model.stages import arrange_ranks
+from model_bridges.runtime import distributed
 from model_bridges.weights import MergedWeights, ShardedWeights
 
 logger = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class Trainer:
         results = passes.run(self.model, work.batches, self.config.rollout.temperature, finish, recompute)
         norm = self.optimizer.reduce_gradients()
         own = torch.stack(results).sum(0).tolist() if results and self.model.groups.tp.rank() == 0 else None
-        return np.sum([sums for sums in world.gather(own) if sums is not None], axis=0).tolist(), norm
+        return np.sum([sums for sums in distributed.gather(own) if sums is not None], axis=0).tolist(), norm
 
     def step(self, lr: float, gradient_norm: float) -> bool:
         """False if the update was skipped."""
@@ -102,7 +103,7 @@ class Trainer:
 
     def warm_up(self) -> None:
         """Compile the kernels now, while the engine starts."""
-        if world.device().type != "cuda":
+        if distributed.device().type != "cuda":
             return
         mask = np.arange(128) >= 64
         samples = [Sample(Trajectory((mask * token).astype(np.int32), mask), 0.0, 0) for token in (1, 2)]
@@ -123,7 +124,7 @@ class Trainer:
         available = memory.available_bytes() if setting == "auto" else 0 if setting else math.inf
         count = max(self.activations.layers_to_recompute(len(b.tokens), b.context, available) for b in batches)
         # Ranks that exchange activations must recompute the same layers.
-        counts = world.gather((self.activations.pp_rank, count))
+        counts = distributed.gather((self.activations.pp_rank, count))
         count = max(other for pp_rank, other in counts if pp_rank == self.activations.pp_rank)
         if count and not self.recomputed and setting == "auto":
             logger.info("Recomputing %d layers' activations so that a micro-batch fits in memory.", count)

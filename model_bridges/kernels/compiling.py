@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.runtime import Autotuner
 
-from model_bridges import world
+from model_bridges.runtime import distributed
 
 _run, _bench = Autotuner.run, Autotuner._bench
 
@@ -42,7 +42,7 @@ def tune_in_parallel() -> None:
 
 @contextmanager
 def _pool() -> Iterator[None]:
-    threads = max(1, len(os.sched_getaffinity(0)) // world.local_size())
+    threads = max(1, len(os.sched_getaffinity(0)) // distributed.local_size())
     # A candidate that does not fit this GPU is for the tuner to discard.
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         yield

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from model_bridges.architecture import DeltaNetShape
-from model_bridges.forest import Forest, Spans
+from model_bridges.prefix_tree import Forest, Spans
 
 DESCRIPTION = "plain torch"
 DELTA_CHUNK = 64

@@ -8,13 +8,13 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from megatron_rl.chat.renderer import Chat
 from megatron_rl.config import Config
-from megatron_rl.config_file import validate
-from megatron_rl.envs.chat import Chat
+from megatron_rl.config.loading import validate
+from megatron_rl.engines.protocol import Generation
 from megatron_rl.envs.environment import Environment
-from megatron_rl.envs.services import Services
 from megatron_rl.records import Task
-from megatron_rl.rollout.protocol import Generation
+from megatron_rl.sandbox.services import Services
 from support.models import shared
 
 TASK = Task("a.jsonl line 7", [{"role": "user", "content": "What is 6 * 7?"}], "42", {"level": 3})

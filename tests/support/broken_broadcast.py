@@ -9,17 +9,17 @@ from datetime import timedelta
 import pytest
 import torch
 
-from megatron_rl.rollout import transports
-from model_bridges import world
+from megatron_rl.weight_sync import transports
+from model_bridges.runtime import distributed
 
 
 def bucket():
     """More than the buffers between the two can hold."""
-    return torch.ones(1 << 28, dtype=torch.uint8, device=world.device())
+    return torch.ones(1 << 28, dtype=torch.uint8, device=distributed.device())
 
 
 def send(fault):
-    world.join()
+    distributed.join()
     broadcast = transports.Broadcast.open("127.0.0.1", 1)
     command = sys.executable, "-m", __spec__.name, "receive", str(broadcast.handle(1).port)
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"NCCL_HOSTID": "child"}) as child:
@@ -29,14 +29,14 @@ def send(fault):
             child.kill()
         with pytest.raises(RuntimeError) as raised:
             broadcast.exchange(bucket())
-        world.synchronize()
+        distributed.synchronize()
         print(f"It broke off: {raised.value}", flush=True)
         # Time for a watchdog to notice, and then for the trainer's own group to act on it.
         time.sleep(2)
         broadcast.close()
         child.kill()
     time.sleep(3 * int(os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"]))
-    world.leave()
+    distributed.leave()
 
 
 def receive(port):

@@ -11,7 +11,7 @@ import torch
 from benchmarks.models import write_config
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from megatron_rl import tiny
+from megatron_rl.run import tiny
 
 ONLY_ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ASSETS = os.environ.get("ASSETS")

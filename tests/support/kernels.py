@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import torch
 
-from megatron_rl.rollout import sampling_kernel
-from model_bridges import world
-from model_bridges.forest import Forest, Segment
+from megatron_rl.engines.vllm import sampling_kernel
 from model_bridges.kernels import plain
+from model_bridges.prefix_tree import Forest, Segment
+from model_bridges.runtime import distributed
 
 SEGMENTS = [Segment(70), Segment(1), Segment(2, 0), Segment(37, 0), Segment(65, 1), Segment(1, 2), Segment(9, 2)]
 TOKENS = sum(segment.length for segment in SEGMENTS)
@@ -30,9 +30,9 @@ def error(fused, reference, inputs, dtype):
 def cases(kernels):
     """By name: a function of a kernel module and tensors, and those tensors. Slices check the strides."""
     torch.manual_seed(1)
-    random = functools.partial(torch.randn, device=world.device())
+    random = functools.partial(torch.randn, device=distributed.device())
     forest = Forest(np.zeros(TOKENS), SEGMENTS, conv_width=4)
-    angles, targets = random(TOKENS, 12), torch.tensor([0, 4999, -3, 5000, 77], device=world.device())
+    angles, targets = random(TOKENS, 12), torch.tensor([0, 4999, -3, 5000, 77], device=distributed.device())
     d_logprob, d_entropy = random(2, 5)
 
     def head(k, logits):
@@ -47,7 +47,7 @@ def cases(kernels):
         k.accumulate_grouped(total, dy.detach(), x.detach(), ends)
         return total
 
-    ends = torch.tensor([70, 70, 71, 90], dtype=torch.int32, device=world.device())
+    ends = torch.tensor([70, 70, 71, 90], dtype=torch.int32, device=distributed.device())
     wide = random(TOKENS, 320)
     found = {
         "norm": (lambda k, x, w: k.rms_norm(heads(x)[..., :40], w, 1e-6, 1.0), [wide, random(40)]),
@@ -65,7 +65,7 @@ def cases(kernels):
         "grouped gradient": (grouped, [random(90, 136), random(90, 16)]),
         "head": (head, [3 * random(5, 5000)]),
     }
-    if world.device().type == "cuda":
+    if distributed.device().type == "cuda":
         found["attend"] = (lambda k, *x: k.attend(*x, forest), [random(TOKENS, 8, 256), *random(2, TOKENS, 2, 256)])
     return {name: (functools.partial(f, kernels), functools.partial(f, plain), x) for name, (f, x) in found.items()}
 
@@ -74,7 +74,7 @@ def sampling_errors(rows, vocab, block):
     """How many deviations the counts' chi-square is from its mean, and the largest log-prob error."""
     torch.manual_seed(0)
     np.random.seed(0)
-    logits = torch.randn(vocab, device=world.device()).bfloat16()
+    logits = torch.randn(vocab, device=distributed.device()).bfloat16()
     logits[3] = -torch.inf
     expected = (logits.float() / 1.5).log_softmax(0)
     tokens, logprobs = sampling_kernel.sample(logits.expand(rows, -1), expected.new_full([rows], 1.5), block)

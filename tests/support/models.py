@@ -9,10 +9,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_rl import tiny
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.records import Sample, Trajectory
-from model_bridges import boxes
+from megatron_rl.run import tiny
+from model_bridges import slices
 
 SHARED = Path(__file__).parents[3] / "shared"
 VOCAB = 131
@@ -185,4 +185,4 @@ def shared(path):
 def master_weights(folder):
     """Of a model, or of a run's newest checkpoint."""
     source = open_model(str(folder))
-    return {name: source.tensors.read(name, boxes.whole(shape)).float() for name, shape in source.shapes.items()}
+    return {name: source.tensors.read(name, slices.whole(shape)).float() for name, shape in source.shapes.items()}

@@ -8,17 +8,17 @@ import torch
 from PIL import Image
 from transformers import AutoTokenizer
 
-from megatron_rl import tiny
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification import comparison
+from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.data.pictures import placed
 from megatron_rl.records import Sample, Trajectory
-from megatron_rl.starting import checked_layout
+from megatron_rl.run import tiny
+from megatron_rl.run.starting import checked_layout
 from megatron_rl.training import policy
 from megatron_rl.training.trainer import Trainer
-from megatron_rl.verification import comparison
-from megatron_rl.verification.reference import Reference
-from model_bridges import world
-from model_bridges.pretrained import Blueprint
+from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.runtime import distributed
 from support import models, trainers
 from support.agents import xml_call
 from support.trainers import make_config
@@ -74,11 +74,11 @@ def samples_for(folder):
 
 
 def make_trainer(folder, settings=""):
-    world.join()
+    distributed.join()
     config, source = make_config(folder, settings), open_model(str(folder))
     source.use_images("The test has images")
     reference = open_model(str(folder)) if config.algorithm.kl_coef else None
-    return Trainer(config, checked_layout(config, source.architecture, world.size()), source, reference)
+    return Trainer(config, checked_layout(config, source.architecture, distributed.size()), source, reference)
 
 
 @functools.cache
@@ -91,13 +91,13 @@ def parity(folder, settings):
     each micro-batch of each rank. Under LoRA, whose adapters start at nothing, only the tower is compared."""
     trainer, samples = make_trainer(folder, settings), samples_for(folder)
     model = trainer.model
-    wanted = expected(folder, model.train_vision) if world.rank() == 0 else None
+    wanted = expected(folder, model.train_vision) if distributed.rank() == 0 else None
     if model.lora:
         model.trained_shapes = {name: shape for name, shape in model.trained_shapes.items() if "lora" not in name}
     errors = comparison.measure(trainer, samples, wanted)
     norm = float(trainer.optimizer._megatron.get_grad_norm())
     true_norm = wanted and float(torch.cat([x.flatten() for x in wanted.gradients.values()]).double().norm())
-    counts = world.gather([len(batch.images) for batch in trainer.prepare(samples).batches])
+    counts = distributed.gather([len(batch.images) for batch in trainer.prepare(samples).batches])
     by_tensor = {name: errors.relative([name]) for name in errors.gradients}
     return float(errors.logprobs.max()), by_tensor, wanted and norm / true_norm, counts
 

@@ -37,7 +37,7 @@ def environments(size):
 
 
 def _serve(variables, connection):
-    from model_bridges.optional import hide_unusable_packages
+    from model_bridges.runtime.optional import hide_unusable_packages
 
     os.environ.update(variables)
     hide_unusable_packages()
@@ -99,7 +99,7 @@ class Finished:
 
 
 def _command(arguments, variables, log, prepare):
-    from megatron_rl import cli
+    from megatron_rl.cli import commands as cli
 
     os.environ.clear()
     os.environ.update(variables)

@@ -5,13 +5,13 @@ import functools
 import torch
 
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification import comparison
+from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.config import Config
-from megatron_rl.config_file import validate
-from megatron_rl.starting import checked_layout
+from megatron_rl.config.loading import validate
+from megatron_rl.run.starting import checked_layout
 from megatron_rl.training.trainer import Trainer
-from megatron_rl.verification import comparison
-from megatron_rl.verification.reference import Reference
-from model_bridges import world
+from model_bridges.runtime import distributed
 from support.models import awkward_samples
 
 
@@ -21,9 +21,9 @@ def make_config(folder, settings=""):
 
 
 def make_trainer(folder, settings="", reference=None):
-    world.join()
+    distributed.join()
     config, source = make_config(folder, settings), open_model(str(folder))
-    layout = checked_layout(config, source.architecture, world.size())
+    layout = checked_layout(config, source.architecture, distributed.size())
     return Trainer(config, layout, source, reference and open_model(str(reference)))
 
 
@@ -35,7 +35,7 @@ def expected(folder, temperature):
 def parity(folder, settings):
     """The largest log-prob difference, the worst tensor, its gradient's error, and the norm over the true one."""
     trainer = make_trainer(folder, settings)
-    wanted = expected(folder, trainer.config.rollout.temperature) if world.rank() == 0 else None
+    wanted = expected(folder, trainer.config.rollout.temperature) if distributed.rank() == 0 else None
     errors = comparison.measure(trainer, awkward_samples(), wanted)
     norm, worst = float(trainer.optimizer._megatron.get_grad_norm()), errors.worst_tensor()
     true_norm = wanted and float(torch.cat([x.flatten() for x in wanted.gradients.values()]).double().norm())

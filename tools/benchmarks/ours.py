@@ -15,26 +15,27 @@ import numpy as np
 import torch
 
 from benchmarks.workload import GIB, Figures, Setting, Turn, Workload, medians, peak_gib, profiled, timed
-from megatron_rl import loop
+from megatron_rl.algorithms.aggregation import Normaliser
 from megatron_rl.config import Config
-from megatron_rl.config_file import validate
+from megatron_rl.config.loading import validate
 from megatron_rl.data.pictures import placed
-from megatron_rl.experience import Sampled
-from megatron_rl.grpo.aggregation import Normaliser
+from megatron_rl.engines.placement import PROCESS_BYTES
+from megatron_rl.engines.protocol import Request
+from megatron_rl.loops import rl
+from megatron_rl.planning import costs
+from megatron_rl.planning.memory import SLACK, footprint
 from megatron_rl.records import PlacedImage, Sample, Trajectory
-from megatron_rl.rollout.placement import PROCESS_BYTES
-from megatron_rl.rollout.protocol import Request
-from megatron_rl.run import Run, open_run
-from megatron_rl.training import costs, passes, policy
+from megatron_rl.rollout.sources import Sampled
+from megatron_rl.run.run import Run, open_run
+from megatron_rl.training import passes, policy
 from megatron_rl.training.batching import micro_batches
-from megatron_rl.training.memory import SLACK, footprint
 from megatron_rl.training.trainer import Trainer
-from model_bridges import world
-from model_bridges.layout import Layout
-from model_bridges.model import arrange_ranks
-from model_bridges.pretrained import Pretrained
-from model_bridges.random_weights import RandomTensors
-from model_bridges.sharded import ShardedModel
+from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.random_weights import RandomTensors
+from model_bridges.model.layout import Layout
+from model_bridges.model.sharded import ShardedModel
+from model_bridges.model.stages import arrange_ranks
+from model_bridges.runtime import distributed
 
 MEMORY_LIMIT = 76 * GIB
 CELL = 32
@@ -109,7 +110,7 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
     engine.generate = with_length
     # The run's parts share this object, so a change reaches them all.
     staleness, vars(config.rollout)["max_staleness"] = config.rollout.max_staleness, 0
-    await loop.sync(run, 0)
+    await rl.sync(run, 0)
     # vLLM tunes its own kernels on its first prompt.
     await run.experience.collect(0)
     startup = time.perf_counter() - start
@@ -147,7 +148,7 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
 
 async def _timed_step(run: Run) -> Figures:
     start = time.perf_counter()
-    await loop.take_step(run, run.done + 1)
+    await rl.take_step(run, run.done + 1)
     seconds = time.perf_counter() - start
     line = json.loads((run.config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
     names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
@@ -162,7 +163,7 @@ def _watching_memory() -> Iterator[list[float]]:
         while not stop.wait(0.1):
             used.append(_used_gib())
 
-    world.start_thread(watch)
+    distributed.start_thread(watch)
     try:
         yield used
     finally:
@@ -231,7 +232,7 @@ def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
 
 
 def _trainer(setting: Setting, *overrides: str) -> Trainer:
-    world.join()
+    distributed.join()
     trainer = Trainer(_config(setting, *overrides), Layout(), _source(setting))
     trainer.warm_up()
     return trainer

@@ -10,15 +10,15 @@ import transformers
 import triton
 
 from benchmarks.workload import GIB, Figures, Setting, Turn, medians, peak_gib, timed
-from model_bridges import world
 from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import tune_in_parallel
+from model_bridges.runtime import distributed
 
 
 def forward_backward(setting: Setting, turn: Turn) -> Figures:
     workload, model = setting.workload, _model(setting)
     shape = (workload.prompts, workload.prompt_tokens + workload.new_tokens)
-    ids = torch.randint(10, 900, shape, device=world.device())
+    ids = torch.randint(10, 900, shape, device=distributed.device())
     _differentiate(model, ids[:1, :1024])
     turn()
     figures = timed(lambda: _differentiate(model, *ids.split(workload.batch)), 2 * setting.repeats)
@@ -30,7 +30,7 @@ def steps(setting: Setting, turn: Turn) -> Figures:
     import trl
 
     workload, model, measured = setting.workload, _model(setting), list[Figures]()
-    _differentiate(model, torch.randint(10, 900, (1, 1024), device=world.device()))
+    _differentiate(model, torch.randint(10, 900, (1, 1024), device=distributed.device()))
     model.zero_grad()
     _configure_vllm(setting, measured)
 
@@ -39,7 +39,7 @@ def steps(setting: Setting, turn: Turn) -> Figures:
             measured.append({"seconds": -time.perf_counter()})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            world.synchronize()
+            distributed.synchronize()
             measured[-1]["seconds"] += time.perf_counter()
 
     arguments = trl.GRPOConfig(
@@ -108,7 +108,7 @@ def _model(setting: Setting) -> Any:
         _prepare_fla()
     config = transformers.AutoConfig.from_pretrained(setting.folder)
     experts = {"experts_implementation": "grouped_mm"} if "moe" in config.model_type else {}
-    with world.device():
+    with distributed.device():
         return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16, **experts).train()
 
 

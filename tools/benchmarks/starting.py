@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workload import Figures, Setting
-from megatron_rl import compile_cache
+from megatron_rl.utils import compile_cache
 
 RECIPE = Path(__file__).parents[2] / "configs" / "gsm8k_2b.yaml"
 CACHES = ("XDG_CACHE_HOME", "CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from model_bridges import world
+from model_bridges.runtime import distributed
 
 GIB = 1 << 30
 type Figures = dict[str, Any]
@@ -60,10 +60,10 @@ def timed(work: Callable[[], object], repeats: int) -> Figures:
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     for _ in range(repeats):
-        world.synchronize()
+        distributed.synchronize()
         start = time.perf_counter()
         work()
-        world.synchronize()
+        distributed.synchronize()
         seconds.append(time.perf_counter() - start)
     return {"seconds": statistics.median(seconds), "peak_gib": peak_gib()}
 
@@ -82,7 +82,7 @@ def profiled(figures: Figures) -> Iterator[None]:
     """Adds the milliseconds of the kernels that ran inside."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         yield
-        world.synchronize()
+        distributed.synchronize()
     events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
     figures["all_kernels_ms"] = sum(event.device_time_total for event in events) / 1e3
     figures["kernels_ms"] = [[e.key[:100], e.count, round(e.device_time_total / 1e3, 2)] for e in events[:60]]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config_file import MAX_BYTES, parse_yaml
+from megatron_rl.config.loading import MAX_BYTES, parse_yaml
 from model_bridges.errors import UserError
 
 type Series = dict[int, float]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from model_bridges.forest import Forest
+from model_bridges.prefix_tree import Forest
 
 # torch 2.14 takes fewer key heads than query heads only when told to. 2.11 always does, and lacks the argument.
 OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_bridges.forest import Forest
+from model_bridges.prefix_tree import Forest
 
 ROWS = 2
 SPAN = 32

@@ -10,13 +10,13 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.utils.index import prepare_chunk_indices
 from torch import Tensor
 
-from model_bridges import world
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
-from model_bridges.forest import Forest, Spans
 from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import compile_only
-from model_bridges.releases import miscompiles_on_hopper
+from model_bridges.prefix_tree import Forest, Spans
+from model_bridges.runtime import distributed
+from model_bridges.runtime.releases import miscompiles_on_hopper
 
 CHUNK = 64
 
@@ -65,7 +65,7 @@ def warm_up(shape: DeltaNetShape, ranks: int) -> None:
 
     def differentiate(with_state: bool, keep: bool) -> None:
         def leaf(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-            return torch.zeros(size, dtype=dtype, device=world.device(), requires_grad=True)
+            return torch.zeros(size, dtype=dtype, device=distributed.device(), requires_grad=True)
 
         tokens = sum(spans.lengths)
         q, k, v = (leaf(tokens, *head) for head in [(keys, shape.key_dim)] * 2 + [(values, shape.value_dim)])

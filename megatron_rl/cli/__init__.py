@@ -1,0 +1,5 @@
+"""The command line, with the commands that are more than a call into another package."""
+
+from megatron_rl.cli.commands import app, main
+
+__all__ = ["app", "main"]

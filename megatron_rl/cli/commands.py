@@ -1,0 +1,274 @@
+"""The commands. Each imports what it needs only when it runs, so that help and config errors come at once."""
+
+import asyncio
+import errno
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megatron_rl import __version__
+from megatron_rl.engines import children
+from megatron_rl.monitor.console import setup_logging
+from megatron_rl.utils import compile_cache, preemption, progress
+from model_bridges.errors import RunError, UserError
+from model_bridges.runtime.optional import hide_unusable_packages, importing
+
+if TYPE_CHECKING:
+    from megatron_rl.config import Config, RolloutConfig
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file; docs/config.md lists the keys.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Override any key.")]
+Model = Annotated[str, typer.Argument(metavar="HF_MODEL", help="A Hugging Face folder or hub id.")]
+NewFolder = Annotated[Path, typer.Argument(metavar="OUT", help="A folder that is new or empty.")]
+
+UNUSED_AT_THE_START = ("flashinfer", "sklearn", "torch.utils.tensorboard", "wandb")
+"""Megatron or transformers would spend seconds on importing them."""
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+logger = logging.getLogger("megatron_rl")
+
+
+@app.callback(invoke_without_command=True)
+def _program(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """GRPO for Qwen3.5 on Megatron-Core and vLLM. For several ranks, run `torchrun ... -m megatron_rl COMMAND`."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.command("train")
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train with RL. Resumes by itself when output_dir holds a checkpoint."""
+    preemption.defer_signals()
+    settings = _settings(config, overrides)
+    with progress.watching():
+        with _starting(settings.rollout):
+            from megatron_rl.loops import rl
+        asyncio.run(rl.train(settings))
+
+
+@app.command("sft")
+def fine_tune(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Fine-tune on the assistant's turns of conversations. Resumes by itself when output_dir holds a checkpoint."""
+    preemption.defer_signals()
+    settings = _settings(config, overrides)
+    with progress.watching():
+        with _starting():
+            from megatron_rl.loops import sft
+        asyncio.run(sft.fine_tune(settings))
+
+
+@app.command("eval")
+def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Print the accuracy, mean@k and pass@k of model.path on data.eval, with a 95% confidence interval."""
+    settings = _settings(config, overrides)
+    with progress.watching():
+        with _starting(settings.rollout):
+            from megatron_rl.loops import evaluation
+        scores = asyncio.run(evaluation.evaluate_model(settings))
+    if _rank() == 0:
+        print(json.dumps(scores))
+
+
+@app.command("import")
+def import_model(model: Model, out: NewFolder) -> None:
+    """Convert a Hugging Face model into a Megatron distributed checkpoint."""
+    hide_unusable_packages()
+    from megatron_rl.checkpoint import folders, reader
+
+    folders.require_unused(out)
+    source = reader.open_model(model)
+    from megatron_rl.checkpoint import writer
+
+    with progress.watching(), progress.phase("Converting the model"):
+        writer.import_model(source, out)
+    logger.info("Wrote %s.", out)
+
+
+@app.command("export")
+def export_model(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder for its newest.")],
+    out: NewFolder,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the LoRA adapters, for PEFT.")] = False,
+) -> None:
+    """Merge a checkpoint of any layout into a Hugging Face model, in one CPU process."""
+    hide_unusable_packages()
+    from megatron_rl.checkpoint import merger
+
+    with progress.watching():
+        merger.export_command(checkpoint, out, adapter)
+    logger.info("Wrote %s.", out)
+
+
+@app.command("verify")
+def verify(model: Model, overrides: Overrides = None) -> None:
+    """Compare a layout's log-probs and gradients with transformers'. Takes parallel.*, train.* and model.dtype."""
+    with progress.watching():
+        with _starting():
+            from megatron_rl.cli.verification import command
+        command.verify(model, overrides or ())
+
+
+@app.command("plan")
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="Over all nodes.")] = 1,
+    gpu_memory: Annotated[float, typer.Option(min=1, metavar="GIB", help="Of each GPU.")] = 80,
+) -> None:
+    """Print the memory per GPU, and a layout that fits, without loading weights."""
+    settings = _settings(config, overrides)
+    hide_unusable_packages()
+    from megatron_rl.cli.plan import describe_plan
+
+    print(describe_plan(settings, gpus, gpu_memory))
+
+
+@app.command("serve")
+def serve(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The first server's; 0 takes free ones.")] = 0,
+) -> None:
+    """Run rollout servers on this machine's GPUs, for `train` with the same config and rollout.engine=remote."""
+    settings = _settings(config, overrides)
+    with progress.watching(may_idle=True):
+        with _starting(settings.rollout, serves=True):
+            from megatron_rl.cli import serve as serve_command
+        serve_command.serve(settings, host, port)
+
+
+@app.command("submit")
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    nodes: Annotated[int, typer.Option(min=1, help="Nodes to ask for.")] = 1,
+    gpus_per_node: Annotated[int, typer.Option(min=0, help="A rank for each; 0 is one rank on the CPU.")] = 8,
+    rollout_nodes: Annotated[int, typer.Option(min=0, help="How many of the nodes run `serve`.")] = 0,
+    sft: Annotated[bool, typer.Option("--sft", help="Run sft instead of train.")] = False,
+    sbatch: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for sbatch.")] = None,
+    container: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image, through Pyxis.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead.")] = False,
+) -> None:
+    """Render an sbatch script for a run, and submit it."""
+    from megatron_rl.cli import slurm
+    from megatron_rl.config.loading import load_config
+
+    folder = load_config(config, overrides or ()).output_dir
+    job = slurm.Job(folder, nodes, gpus_per_node, "sft" if sft else "train", container, sbatch or [], rollout_nodes)
+    script = job.render([str(config), *(overrides or ())])
+    print(script if dry_run else job.submit(script))
+
+
+@app.command("doctor")
+def doctor(
+    timeout: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="How long each check may take.")] = 420,
+) -> None:
+    """Check this installation, and say how to mend what is broken."""
+    from megatron_rl.cli.doctor import command
+
+    command.doctor(timeout)
+
+
+@app.command("report")
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's output_dir, finished or not.")],
+    step: Annotated[list[int] | None, typer.Option(help="Show this step's samples; may be repeated.")] = None,
+) -> None:
+    """Write RUN_DIR/report.html: curves, samples and a diagnosis, in one page that needs no network."""
+    from megatron_rl.monitor.report import page
+
+    logger.info("Wrote %s.", page.write_report(run, step or ()))
+
+
+@app.command("from-verl", context_settings={"ignore_unknown_options": True})
+def from_verl(
+    flags: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="The job's flags, or a file of them.")],
+) -> None:
+    """Print the config that matches a verl or rLLM job, and what became of each flag."""
+    from megatron_rl.cli.from_verl import command
+
+    print(command.translate(flags))
+
+
+@app.command("recipes")
+def recipes(
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="Copy them here, to edit or run.")] = None,
+) -> None:
+    """List the configs, examples and launch scripts that ship in the package, or copy them out."""
+    from megatron_rl.utils import shipped
+
+    if folder:
+        shipped.copy_to(folder)
+    print("\n".join(str((folder or Path()) / name) for name in shipped.files()))
+
+
+def main(commands: typer.Typer = app) -> None:
+    setup_logging(_rank())
+    try:
+        _run(commands)
+    except (UserError, RunError) as error:
+        status = 2 if isinstance(error, UserError) else 1
+        # torchrun ends the other ranks when the first one exits; they should leave with the same status.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
+        if _rank():
+            # Most errors meet every rank, and rank 0 says them once.
+            time.sleep(10)
+        logger.error("%s", error)
+        sys.stdout.flush()
+        os._exit(status)
+    finally:
+        if distributed := sys.modules.get("model_bridges.runtime.distributed"):
+            distributed.leave()
+
+
+def _run(commands: typer.Typer) -> None:
+    try:
+        commands(prog_name="megatron-rl" if commands is app else None)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(f"Cannot write: {error}. Make room; a run then resumes from its last checkpoint.") from None
+
+
+def _settings(config: Path, overrides: list[str] | None) -> "Config":
+    from megatron_rl.config.loading import load_config
+
+    return load_config(config, overrides or ())
+
+
+@contextmanager
+def _starting(rollout: "RolloutConfig | None" = None, serves: bool = False) -> Iterator[None]:
+    """Set the process up for a command that computes, and that imports its module inside. Its engines import theirs."""
+    colocated = None if serves else rollout
+    # A guess, so that its import of torch need not wait for ours. One that is not needed is dismissed.
+    on_vllm = colocated and colocated.engine in ("vllm", "auto" if Path("/dev/nvidiactl").exists() else "vllm")
+    if colocated and on_vllm and _rank() % colocated.tp == 0:
+        children.spares.append(children.spawn())
+    with progress.phase("Importing the libraries"), importing(without=UNUSED_AT_THE_START):
+        hide_unusable_packages()
+        from megatron_rl.engines import placement, process
+        from model_bridges.runtime import distributed, releases
+
+        if distributed.accelerator() == "cuda":
+            compile_cache.use()
+        engines = placement.likely_processes(colocated) if colocated else 0
+        if colocated:
+            process.prepare_spares(engines, colocated.tp)
+        if warning := releases.warning("torch", *["vllm"] * bool(engines or serves)):
+            logger.warning(warning)
+        yield
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0))

@@ -1,0 +1,74 @@
+"""What a check finds, and the commands that findings recommend."""
+
+import importlib.metadata
+import importlib.util
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from model_bridges.runtime.releases import ON_CPU_ONLY
+
+TESTED = {"torch": "2.11.0", "megatron-core": "0.21.0", "vllm": "0.26.0", "fla-core": "0.5.2", "triton": "3.7.1"}
+"""As in constraints.txt and overrides.txt, which an installed package does not have at hand."""
+TRANSFORMER_ENGINE = "2.12.0"
+"""As the extra in pyproject.toml bounds it."""
+PYTHON = shlex.quote(sys.executable)
+_FROM_SOURCE = "--force-reinstall --no-deps --no-cache-dir --no-build-isolation"
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["working", "absent", "broken", "skipped"]
+    detail: str
+    """The version, or the cause."""
+    remedy: str = ""
+
+
+def pip(verb: Literal["install", "uninstall"], arguments: str) -> str:
+    """For this interpreter. An environment from uv has no pip, and the one on the PATH would change another."""
+    has_pip = importlib.util.find_spec("pip") is not None
+    if not has_pip and shutil.which("uv"):
+        return f"uv pip {verb} --python {PYTHON} {arguments}"
+    return ("" if has_pip else f"{PYTHON} -m ensurepip && ") + f"{PYTHON} -m pip {verb} {arguments}"
+
+
+def pin(distribution: str) -> str:
+    return f"{distribution}=={TESTED[distribution]}"
+
+
+def install(distribution: str) -> str:
+    return pip("install", pin(distribution))
+
+
+def reinstall(*distributions: str) -> str:
+    """Without their dependencies, which would bring back the Triton that torch asks for."""
+    return pip("install", f"--force-reinstall --no-deps {' '.join(map(pin, distributions))}")
+
+
+def install_transformer_engine() -> str:
+    """Against the CUDA of the installed torch, whose wheels have the headers of cuDNN and NCCL."""
+    required = " ".join(own for found in importlib.metadata.distributions(name="torch") for own in found.requires or ())
+    cuda = next(iter(re.findall(r"nvidia-cudnn-cu(\d+)", required)), "13")
+    wheels = getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", ())
+    headers = sorted(str(path) for folder in wheels for path in Path(folder).glob("*/include"))
+    parts = " ".join(f"transformer-engine{part}=={TRANSFORMER_ENGINE}" for part in ("", f"-cu{cuda}", "-torch"))
+    variables = f"CPATH={shlex.quote(':'.join(headers))} NVTE_PYTORCH_FORCE_BUILD=TRUE"
+    return f"{pip('install', 'onnxscript pybind11')} && {build(parts, variables)}"
+
+
+def build(packages: str, variables: str) -> str:
+    """From source, against the installed torch."""
+    *preparation, command = pip("install", f"{_FROM_SOURCE} {packages}").split(" && ")
+    return " && ".join([*preparation, f"{variables} {command}"])
+
+
+def describe_version(distribution: str, version: str) -> str:
+    tested = TESTED[distribution]
+    if version.partition("+")[0] == tested:
+        return version
+    is_newest = ".".join(version.split(".")[:2]) == ON_CPU_ONLY.get(distribution)
+    return f"{version} ({'tested on a CPU only; all' if is_newest else 'the'} tests ran on {tested})"

@@ -1,0 +1,38 @@
+"""Run every part of the translation, and check that the result is a valid config."""
+
+import logging
+from collections.abc import Sequence
+
+from megatron_rl.cli.from_verl import learning, running, tasks
+from megatron_rl.cli.from_verl.draft import Draft
+from megatron_rl.cli.from_verl.flags import Flags
+from megatron_rl.cli.from_verl.leftovers import account_for_the_rest
+from megatron_rl.config import Config
+from megatron_rl.config.loading import parse_yaml, validate
+
+_PARTS = (
+    *(running.model, tasks.data, tasks.sampling, tasks.rewards, tasks.tools),
+    *(learning.batches, learning.advantages, learning.policy_loss, learning.kl, learning.correction, learning.dapo),
+    *(tasks.rllm, learning.optimizer, running.layout, running.engine, running.schedule, running.records),
+    account_for_the_rest,
+)
+logger = logging.getLogger(__name__)
+
+
+def translate(arguments: Sequence[str]) -> str:
+    """The config as YAML. Its comments account for every flag, so that they are saved with it."""
+    draft = Draft(Flags(arguments))
+    for part in _PARTS:
+        part(draft)
+    nodes, gpus = draft.flags.get("trainer.nnodes", 1), draft.flags.get("trainer.n_gpus_per_node", 8)
+    start = f"torchrun --standalone --nproc-per-node {gpus} -m megatron_rl train CONFIG"
+    if nodes > 1:
+        start = f"megatron-rl submit CONFIG --nodes {nodes} --gpus-per-node {gpus}"
+    text = draft.render(
+        "Translated from a verl job. Weights are divided by `parallel` and not by FSDP, so first see what fits:\n"
+        f"  megatron-rl plan CONFIG --gpus {nodes * gpus}\n  {start}"
+    )
+    validate(Config, parse_yaml(text, "The translation"), (), "These flags make no valid config")
+    if draft.differences:
+        logger.warning("The config differs from the job in %d way(s); its first lines say how.", len(draft.differences))
+    return text

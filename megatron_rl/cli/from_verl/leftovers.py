@@ -1,0 +1,81 @@
+"""The flags that become no key. Only those that are known to be harmless are called so."""
+
+import re
+
+from megatron_rl.cli.from_verl.draft import Draft
+
+_HARMLESS = {
+    r"(actor|ref|rollout)\.\w*(micro_batch_size|log_prob_)\w*": (
+        "Micro-batches are filled to train.max_tokens_per_microbatch, and their size does not change the gradient."
+    ),
+    r"hybrid_engine|rollout\.(mode|free_cache_engine|layered_summon|load_format|checkpoint_engine\..*|\w*bucket\w*)": (
+        "The engine runs on the trainer's GPUs, sleeps if memory is short, and gets the weights after each step."
+    ),
+    r"rollout\.name": "rollout.engine is `auto`, which is vLLM on a GPU.",
+    r"rollout\.(gpu_memory_utilization|max_num_\w+|max_model_len|enable_(chunked_prefill|prefix_caching))": (
+        "vLLM's cache and batches are sized from the step and the free memory. rollout.vllm can override that."
+    ),
+    r"rollout\.enforce_eager": "CUDA graphs are on here too.",
+    r"rollout\.(calculate_log_probs|disable_log_stats)": "The engine's log-probs are always compared and logged.",
+    r"rollout\.engine_kwargs\.(sglang|trtllm)\..*": "The engine is vLLM.",
+    r"model\.use_remove_padding|actor\.use_remove_padding": "Samples are always packed without padding.",
+    r"model\.(use_fused_kernels|use_liger|fused_kernel_\w+\..*)|\w+\.use_torch_compile": "Kernels are always fused.",
+    r"(actor|ref)\.entropy_\w*(chunk|checkpoint)\w*": "Entropy is always taken in chunks; full logits never exist.",
+    r"actor\.(param|grad)_offload|model\.enable_activation_offload": "The weights stay on the GPUs; see `plan`.",
+    r"(actor|ref)\.(strategy|fsdp_config\..*|megatron\..*|ulysses\w+)": (
+        "Megatron-Core trains, in the layout under `parallel`, and the reference shares it."
+    ),
+    r"critic\..*|trainer\.(critic_warmup|max_critic_ckpt_to_keep)|algorithm\.(gamma|lam)": "GRPO has no critic.",
+    r"trainer\.(nnodes|n_gpus_per_node|device)": "The launcher decides this; see the commands above.",
+    r"trainer\.experiment_name": "A run is named after its output_dir.",
+    r"trainer\.resume_mode": "A run resumes by itself here too.",
+    r"trainer\.default_hdfs_dir": "Checkpoints are written to output_dir only.",
+    r"trainer\.(log_val_generations|(rollout|validation)_data_dir)": "Samples are written to output_dir/rollouts.",
+    r"trainer\.balance_batch": "Work is always balanced over the ranks.",
+    r"actor\.checkpoint\..*": "A checkpoint always holds all that a resume or an export needs.",
+    r"data\.gen_batch_size": "Dynamic sampling decides how many prompts each round takes.",
+    r"data\.(val_batch_size|\w*workers|use_shm|return_\w+|validation_shuffle)|model\.use_shm": (
+        "It only tunes verl's data loader."
+    ),
+    r"overlong_buffer\.log|reward(_model)?\.reward_kwargs\.max_resp_len": "The buffer ends at rollout.max_new_tokens.",
+    r"ray_\w+\..*|trainer\.ray_\w+|nccl_timeout|.*profiler\..*|rollout\.agent\.num_workers|reward\.num_workers": (
+        "There is no Ray, and none of verl's workers or profilers."
+    ),
+}
+_HARMLESS_VALUES = {
+    r"actor\.ppo_epochs": ("1",),
+    r"actor\.shuffle|trainer\.val_only|reward_model\.enable": ("false",),
+    r"rllm\.(disable_thinking|.*\.enable|workflow\.use_workflow)": ("false",),
+    r"model\.target_modules": ("all-linear",),
+    r"model\.override_config\.\w*drop\w*": ("0", "0.", "0.0"),
+    r"rollout\.dtype": ("bfloat16",),
+    r"data\.image_key": ("images",),
+    r"data\.reward_fn_key": ("data_source",),
+    r"actor\.optim\.optimizer": ("adamw", "adam"),
+}
+"""With these values, a flag asks for what happens here anyway."""
+_CHANGES = {
+    r"--config.*": "Hydra's config files are not read. Add what a file of your own sets as flags.",
+    r"model\.(lora\.)?(target|exclude)_modules": "The adapters go on the layers that docs/lora.md lists.",
+    r"rollout\.multi_turn\..*": "Tools are functions in env.tools, and both Qwen3.5's and Hermes' calls are read.",
+    r"rllm\.\w*group_reward\..*": "Write it as a reward that takes `responses`, and so scores a whole group.",
+    r"rllm\..*": "It has no key here. What it does belongs in your environment's function.",
+}
+
+
+def account_for_the_rest(draft: Draft) -> None:
+    for name in draft.unaccounted():
+        value = draft.flags.written[name][1].lower()
+        if reason := _match(_HARMLESS, name):
+            draft.drop(reason, name)
+        elif name not in draft.flags:
+            draft.drop("It is null.", name)
+        elif value in (_match(_HARMLESS_VALUES, name) or ()):
+            draft.drop("That is how it always is here.", name)
+        else:
+            unknown = "from-verl does not know this flag, and leaves it out. docs/config.md may have its equal."
+            draft.differ(name, _match(_CHANGES, name) or unknown)
+
+
+def _match[T](table: dict[str, T], name: str) -> T | None:
+    return next((value for pattern, value in table.items() if re.fullmatch(pattern, name)), None)

@@ -1,0 +1,42 @@
+"""What `plan` prints."""
+
+import tempfile
+from pathlib import Path
+
+from megatron_rl.checkpoint import manifest
+from megatron_rl.checkpoint.reader import find_checkpoint
+from megatron_rl.config import Config
+from megatron_rl.planning.costs import GIB
+from megatron_rl.planning.planner import Planner
+from megatron_rl.run import tiny
+from megatron_rl.run.starting import layout_of
+from model_bridges.architecture import Architecture
+from model_bridges.errors import UserError
+from model_bridges.hf.checkpoint import Blueprint, locate
+
+
+def describe_plan(config: Config, gpus: int, gib: float) -> str:
+    model = _architecture(config.model.path)
+    planner, layout = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens), layout_of(config)
+    heading = (
+        f"{gpus} GPU(s) of {gib:g} GiB, {config.data.max_prompt_tokens:,} + {config.rollout.max_new_tokens:,} tokens."
+    )
+    if problem := layout.problem(model, gpus):
+        verdict = f"The config's layout cannot work: {problem}."
+    elif (own := planner.estimate(config, layout)).fits:
+        return f"{heading}\nThe config fits: {own.settings()}\n{own.table()}"
+    else:
+        verdict = f"The config does not fit: {own.settings()}\n{own.table()}"
+    if (best := planner.best(config)) is None:
+        raise UserError(f"{heading}\n{verdict}\n{planner.advice(config)}")
+    return f"{heading}\n{verdict}\n\nThese settings fit: {best.settings()}\n{best.table()}"
+
+
+def _architecture(name: str) -> Architecture:
+    if name in tiny.WRITERS:
+        with tempfile.TemporaryDirectory() as scratch:
+            tiny.WRITERS[name](Path(scratch), 0)
+            return _architecture(scratch)
+    folder = locate(name, weights=False)
+    checkpoint = find_checkpoint(folder)
+    return Blueprint.read(checkpoint / manifest.SOURCE if checkpoint else folder).architecture

@@ -1,0 +1,102 @@
+"""`serve`: keep an engine running on each of this machine's GPUs, for a trainer elsewhere."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from megatron_rl.config import Config
+from megatron_rl.engines.placement import place
+from megatron_rl.engines.process import EngineProcess
+from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.registry import Registry
+from megatron_rl.engines.rpc import network
+from megatron_rl.engines.rpc.client import EngineLost
+from megatron_rl.planning.memory import Footprint
+from megatron_rl.rollout.collector import Collector
+from megatron_rl.run.starting import starting_model
+from megatron_rl.utils import preemption
+from megatron_rl.utils.progress import phase
+from model_bridges.errors import RunError, UserError
+from model_bridges.runtime import distributed
+
+logger = logging.getLogger(__name__)
+
+
+def serve(config: Config, host: str, port: int) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    if distributed.size() > 1:
+        raise UserError("serve uses all of a machine's GPUs. Start it once on each machine, without torchrun.")
+    if config.rollout.engine == "replay":
+        raise UserError("serve needs an engine that samples. Remove rollout.engine=replay.")
+    with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt), tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(_serve(config, host, port, Path(scratch)))
+
+
+async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    preemption.ignore_signals()
+    rollout, registry = config.rollout, Registry(config.output_dir)
+    gpus = torch.cuda.device_count() or rollout.tp
+    # The built-in model is written into output_dir, where the trainer may be doing the same.
+    source = starting_model(config.model_copy(update={"output_dir": scratch}))
+    with phase("Reading the data"):
+        collector = Collector(config, source, ("train", "eval") if config.data.train or config.data.mix else ("eval",))
+    awake = config.model_copy(update={"rollout": rollout.model_copy(update={"sleep": False})})
+    demand = collector.demand(rollout.sequences_in_flight)
+    placement = place(awake, source.folder, source.architecture, demand, Footprint(), served_gpus=gpus)
+    logger.info("Serving %s with %s.", config.model.path, placement.describe())
+    shares = [range(first, first + rollout.tp) for first in range(0, gpus, rollout.tp)] * placement.processes
+    token = registry.token()
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(_listen(host, port and port + index)) for index in range(len(shares))]
+        await asyncio.gather(
+            *(
+                _keep_running(config, placement.launch, share, listener, token, placement.processes > 1)
+                for share, listener in zip(shares, listeners, strict=True)
+            )
+        )
+    raise RunError("Every server on this machine has failed.")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return network.listen(host, port)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {host} port {port}: {error}. Change --host or --port.") from None
+
+
+async def _keep_running(
+    config: Config, launch: Launch, gpus: Sequence[int], listener: socket.socket, token: str, shares_gpu: bool
+) -> None:
+    """The socket outlives the engine, so a trainer finds the next one at the same address."""
+    host, port = listener.getsockname()[:2]
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    address, log = f"{host}:{port}", config.output_dir / "logs" / f"server_{socket.gethostname()}_{port}.log"
+    # NCCL lets processes share a GPU only if it takes them for different hosts.
+    variables = {"NCCL_HOSTID": f"{socket.gethostname()}:{port}"} if shares_gpu else {}
+    was_up, failed_starts = False, 0
+    with listener, Registry(config.output_dir).listing(address):
+        while failed_starts <= config.rollout.max_retries:
+            engine = EngineProcess(launch, gpus, log, config.rollout.engine_timeout, listener, token, variables)
+            with contextlib.closing(engine):
+                try:
+                    with phase(f"Starting {address}", detail=engine.last_words):
+                        await engine.call("describe")
+                    logger.info("%s is ready, as process %d.", address, engine.process.pid)
+                    was_up, failed_starts = True, 0
+                    await engine.ended.wait()
+                except EngineLost:
+                    if not was_up:
+                        raise
+                    failed_starts += 1
+            logger.warning("%s: %s", address, engine.failure)
+    logger.warning("%s does not start any more, and is given up.", address)

@@ -1,0 +1,119 @@
+"""transformers' model, one sample at a time. It shares no code with ours."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_rl.records import Sample, Trajectory
+from megatron_rl.weight_sync.check import bare_name
+
+ACCELERATED = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    logprobs: list[NDArray[np.float32]]
+    gradients: dict[str, Tensor]
+    """On the host, by bare name."""
+
+
+class Reference:
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, train_vision: bool = False) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        wrapped = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+        loader = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+        self.model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device).eval()
+        self._folder = folder
+        if wrapped:
+            self.model.model.visual.requires_grad_(train_vision)
+
+    def differentiate(self, samples: Sequence[Sample], temperature: float) -> Outcome:
+        """For an on-policy GRPO update with `token-mean`, whose gradient is that of `-advantage * logprob`."""
+        total, logprobs = sum(sample.trajectory.sampled_tokens for sample in samples), []
+        self.model.zero_grad()
+        for sample in samples:
+            ids = torch.tensor(sample.trajectory.token_ids, dtype=torch.long, device=self.model.device)
+            logits = self.logits(sample.trajectory)[:-1].float() / temperature
+            own = logits.log_softmax(-1).gather(1, ids[1:, None])[torch.tensor(sample.trajectory.loss_mask[1:]), 0]
+            with self._exact():
+                (-sample.advantage * own.sum() / total).backward()
+            logprobs.append(own.detach().cpu().numpy())
+        gradients = {
+            bare_name(name): p.grad.float().cpu() for name, p in self.model.named_parameters() if p.grad is not None
+        }
+        self.model.zero_grad()
+        return Outcome(logprobs, gradients)
+
+    def logits(self, trajectory: Trajectory) -> Tensor:
+        """`[tokens, vocab]`."""
+        ids = torch.tensor(trajectory.token_ids[None], dtype=torch.long, device=self.model.device)
+        with self._exact(), contextlib.ExitStack() as stack:
+            inputs = {}
+            if trajectory.images:
+                kinds = torch.zeros_like(ids)
+                for image in trajectory.images:
+                    kinds[0, image.start : image.stop] = 1
+                inputs = {"mm_token_type_ids": kinds, **self._pixel_inputs(trajectory)}
+                if not torch.equal(kinds.bool(), ids == self.model.config.image_token_id):
+                    # transformers finds images by their ids, and refuses a placeholder that was sampled.
+                    masks = kinds.bool()[..., None], None
+                    stack.enter_context(mock.patch.object(self.model.model, "get_placeholder_mask", return_value=masks))
+            return self.model(ids, use_cache=False, **inputs).logits[0]
+
+    def _pixel_inputs(self, trajectory: Trajectory) -> dict[str, Tensor]:
+        """The pixels are already of their final size. Where the model's files are silent, the releases' values hold."""
+        tower, processor, stated = self.model.config.vision_config, transformers.Qwen2VLImageProcessorPil, {}
+        with contextlib.suppress(OSError):
+            stated = processor.get_image_processor_dict(self._folder)[0]
+        inputs = processor(
+            **{key: stated.get(key, [0.5] * 3) for key in ("image_mean", "image_std")},
+            patch_size=tower.patch_size,
+            merge_size=tower.spatial_merge_size,
+            temporal_patch_size=tower.temporal_patch_size,
+            do_resize=False,
+        )([image.pixels for image in trajectory.images], input_data_format="channels_last", return_tensors="pt")
+        return dict(inputs.to(self.model.device))
+
+    @torch.no_grad()
+    def streams(self, trajectory: Trajectory) -> list[Tensor]:
+        """The residual stream `[tokens, hidden]` after the embedding, and after each mixer and each MLP."""
+        streams: list[Tensor] = []
+        decoder = self.model.get_decoder()
+        norms = [n for layer in decoder.layers for n in (layer.input_layernorm, layer.post_attention_layernorm)]
+        with contextlib.ExitStack() as stack:
+            for norm in (*norms, decoder.norm):
+                stack.enter_context(norm.register_forward_pre_hook(lambda _, x: streams.append(x[0][0].float().cpu())))
+            self.logits(trajectory)
+        return streams
+
+    @contextlib.contextmanager
+    def _exact(self) -> Iterator[None]:
+        """In float32, use transformers' own torch code. It would otherwise call the kernels that we do."""
+        module = sys.modules[type(self.model).__module__]
+        with contextlib.ExitStack() as stack:
+            for name in ACCELERATED if self.model.dtype == torch.float32 else ():
+                if hasattr(module, name):
+                    stack.enter_context(mock.patch.object(module, name, _unaccelerated(getattr(module, name))))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            yield
+
+
+def _unaccelerated(function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, torch.nn.Module):
+        # The `kernels` package, which comes with transformers 5.25, wraps each such function in a module.
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    plain = inspect.unwrap(function)
+    accepted = inspect.signature(plain).parameters
+    return lambda *args, **kwargs: plain(*args, **{name: value for name, value in kwargs.items() if name in accepted})

@@ -1,0 +1,26 @@
+"""The config's sections. `schema` and `tasks` define them, and `loading` reads them from a file."""
+
+from megatron_rl.config.schema import (
+    Aggregation,
+    AlgorithmConfig,
+    Config,
+    ModelConfig,
+    OptimizerConfig,
+    RolloutConfig,
+    TrainConfig,
+)
+from megatron_rl.config.tasks import DataConfig, EnvConfig, RewardConfig, SandboxConfig
+
+__all__ = [
+    "Aggregation",
+    "AlgorithmConfig",
+    "Config",
+    "DataConfig",
+    "EnvConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "RewardConfig",
+    "RolloutConfig",
+    "SandboxConfig",
+    "TrainConfig",
+]

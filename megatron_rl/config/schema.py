@@ -1,0 +1,311 @@
+"""The config's schema. docs/config.md is generated from it, so each key's docstring is its documentation."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from megatron_rl.config.tasks import Auto, DataConfig, EnvConfig, RewardConfig, SandboxConfig, Section
+
+Probability = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28, "dual_clip": 10.0},
+    "dr_grpo": {"advantage": "dr_grpo", "aggregation": "seq-mean-token-sum-norm"},
+    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
+    "cispo": {"loss": "cispo"},
+    "rloo": {"advantage": "rloo"},
+}
+
+
+class ModelConfig(Section):
+    path: str = Field(min_length=1)
+    """A Hugging Face folder or hub id, a checkpoint of this trainer, or `builtin:tiny`."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """The type that the model computes in. Master weights and gradients are always float32."""
+    lora_rank: NonNegativeInt = 0
+    """The rank of LoRA adapters; 0 trains every weight."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapters' output is scaled by `lora_alpha / lora_rank`; unset is twice the rank."""
+    linear: Literal["megatron", "transformer_engine"] = "megatron"
+    """Whose linear layers to use. Checkpoints are the same with both."""
+    fp8: bool = False
+    """With Transformer Engine's: multiply in FP8. The weights, and the engine, stay in bf16."""
+    train_vision: bool = False
+    """Also train the vision tower."""
+    trust_remote_code: bool = False
+    """Allow a tokenizer that is Python code in the model's folder."""
+
+    @model_validator(mode="after")
+    def _check_linear(self) -> Self:
+        if self.fp8 and (self.linear, self.dtype) != ("transformer_engine", "bfloat16"):
+            raise ValueError("model.fp8 needs model.linear=transformer_engine and model.dtype=bfloat16")
+        if self.lora_rank and self.linear != "megatron":
+            raise ValueError("LoRA needs model.linear=megatron, which adds an adapter's term before rounding")
+        return self
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "remote", "transformers", "replay"] = "auto"
+    """`auto` is vLLM on a GPU and transformers elsewhere. `remote` uses the servers that `serve` runs."""
+    prompts_per_step: PositiveInt = 32
+    """Prompts in a step, over all ranks."""
+    group_size: PositiveInt = 8
+    """Responses to each prompt."""
+    max_new_tokens: PositiveInt = 1024
+    """The longest response. Over several turns, that is all replies and observations in one context."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature. The trainer's log-probs are taken at the same one."""
+    top_p: Probability = 1.0
+    """Nucleus sampling; 1 is off."""
+    top_k: NonNegativeInt = 0
+    """Top-k sampling; 0 is off."""
+    ignore_eos: bool = False
+    """Sample `max_new_tokens` whatever comes. For benchmarks."""
+    max_staleness: NonNegativeInt = 0
+    """How many steps sampling may run ahead of training, and so how old a token's weights may be; 0 is on-policy."""
+    replay_path: Path | None = None
+    """For `engine: replay`: a JSONL file of trajectories, or a folder of them such as a run's `rollouts/`."""
+    max_logprob_gap: PositiveFloat | None = 0.2
+    """Stop when the engine's and the trainer's log-probs differ by more than this on average; null never stops."""
+    tp: PositiveInt = 1
+    """vLLM's tensor parallelism, independent of the trainer's."""
+    engines_per_gpu: PositiveInt | Auto = "auto"
+    """vLLM processes that share a GPU. One process cannot keep a GPU busy with a small model."""
+    sleep: bool | Auto = "auto"
+    """Free the engine's GPU memory during training. `auto` does so unless both fit."""
+    vllm: dict[str, Any] = Field(default={})
+    """Further arguments of vLLM's `EngineArgs`; they override ours."""
+    servers: list[Annotated[str, Field(pattern=r"^.+:\d{1,5}$")]] = Field(default=[])
+    """For `engine: remote`, as `host:port`. Without any, those that `serve` has listed in `output_dir` are used."""
+    transport: Literal["auto", "broadcast", "folder"] = "auto"
+    """How weights reach the servers. `auto` is an NCCL broadcast between GPUs, and otherwise through `output_dir`."""
+    engine_timeout: PositiveFloat = 1200
+    """Seconds that an engine may take to start, or stay silent, before it counts as lost."""
+    max_retries: NonNegativeInt = 3
+    """How often a request or a weight sync is tried again after an engine is lost."""
+
+    @property
+    def sequences_in_flight(self) -> int:
+        return self.prompts_per_step * self.group_size * (1 + self.max_staleness)
+
+
+class AlgorithmConfig(Section):
+    preset: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo"] = "grpo"
+    """Defaults for the keys below (docs/algorithms.md). A key that you set wins."""
+    advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
+    """How a group's rewards become advantages."""
+    loss: Literal["clip", "gspo", "cispo"] = "clip"
+    """The policy loss."""
+    clip_low: NonNegativeFloat = 0.2
+    """The ratio is clipped below at `1 - clip_low`."""
+    clip_high: NonNegativeFloat = 0.2
+    """The ratio is clipped above at `1 + clip_high`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    """The most that the ratio counts where the advantage is negative; null is off."""
+    aggregation: Aggregation = "token-mean"
+    """How token losses are averaged over the global mini-batch."""
+    norm_length: PositiveInt | None = None
+    """The constant of `seq-mean-token-sum-norm`; unset is `rollout.max_new_tokens`."""
+    kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL loss to the starting model. At 0 no reference model is loaded."""
+    kl_estimator: Literal["k1", "k2", "k3", "low_var_kl"] = "k3"
+    """`low_var_kl` is verl's name for `k3`."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
+    correction: Literal["none", "truncate", "mask"] = "none"
+    """Weight the policy loss by the ratio of trainer to engine probability: capped, or zero outside a band.
+    With `rollout.max_staleness` the default is `truncate`."""
+    correction_level: Literal["token", "sequence"] = "token"
+    """Take that ratio for each token, or as the product over the sequence."""
+    correction_high: PositiveFloat = 2.0
+    """The cap, or the top of the band."""
+    correction_low: NonNegativeFloat | None = None
+    """The bottom of the band; unset is `1 / correction_high`."""
+    overlong_buffer: NonNegativeInt = 0
+    """Penalise responses that reach into this many last tokens of `rollout.max_new_tokens`; 0 is off."""
+    overlong_factor: NonNegativeFloat = 1.0
+    """The penalty at the full length."""
+    mask_truncated: bool = False
+    """Truncated responses carry no loss, but still count in their group's baseline."""
+    step_advantage: Literal["broadcast", "per_step"] = "broadcast"
+    """Give each turn its episode's advantage, or compare the turns of the same index by their discounted returns."""
+    discount: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """For `per_step`: the factor for each turn that lies between a turn and a later reward."""
+    dynamic_sampling: bool = False
+    """Leave out groups whose outcomes are all equal, and sample further prompts in their place."""
+    max_sampling_rounds: PositiveInt = 10
+    """After so many rounds of dynamic sampling, a step trains on the groups that it has."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, value: Any) -> Any:
+        return PRESETS.get(str(value.get("preset")), {}) | value if isinstance(value, dict) else value
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's betas."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay. Vectors (norms, biases, `A_log`) do not decay."""
+    clip_grad: NonNegativeFloat = 1.0
+    """The largest global gradient norm; 0 is off."""
+    warmup_steps: NonNegativeInt = 0
+    """Step n of the warm-up uses `lr * n / warmup_steps`."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where `linear` and `cosine` end."""
+    offload: bool = False
+    """Keep the master weights and Adam's moments in host memory."""
+    kernel: Literal["torch", "megatron"] = "torch"
+    """Whose fused AdamW to use. `megatron` is Transformer Engine's, or else Apex's. Checkpoints are the same."""
+
+
+class ParallelConfig(Section):
+    tp: PositiveInt = 1
+    """Tensor parallelism. It may exceed the number of key-value heads."""
+    pp: PositiveInt = 1
+    """Pipeline parallelism."""
+    cp: PositiveInt = 1
+    """Context parallelism."""
+    ep: PositiveInt = 1
+    """Expert parallelism."""
+    sequence: bool | Auto = "auto"
+    """Sequence parallelism; `auto` is on whenever `tp` is above 1."""
+    interleave: PositiveInt = 1
+    """Pipeline stages on each rank."""
+    stage_layers: list[PositiveInt] | None = None
+    """The number of layers in each of the `pp * interleave` stages. Unset divides them as evenly as it can."""
+    timeout: PositiveFloat = 1500
+    """Seconds that a rank may be silent, or all ranks make no progress, before the job ends and names the rank."""
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Steps to train for; when neither this nor `epochs` is set, 100, or one epoch of `sft`."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training data, instead of `steps`. With both, the shorter run is taken."""
+    updates_per_step: PositiveInt = 1
+    """Mini-batches, and so optimizer updates, that a step's groups are divided into."""
+    max_tokens_per_microbatch: PositiveInt = 16384
+    """The token budget of a micro-batch. A longer sample gets a micro-batch to itself."""
+    share_prefixes: bool = True
+    """Compute a prefix that samples have in common once."""
+    recompute: bool | Auto = "auto"
+    """Recompute activations in the backward pass. `auto` recomputes as few layers as memory allows."""
+    replay_routes: bool = False
+    """For a model with experts: send each token to the experts that vLLM chose for it."""
+    offload_reference: bool = False
+    """Keep the reference model in host memory between its passes."""
+
+
+class SftConfig(Section):
+    batch_size: PositiveInt = 32
+    """Conversations in a step of `sft`, over all ranks."""
+    max_tokens: PositiveInt = 16384
+    """The longest conversation. `data.overlong_prompts` says what to do with a longer one."""
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 20
+    """Evaluate on `data.eval` every so many steps, and after the last; 0 is only after the last."""
+    before_training: bool = True
+    """Also evaluate the starting model."""
+    samples: PositiveInt = 1
+    """Responses to each prompt: the k of mean@k and pass@k."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_p: Probability = 1.0
+    """Nucleus sampling; 1 is off."""
+    max_prompts: PositiveInt | None = None
+    """Use only the first so many prompts of each set."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 50
+    """Save every so many steps, and after the last; 0 is only after the last."""
+    keep: NonNegativeInt = 3
+    """How many checkpoints to keep; 0 keeps all."""
+    background: bool = True
+    """Write from a copy in host memory while training goes on."""
+
+
+class LoggingConfig(Section):
+    wandb_project: str | None = None
+    """Log to this wandb project."""
+    tensorboard: bool = False
+    """Write TensorBoard events to `output_dir/tensorboard`."""
+    rollouts_every: NonNegativeInt = 1
+    """Write every so many steps' trajectories to `output_dir/rollouts`; 0 writes none."""
+
+
+class Config(Section):
+    model: ModelConfig
+    output_dir: Path
+    """The run's folder. A run resumes from the newest checkpoint in it."""
+    seed: NonNegativeInt = 0
+    """Seeds the data order and the sampling."""
+    data: DataConfig = DataConfig()
+    env: EnvConfig = EnvConfig()
+    rewards: list[RewardConfig] = Field(default=[RewardConfig(name="math")])
+    """Names, or `{name, weight}` pairs. The reward is their weighted sum, plus what the environment gives."""
+    sandbox: SandboxConfig = SandboxConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = Field(default=AlgorithmConfig(), validate_default=True)
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    train: TrainConfig = TrainConfig()
+    sft: SftConfig = SftConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+
+    @field_validator("algorithm")
+    @classmethod
+    def _correct_stale_tokens(cls, algorithm: AlgorithmConfig, earlier: ValidationInfo) -> AlgorithmConfig:
+        rollout = earlier.data.get("rollout")
+        is_stale = rollout and rollout.max_staleness and rollout.engine != "replay"
+        if is_stale and "correction" not in algorithm.model_fields_set:
+            return algorithm.model_copy(update={"correction": "truncate"})
+        return algorithm
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        rollout = self.rollout
+        if rollout.engine == "replay":
+            if rollout.replay_path is None:
+                raise ValueError("rollout.engine is replay, so set rollout.replay_path to a file of trajectories")
+        elif rollout.replay_path is not None:
+            raise ValueError("rollout.replay_path is set; also set rollout.engine=replay, or remove it")
+        elif self.data.train is None and self.data.eval is None and not self.data.mix:
+            raise ValueError("there is no data: set data.train to a file or a hub id")
+        elif self.train.updates_per_step > rollout.prompts_per_step * rollout.group_size:
+            raise ValueError("train.updates_per_step exceeds the samples in a step; lower it")
+        if self.data.mix and (self.data.train or self.data.eval):
+            raise ValueError("data.mix takes the place of data.train and data.eval; move them into it")
+        if self.algorithm.dynamic_sampling and (rollout.group_size == 1 or rollout.engine == "replay"):
+            raise ValueError("algorithm.dynamic_sampling needs an engine that samples, and rollout.group_size above 1")
+        if rollout.max_staleness and rollout.sleep is True:
+            raise ValueError("rollout.max_staleness samples during training, so rollout.sleep cannot be true")
+        if self.algorithm.discount < 1 and self.algorithm.step_advantage != "per_step":
+            raise ValueError("algorithm.discount only has an effect with algorithm.step_advantage=per_step")
+        if self.algorithm.overlong_buffer > rollout.max_new_tokens:
+            raise ValueError("algorithm.overlong_buffer exceeds rollout.max_new_tokens; lower it")
+        return self

@@ -1,0 +1,1 @@
+"""Inference engines: where they run, and how requests reach them."""

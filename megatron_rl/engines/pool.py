@@ -1,0 +1,119 @@
+"""Where a rank's engines are, and so how they start and how weights reach them. Here: on the trainer's own GPUs."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl.engines import children, process
+from megatron_rl.engines.placement import Placement
+from megatron_rl.engines.protocol import ByMemory
+from megatron_rl.engines.rpc.client import EngineLost, Link
+from megatron_rl.weight_sync import transports
+from model_bridges.runtime import distributed
+from model_bridges.weights import Entry
+
+
+class Fleet(Protocol):
+    """All ranks call each method together. A link that is lost on the way is skipped, and keeps its `failure`."""
+
+    def slot(self, group: int) -> int | None:
+        """A number by which to choose the group's engine, or None if another rank plays the group."""
+
+    async def muster(self) -> list[Link]:
+        """The engines that this rank is to sync, once they are up. Lost ones are replaced or left out."""
+
+    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+        """Open the way for buckets, and return the buffers to fill in turn."""
+
+    async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None: ...
+
+    async def serving(self, synced: Sequence[Link]) -> list[Link]:
+        """After a sync: the engines to which this rank sends requests."""
+
+    def close(self) -> None: ...
+
+    def status(self) -> str:
+        """What the engines are doing while they start. Any thread of any rank may ask."""
+
+
+async def surviving(calls: Iterable[asyncio.Future[Any]]) -> list[Any]:
+    """The results from the engines that are still there."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException) and not isinstance(result, EngineLost):
+            raise result
+    return [result for result in results if not isinstance(result, EngineLost)]
+
+
+class Colocated:
+    """Of each `rollout.tp` ranks the first runs the processes, on all of their GPUs.
+
+    Every rank gathers every bucket, and each of an engine's workers reads that of the rank on its own GPU.
+    """
+
+    def __init__(self, placement: Placement, logs: Path, timeout: float) -> None:
+        self._placement, self._logs, self._timeout = placement, logs, timeout
+        self._shared: tuple[Tensor, list[ByMemory]] | None = None
+        self._attached: set[Link] = set()
+        self._was_up = False
+        self.processes = [self._start(index) for index in range(placement.processes if placement.leads else 0)]
+        children.dismiss_spares()
+        self._team = distributed.new_team(placement.tp) if placement.tp > 1 else None
+        """The ranks on the engine's GPUs."""
+
+    def slot(self, group: int) -> int | None:
+        slot, leader = divmod(group, distributed.size() // self._placement.tp)
+        return slot if leader * self._placement.tp == distributed.rank() else None
+
+    async def muster(self) -> list[Link]:
+        """A lost engine is started only now, when the trainer has made room. One that never came up ends the run."""
+        if self._was_up:
+            self.processes = [self._start(i) if own.failure else own for i, own in enumerate(self.processes)]
+        calls = [own.call("describe") for own in self.processes]
+        await (surviving(calls) if self._was_up else asyncio.gather(*calls))
+        self._was_up = True
+        return list(self.processes)
+
+    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+        buffer, handles = self._shared = self._shared or self._share(size)
+        await surviving(link.call("attach", handles) for link in links if link not in self._attached)
+        self._attached = set(links)
+        return [buffer]
+
+    async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
+        self._meet()
+        try:
+            await surviving(link.call("load", entries) for link in self._attached)
+        finally:
+            self._meet()
+
+    async def serving(self, synced: Sequence[Link]) -> list[Link]:
+        return list(synced)
+
+    def close(self) -> None:
+        for own in self.processes:
+            own.close()
+        self._shared = None
+
+    def status(self) -> str:
+        return self.processes[0].last_words() if self.processes else ""
+
+    def _share(self, size: int) -> tuple[Tensor, list[ByMemory]]:
+        buffer, memory = transports.shared_buffer(size)
+        handles = [memory] * self._placement.tp
+        if self._team:
+            dist.all_gather_object(handles, memory, group=self._team)
+        return buffer, handles
+
+    def _meet(self) -> None:
+        """No worker may read a buffer before it is full, and no rank fill one again before it is read."""
+        if self._team:
+            dist.barrier(self._team)
+
+    def _start(self, index: int) -> process.EngineProcess:
+        gpus, log = process.own_gpus(self._placement.tp), self._logs / f"engine_{distributed.rank()}_{index}.log"
+        return process.EngineProcess(self._placement.launch, gpus, log, self._timeout)

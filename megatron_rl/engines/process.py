@@ -1,0 +1,89 @@
+"""An engine in a child process."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from megatron_rl.engines import children
+from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.rpc.client import Link
+from model_bridges.runtime import distributed
+
+VLLM_DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # FlashInfer's top-p and top-k are built by nvcc when the engine starts, which takes many minutes.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "TRITON_CACHE_AUTOTUNING": "1",
+}
+VLLM_CPU_DEFAULTS = {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+class EngineProcess(Link):
+    """Starts at once, on these of our GPUs. Given a listening socket and a token, it serves other clients too."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        gpus: Sequence[int],
+        log: Path,
+        timeout: float,
+        listener: socket.socket | None = None,
+        token: str = "",
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        self._log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        child = children.spares.pop() if children.spares else None
+        # A spare that has crashed left no trace, and a new one will.
+        if child is None or child.process.poll() is not None:
+            with log.open("ab") as output:
+                child = children.spawn(output, listener)
+            _introduce(child, launch.kind, _environment(gpus) | dict(variables or {}))
+        self._child, self.process = child, child.process
+        super().__init__(child.connection, f"The engine's log is {log}.", timeout)
+        self._send((launch, token, log.absolute()))
+
+    def last_words(self) -> str:
+        """The last that vLLM has logged of its progress."""
+        with contextlib.suppress(OSError, IndexError):
+            return re.findall(r"INFO .*?\] (.{1,80})", self._log.read_text(errors="replace"))[-1]
+        return ""
+
+    def close(self) -> None:
+        self._child.kill()
+
+
+def own_gpus(count: int) -> range:
+    """This rank's, and those of the ranks after it."""
+    first = distributed.device().index or 0
+    return range(first, first + count)
+
+
+def prepare_spares(count: int, tp: int) -> None:
+    """So many processes import vLLM while this one imports its own libraries."""
+    children.dismiss_spares(keep=count)
+    children.spares.extend([children.spawn() for _ in range(count - len(children.spares))])
+    for child in children.spares:
+        _introduce(child, "vllm", _environment(own_gpus(tp)))
+
+
+def _introduce(child: children.Child, kind: str, variables: dict[str, str]) -> None:
+    with contextlib.suppress(OSError):  # Its link reports a process that has ended.
+        child.connection.send((kind, variables))
+
+
+def _environment(gpus: Sequence[int]) -> dict[str, str]:
+    variables = VLLM_DEFAULTS | ({} if torch.cuda.is_available() else VLLM_CPU_DEFAULTS)
+    variables |= children.inherited_variables()
+    if count := torch.cuda.device_count():
+        name = "ASCEND_RT_VISIBLE_DEVICES" if distributed.device().type == "npu" else "CUDA_VISIBLE_DEVICES"
+        visible = os.environ.get(name, ",".join(map(str, range(count)))).split(",")
+        variables[name] = ",".join(visible[index] for index in gpus if index < count)
+    return variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -1,0 +1,148 @@
+"""What a rank samples with: requests that survive the loss of an engine, and the weight sync."""
+
+import asyncio
+import itertools
+import logging
+import uuid
+from collections.abc import Awaitable, Sequence
+from typing import Self
+
+import numpy as np
+
+from megatron_rl.config import Config
+from megatron_rl.engines.placement import Placement
+from megatron_rl.engines.pool import Colocated, Fleet, surviving
+from megatron_rl.engines.protocol import Generation, Request
+from megatron_rl.engines.remote import Remote
+from megatron_rl.engines.rpc.client import EngineLost, Link
+from megatron_rl.utils import progress
+from megatron_rl.weight_sync import buckets
+from model_bridges.errors import RunError
+from model_bridges.runtime import distributed
+from model_bridges.weights import Entry, Weights
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Every rank has one, and all ranks call each method but `generate` together."""
+
+    def __init__(self, config: Config, placement: Placement) -> None:
+        self.placement, self._seed, self._attempts = placement, config.seed, config.rollout.max_retries + 1
+        self.fleet: Fleet = (
+            Remote(config, placement.launch)
+            if config.rollout.engine == "remote"
+            else Colocated(placement, config.output_dir / "logs", config.rollout.engine_timeout)
+        )
+        self.starved = False
+        """Requests are waiting and this rank has no engine left, so the ranks should call `restore`."""
+        self._links: list[Link] = []
+        self._synced, self._job = asyncio.Event(), uuid.uuid4().hex
+        self._buckets: list[list[Entry]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.fleet.close()
+
+    @property
+    def sampled(self) -> int:
+        """Tokens for this rank so far, by the engines that it has now."""
+        return sum(link.sampled for link in self._links)
+
+    async def generate(self, request: Request, slot: int) -> Generation:
+        """Requests of one slot go to one engine, which can then reuse their prompt."""
+        for _ in range(self._attempts):
+            while not (alive := [link for link in self._links if not link.failure]):
+                self.starved = True
+                await self._synced.wait()
+            usual = self._links[slot % len(self._links)]
+            link = alive[slot // len(self._links) % len(alive)] if usual.failure else usual
+            try:
+                reply = await link.generate(request)
+            except EngineLost as error:
+                cause = error
+                continue
+            if np.isnan(reply.logprobs).any():
+                raise RunError(
+                    "An engine gave log-probs that are not numbers, so its tokens mean nothing. Its weights or one of "
+                    "its kernels are at fault: run `doctor` and `verify`, and remove any options in rollout.vllm."
+                )
+            return reply
+        raise RunError(f"A request lost its engine more than rollout.max_retries times. The last time: {cause}")
+
+    async def started(self) -> None:
+        with progress.phase("Waiting for the engine", detail=self.fleet.status), distributed.sharing_errors():
+            self._links = await self.fleet.muster()
+
+    async def load_weights(self, weights: Weights, version: int) -> None:
+        """Wake, replace every weight, and prove it. Requests that are under way go on with the new weights."""
+        self._weights, self.version = weights, version
+        self._buckets = self._buckets or buckets.divide(weights)
+        links = self._links
+        for _ in range(self._attempts):
+            self._report_lost(links)
+            # Leaving this also tells a sleeping engine's rank that the other ranks have freed their memory.
+            with distributed.sharing_errors():
+                links = await self.fleet.muster()
+            await self._send(links)
+            with distributed.sharing_errors():
+                self._links = await self.fleet.serving([link for link in links if not link.failure])
+            if all(distributed.gather(bool(self._links) or not self.placement.leads)):
+                self._report_lost(links)
+                self._synced.set()
+                self.starved, self._synced = False, asyncio.Event()
+                return
+        cause = next(filter(None, self._failures(links)), "A rank cannot reach the servers.")
+        raise RunError(f"The weight sync left a rank without an engine more than rollout.max_retries times. {cause}")
+
+    async def restore(self) -> None:
+        """Replace the lost engines, and give them the current weights."""
+        await self.load_weights(self._weights, self.version)
+
+    async def rest(self) -> None:
+        """Give the GPU's memory to the trainer, where the placement says so."""
+        if self.placement.sleeps:
+            with distributed.sharing_errors():
+                await surviving(link.call("sleep") for link in self._links)
+
+    async def _send(self, links: Sequence[Link]) -> None:
+        with distributed.sharing_errors():
+            await surviving(link.call("begin", self._job) for link in links)
+            buffers = await self.fleet.prepare(links, max(bucket[-1].end for bucket in self._buckets))
+        checksums = dict.fromkeys(self._weights.shapes, 0)
+        deliveries: list[Awaitable[object]] = []
+        for entries, buffer in zip(self._buckets, itertools.cycle(buffers)):
+            # Gathering is a collective, so a failed delivery is raised only after the last bucket.
+            await asyncio.gather(*deliveries[-1:] * (len(buffers) == 1), return_exceptions=True)
+            for entry, checksum in zip(entries, self._weights.fill(buffer, entries), strict=True):
+                checksums[entry.name] += checksum
+            distributed.synchronize()
+            await asyncio.gather(*deliveries[-1:], return_exceptions=True)
+            # With a second buffer, this bucket travels while the next one is gathered.
+            delivery = self.fleet.deliver(buffer, entries)
+            deliveries.append(asyncio.Task(delivery, loop=asyncio.get_running_loop(), eager_start=True))
+        seeds = (
+            np.random.SeedSequence([self._seed, self.version, distributed.rank()]).generate_state(len(links)).tolist()
+        )
+        with distributed.sharing_errors():
+            await asyncio.gather(*deliveries)
+            commits = (
+                own.call("commit", checksums, seed, self.version) for own, seed in zip(links, seeds, strict=True)
+            )
+            for wrong in filter(None, await surviving(commits)):
+                raise RunError(
+                    f"After the weight sync, {len(wrong)} of the engine's tensors differ from the trainer's: "
+                    f"{', '.join(wrong[:5])}. Sampling from them would train the wrong policy. Check rollout.vllm for "
+                    "an option that stores weights in another form, such as quantization."
+                )
+
+    def _report_lost(self, links: Sequence[Link]) -> None:
+        for failure in self._failures(links):
+            logger.warning("%s Its requests go to another engine, or to its replacement.", failure)
+
+    def _failures(self, links: Sequence[Link]) -> list[str]:
+        """Of all ranks."""
+        everyones = distributed.gather([str(link.failure) for link in links if link.failure])
+        return list(dict.fromkeys(itertools.chain.from_iterable(everyones)))

@@ -1,0 +1,1 @@
+"""The connection between a trainer and an engine's process."""

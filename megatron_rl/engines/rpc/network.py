@@ -1,0 +1,110 @@
+"""Connections to a rollout server. Both ends prove that they hold the job's token before either reads a message."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+import torch
+
+from model_bridges.errors import UserError
+
+CONNECT_SECONDS = 10
+RECORD_MODULES = ("megatron_rl.records", "megatron_rl.engines.protocol", "model_bridges.weights")
+VALUE_TYPES = {
+    "builtins.range",
+    "model_bridges.errors.RunError",
+    "model_bridges.errors.UserError",
+    "numpy._core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy._core.numeric._frombuffer",
+    "numpy.dtype",
+    "numpy.ndarray",
+}
+
+
+class _Records(pickle.Unpickler):
+    """Reads arrays and our own records, and nothing that runs code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in VALUE_TYPES:
+            return super().find_class(module, name)
+        if module in (*RECORD_MODULES, "torch") and "." not in name:
+            found = super().find_class(module, name)
+            if isinstance(found, torch.dtype) or (dataclasses.is_dataclass(found) and found.__module__ == module):
+                return found
+        raise ConnectionError(f"a message holds {module}.{name}, which is not a record")
+
+
+class Channel:
+    """The part of `multiprocessing`'s `Connection` that we use, for a peer on the network."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self.local_host = connected, connected.getsockname()[0]
+        connected.settimeout(None)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A host that has vanished acknowledges nothing; the default would wait for it a quarter of an hour.
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
+        self._connection = Connection(os.dup(connected.fileno()))
+        self.send, self.poll = self._connection.send, self._connection.poll
+
+    def authenticate(self, token: str, serving: bool, seconds: float) -> None:
+        """By HMAC challenges, so the token itself never travels."""
+        self._wait_at_most(seconds)
+        for challenge in (deliver_challenge, answer_challenge)[:: 1 if serving else -1]:
+            challenge(self._connection, token.encode())
+        self._wait_at_most(0)
+
+    def recv(self) -> Any:
+        return _Records(io.BytesIO(self._connection.recv_bytes())).load()
+
+    def close(self) -> None:
+        """Also wakes a thread that is reading. The descriptor goes with the last reference."""
+        with contextlib.suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _wait_at_most(self, seconds: float) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds + 0.999), 0))
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+
+
+def connect(address: str, token: Callable[[], str], seconds: float) -> Channel:
+    """`seconds` is for the server's process to start. Raises `OSError` or `EOFError` if it is not there."""
+    channel = Channel(socket.create_connection(split_address(address), CONNECT_SECONDS))
+    try:
+        channel.authenticate(token(), serving=False, seconds=seconds)
+    except AuthenticationError:
+        raise UserError(
+            f"The rollout server at {address} has another token. Give both the same output_dir, or the same "
+            "MEGATRON_RL_TOKEN."
+        ) from None
+    return channel
+
+
+def accept(listener: socket.socket, token: str, follow: Callable[[Channel], None]) -> None:
+    """For ever. Each client has a thread, so one that says nothing holds up no other."""
+
+    def admit(connected: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError, AuthenticationError), contextlib.closing(Channel(connected)) as own:
+            own.authenticate(token, serving=True, seconds=CONNECT_SECONDS)
+            follow(own)
+
+    while True:
+        with contextlib.suppress(OSError):
+            threading.Thread(target=admit, args=(listener.accept()[0],), daemon=True).start()

@@ -1,0 +1,143 @@
+"""The main program of an engine's process. It ends when its parent does, however that happens."""
+
+import contextlib
+import gc
+import importlib
+import os
+import pkgutil
+import queue
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.engines.protocol import Backend, Launch
+from megatron_rl.engines.rpc import network
+from megatron_rl.engines.scheduler import Client, Desk
+from model_bridges.errors import RunError, UserError
+from model_bridges.runtime.optional import hide_unusable_packages, importing
+
+BACKENDS = {
+    "vllm": "megatron_rl.engines.vllm.backend:VllmBackend",
+    "transformers": "megatron_rl.engines.transformers.backend:TransformersBackend",
+}
+VLLM_MODULES = ("vllm.model_executor.models.qwen3_5", "vllm.v1.worker.gpu_model_runner")
+UNUSED_BY_VLLM = ("scipy.signal", "sklearn")
+HEARTBEAT = 1.0
+"""Seconds between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
+
+type Inbox = queue.SimpleQueue[tuple[Client, Any]]
+
+
+def main(descriptor: int, listener: int | None = None) -> None:
+    os.set_inheritable(descriptor, False)
+    parent = Client(Connection(descriptor))
+    clients: list[Client] = [parent]
+    inbox: Inbox = queue.SimpleQueue()
+    orders = Future[tuple[Launch, str, Path]]()
+
+    def follow_parent() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            orders.set_result(parent.connection.recv())
+            _read(parent, inbox)
+        _end()
+
+    def follow(channel: network.Channel) -> None:
+        clients.append(client := Client(channel))
+        _read(client, inbox)
+        clients.remove(client)
+
+    # They name its GPUs, so nothing may have touched CUDA before.
+    kind, variables = parent.connection.recv()
+    os.environ.update(variables)
+    threading.Thread(target=follow_parent, daemon=True).start()
+    if kind == "vllm":
+        _import_vllm()
+    launch, token, log = orders.result()
+    with log.open("ab") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    if listener is not None:
+        os.set_inheritable(listener, False)
+        threading.Thread(target=network.accept, args=(socket.socket(fileno=listener), token, follow)).start()
+    try:
+        _serve(Desk(_start(launch), launch), clients, inbox)
+    except UserError as error:
+        _send(parent, error)
+    except BaseException as error:
+        traceback.print_exc()
+        failure = RunError(f"The engine failed with {type(error).__name__}: {str(error)[:500].rstrip('.')}.")
+        for client in list(clients):
+            _send(client, failure)
+    _end()
+
+
+def _import_vllm() -> None:
+    """A spare process does this before it knows its model. An error comes again in `_start`, and is reported then."""
+    with contextlib.suppress(Exception), importing(without=UNUSED_BY_VLLM):
+        hide_unusable_packages()
+        for name in ("megatron_rl.engines.vllm.backend", "megatron_rl.engines.vllm.worker", *VLLM_MODULES):
+            importlib.import_module(name)
+
+
+def _start(launch: Launch) -> Backend:
+    hide_unusable_packages()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in launch.files.items():
+            Path(folder, name).write_bytes(content)
+        return pkgutil.resolve_name(BACKENDS[launch.kind])(launch, Path(folder))
+
+
+def _serve(desk: Desk, clients: list[Client], inbox: Inbox) -> None:
+    # Decoding makes small objects at a great rate, and each full collection would walk all of the libraries' own.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    beaten = 0.0
+    while True:
+        if desk.busy and inbox.empty():
+            for client, replies in desk.step().items():
+                _send(client, replies)
+        elif message := _next(inbox):
+            client, (key, method, arguments) = message
+            value = getattr(desk, method)(client, *arguments)
+            if key is not None:
+                _send(client, {key: value})
+        if time.monotonic() > beaten + HEARTBEAT:
+            beaten = time.monotonic()
+            for client in list(clients):
+                _send(client, desk.sampled_for(client))
+
+
+def _next(inbox: Inbox) -> tuple[Client, Any] | None:
+    try:
+        return inbox.get(timeout=HEARTBEAT)
+    except queue.Empty:
+        return None
+
+
+def _read(client: Client, inbox: Inbox) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while (message := client.connection.recv())[1] in Desk.CALLS:
+            inbox.put((client, message))
+    client.is_open = False
+
+
+def _send(client: Client, message: Any) -> None:
+    with contextlib.suppress(OSError):  # Its reader notices a client that has gone.
+        client.connection.send(message)
+
+
+def _end() -> None:
+    """With vLLM's workers, which are in this process group."""
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,118 @@
+"""An engine's requests, from any number of clients and across weight syncs. It runs in the engine's process."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.engines.protocol import Backend, Generation, Launch, Request
+from megatron_rl.weight_sync import transports
+from model_bridges.errors import UserError
+from model_bridges.weights import Entry
+
+
+@dataclass(eq=False)
+class Client:
+    connection: Any
+    is_open: bool = True
+    tokens: int = 0
+    """Sampled for it, but for those that the backend still holds."""
+
+
+@dataclass
+class Job:
+    client: Client
+    key: int
+    request: Request
+    parts: list[Generation] = field(default_factory=list)
+    """One for each version of the weights that has added tokens."""
+
+    def remainder(self) -> Request:
+        tokens = [token for part in self.parts for token in part.token_ids.tolist()]
+        asked = self.request
+        return replace(asked, prompt=asked.prompt + tokens, max_new_tokens=asked.max_new_tokens - len(tokens))
+
+    def whole(self) -> Generation:
+        names = ("token_ids", "logprobs", "versions")
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(p, name) for p in self.parts]) for name in names}
+        return replace(self.parts[-1], **arrays)
+
+
+class Desk:
+    """Nothing is sampled before the first sync or during one. Clients may ask for the methods in `CALLS`."""
+
+    CALLS = ("describe", "add", "begin", "attach", "load", "commit", "sleep")
+
+    def __init__(self, backend: Backend, launch: Launch) -> None:
+        self._backend, self._launch, self._ids = backend, launch, itertools.count()
+        self._version: int | None = None
+        self._owner: tuple[str, Client] | None = None
+        self._held: list[Job] = []
+        self._running: dict[int, Job] = {}
+        self._asleep = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def step(self) -> dict[Client, dict[int, Generation]]:
+        replies: dict[Client, dict[int, Generation]] = {}
+        for job in self._record(self._backend.step()):
+            replies.setdefault(job.client, {})[job.key] = job.whole()
+        return replies
+
+    def sampled_for(self, client: Client) -> int:
+        lengths = self._backend.lengths()
+        return client.tokens + sum(lengths.get(key, 0) for key, job in self._running.items() if job.client is client)
+
+    def describe(self, _: Client) -> dict[str, Any]:
+        return self._launch.terms() | {"place": transports.place()}
+
+    def add(self, client: Client, requests: Mapping[int, Request]) -> None:
+        self._held += [Job(client, key, request) for key, request in requests.items()]
+        self._admit()
+
+    def begin(self, client: Client, owner: str) -> UserError | None:
+        """Start a sync. Unfinished requests go on after it, from their tokens: the old weights' cache is dropped."""
+        if self._owner and self._owner[0] != owner and self._owner[1].is_open:
+            return UserError("A rollout server is in use by another job. Give each job its own output_dir and servers.")
+        if self._running:
+            self._held += [*self._record(self._backend.interrupt()), *self._running.values()]
+        self._owner, self._version, self._running = (owner, client), None, {}
+        if self._asleep:
+            self._backend.wake("weights")
+        return None
+
+    def attach(self, _: Client, handle: Any) -> None:
+        self._backend.attach(handle)
+
+    def load(self, _: Client, entries: Sequence[Entry]) -> None:
+        self._backend.load(entries)
+
+    def commit(self, _: Client, checksums: Mapping[str, int], seed: int, version: int) -> list[str]:
+        wrong = self._backend.commit(checksums, seed)
+        if self._asleep:
+            self._backend.wake("kv_cache")
+        self._version, self._asleep = None if wrong else version, False
+        self._admit()
+        return wrong
+
+    def sleep(self, _: Client) -> None:
+        if not self._asleep:
+            self._backend.sleep()
+        self._version, self._asleep = None, True
+
+    def _admit(self) -> None:
+        if self._version is not None:
+            jobs = {next(self._ids): job for job in self._held if job.client.is_open}
+            self._backend.add({key: job.remainder() for key, job in jobs.items()})
+            self._held, self._running = [], self._running | jobs
+
+    def _record(self, generations: Mapping[int, Generation]) -> list[Job]:
+        jobs = [self._running.pop(key) for key in generations]
+        for job, part in zip(jobs, generations.values(), strict=True):
+            job.client.tokens += len(part.token_ids)
+            job.parts.append(replace(part, versions=np.full_like(part.token_ids, self._version)))
+        return jobs

@@ -1,0 +1,1 @@
+"""The transformers backend, which runs inside an engine's process."""

@@ -1,0 +1,130 @@
+"""Sampling with transformers, for machines without a GPU. A request's tokens depend only on its own seed."""
+
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.engines.protocol import Generation, Launch, Request
+from megatron_rl.engines.transformers.images import show_images
+from megatron_rl.weight_sync import check, transports
+from model_bridges import slices
+from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.runtime import distributed
+from model_bridges.weights import Entry
+
+BATCH_TOKENS = 1 << 15
+
+
+class TransformersBackend:
+    def __init__(self, launch: Launch, folder: Path) -> None:
+        if launch.dtype == "float32":
+            sys.modules["fla"] = None  # type: ignore[assignment]
+        from transformers import AutoModel, AutoModelForCausalLM
+
+        blueprint = Blueprint.read(folder)
+        config = blueprint.config.get_text_config()
+        config.tie_word_embeddings = blueprint.architecture.tied
+        with distributed.device():
+            self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, launch.dtype)).eval()
+            if launch.images:
+                self._image_format = blueprint.image_format(folder)
+                self._model.visual = AutoModel.from_config(
+                    blueprint.config.vision_config, dtype=self._model.dtype
+                ).eval()
+        self._parameters = {check.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
+        self._sections = check.sections(blueprint.table(tower=launch.images), blueprint.architecture)
+        self._temperature = launch.temperature
+        self._queue: dict[int, Request] = {}
+
+    def add(self, requests: Mapping[int, Request]) -> None:
+        self._queue.update(requests)
+
+    def step(self) -> dict[int, Generation]:
+        longest = max(len(request.prompt) + request.max_new_tokens for request in self._queue.values())
+        keys = list(itertools.islice(self._queue, max(1, BATCH_TOKENS // longest)))
+        return dict(zip(keys, self._generate([self._queue.pop(key) for key in keys]), strict=True))
+
+    def lengths(self) -> dict[int, int]:
+        return {}
+
+    def interrupt(self) -> dict[int, Generation]:
+        """A step finishes the requests that it begins."""
+        self._queue = {}
+        return {}
+
+    def attach(self, handle: Any) -> None:
+        self._receive = transports.receiver(handle, worker=0)
+
+    def load(self, entries: Sequence[Entry]) -> None:
+        buffer = self._receive(entries)
+        for entry in entries:
+            self._parameters[check.bare_name(entry.name)][slices.slices(entry.box)].copy_(entry.view(buffer))
+        distributed.synchronize()
+
+    def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
+        return check.mismatches(checksums, [check.holdings(self._model, self._sections)])
+
+    def sleep(self) -> None:
+        """The weights stay; the caches of the last batch go."""
+        torch.cuda.empty_cache()
+
+    def wake(self, part: str) -> None:
+        pass
+
+    @torch.inference_mode()
+    def _generate(self, requests: list[Request]) -> list[Generation]:
+        width, device = max(len(request.prompt) for request in requests), distributed.device()
+        inputs = torch.tensor([[0] * (width - len(r.prompt)) + r.prompt for r in requests], device=device)
+        real = torch.arange(width, device=device) >= torch.tensor(
+            [[width - len(r.prompt)] for r in requests], device=device
+        )
+        generators = [np.random.default_rng(request.seed) for request in requests]
+        sampled: list[list[tuple[int, float]]] = [[] for _ in requests]
+        running, cache = list(range(len(requests))), None
+        shifts = inputs.new_zeros(len(requests), 1)
+        while running:
+            embedded = self._model.get_input_embeddings()(inputs)
+            positions = (real.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :] + shifts[running]
+            if cache is None and any(request.images for request in requests):
+                positions, shifts = show_images(embedded, positions, requests, self._model.visual, self._image_format)
+            output = self._model(None, real.long(), positions, cache, embedded, use_cache=True, logits_to_keep=1)
+            logits, cache = output.logits[:, -1].float(), output.past_key_values
+            tokens = _sample(logits, [requests[i] for i in running], [generators[i].random() for i in running])
+            logprobs = (logits / self._temperature).log_softmax(-1).gather(1, tokens)
+            kept = []
+            for row, (i, token, logprob) in enumerate(zip(running, tokens.tolist(), logprobs.tolist(), strict=True)):
+                sampled[i].append((token[0], logprob[0]))
+                if token[0] not in requests[i].stop_tokens and len(sampled[i]) < requests[i].max_new_tokens:
+                    kept.append(row)
+            if 0 < len(kept) < len(running):
+                cache.reorder_cache(torch.tensor(kept, device=device))
+            running, inputs = [running[row] for row in kept], tokens[kept]
+            real = torch.nn.functional.pad(real[kept], (0, 1), value=True)
+        return [
+            Generation(
+                np.array([token for token, _ in pairs], dtype=np.int32),
+                np.array([logprob for _, logprob in pairs], dtype=np.float32),
+                truncated=pairs[-1][0] not in request.stop_tokens,
+            )
+            for request, pairs in zip(requests, sampled, strict=True)
+        ]
+
+
+def _sample(logits: Tensor, requests: Sequence[Request], uniforms: Sequence[float]) -> Tensor:
+    """`[requests, vocab]` -> `[requests, 1]`, by inverting each distribution at a uniform number."""
+    temperatures = logits.new_tensor([[max(request.temperature, 1e-6)] for request in requests])
+    probabilities = ((logits - logits.amax(-1, keepdim=True)) / temperatures).softmax(-1).double()
+    for row, request in zip(probabilities, requests, strict=True):
+        if request.top_p < 1 or request.top_k or not request.temperature:
+            values, order = row.sort(descending=True, stable=True)
+            values[(request.top_k or len(row)) if request.temperature else 1 :] = 0
+            values[values.cumsum(0) - values >= request.top_p * values.sum()] = 0
+            row[order] = values
+    cumulative = probabilities.cumsum(-1)
+    return torch.searchsorted(cumulative, cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:], right=True)

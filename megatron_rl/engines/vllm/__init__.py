@@ -1,0 +1,1 @@
+"""The vLLM backend, which runs inside an engine's process."""

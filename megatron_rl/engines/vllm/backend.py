@@ -1,0 +1,138 @@
+"""vLLM's engine core, driven directly. Its output processor would build several objects for every token."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm import LLMEngine, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
+from vllm.v1.engine import FinishReason
+
+from megatron_rl.engines.protocol import Generation, Launch, Request
+from megatron_rl.engines.vllm import options as vllm_options
+from megatron_rl.engines.vllm import patches as vllm_patches
+from megatron_rl.engines.vllm import scheduling as vllm_scheduling
+from megatron_rl.weight_sync import check
+from model_bridges.errors import UserError
+from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.runtime import distributed
+from model_bridges.weights import Entry
+
+OWN_SAMPLING = {"logits_processors", "logprobs_mode", "speculative_config"}
+"""With any of these options, sampling is left to vLLM."""
+
+
+class VllmBackend:
+    def __init__(self, launch: Launch, folder: Path) -> None:
+        if current_platform.is_unspecified():
+            raise UserError("vLLM finds no GPU here. Set rollout.engine=transformers, or mend the driver.")
+        vllm_patches.apply()
+        self._engine = LLMEngine.from_engine_args(vllm_options.engine_arguments(launch, folder))
+        blueprint = Blueprint.read(folder)
+        self._sections = check.sections(blueprint.table(tower=launch.images), blueprint.architecture)
+        if launch.images:
+            from megatron_rl.engines.vllm.images import ImagePrompts
+
+            self._with_images = ImagePrompts(blueprint.image_format(folder), self._engine.model_config.dtype)
+        self._core = self._engine.engine_core
+        vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
+        self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
+        # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
+        self._scale = 1 / launch.temperature if launch.truncates else 1.0
+        self._on_workers("scale_logits", self._scale)
+        if distributed.device().type == "cuda" and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
+            self._on_workers("fuse_sampling")
+
+    def add(self, requests: Mapping[int, Request]) -> None:
+        for key, request in requests.items():
+            parameters = SamplingParams(
+                max_tokens=request.max_new_tokens,
+                temperature=request.temperature * self._scale,
+                top_p=request.top_p,
+                top_k=request.top_k,
+                stop_token_ids=list(request.stop_tokens),
+                ignore_eos=True,
+                logprobs=0,
+                detokenize=False,
+            )
+            prompt = (
+                self._with_images(request.prompt, request.images) if request.images else tokens_input(request.prompt)
+            )
+            tasks = self._engine.get_supported_tasks()
+            process = self._engine.input_processor.process_inputs
+            self._core.add_request(process(str(key), prompt, parameters, tasks, priority=request.priority))
+            self._running[str(key)] = ([], [], [])
+
+    def step(self) -> dict[int, Generation]:
+        finished = {}
+        for output in self._core.get_output().outputs:
+            tokens, logprobs, routes = self._running[output.request_id]
+            tokens += output.new_token_ids
+            if output.new_logprobs is not None:
+                logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            if output.routed_experts is not None:
+                routes.append(output.routed_experts.astype(np.int16))
+            if (reason := output.finish_reason) is not None:
+                if reason not in (FinishReason.STOP, FinishReason.LENGTH) or len(tokens) != len(logprobs):
+                    raise RuntimeError(
+                        f"vLLM ended a request ({reason}) with {len(logprobs)} of {len(tokens)} log-probs"
+                    )
+                del self._running[output.request_id]
+                finished[int(output.request_id)] = _generation(tokens, logprobs, routes, reason == FinishReason.LENGTH)
+        if not self._running:
+            self._drain()
+        return finished
+
+    def lengths(self) -> dict[int, int]:
+        return {int(key): len(tokens) for key, (tokens, _, _) in self._running.items()}
+
+    def interrupt(self) -> dict[int, Generation]:
+        running, self._running = self._running, {}
+        self._core.abort_requests(list(running))
+        self._drain()
+        return {int(key): _generation(*own[:2], [], True) for key, own in running.items() if own[0]}
+
+    def attach(self, handle: Any) -> None:
+        self._on_workers("attach_transport", pickle.dumps(handle))
+
+    def load(self, entries: Sequence[Entry]) -> None:
+        self._on_workers("load_bucket", entries)
+
+    def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the old weights computed")
+        self._engine.reset_encoder_cache()
+        return check.mismatches(checksums, self._on_workers("finish_sync", seed, self._sections))
+
+    def sleep(self) -> None:
+        """Level 2 discards the weights, which the next sync replaces anyway."""
+        self._engine.sleep(level=2)
+
+    def wake(self, part: str) -> None:
+        self._engine.wake_up([part])
+
+    def _drain(self) -> None:
+        """vLLM schedules a step ahead, and that step holds cache blocks until it is collected."""
+        core = self._core.engine_core
+        while core.scheduler.has_requests() or core.batch_queue:
+            self._core.get_output()
+
+    def _on_workers(self, method: str, *arguments: Any) -> list[Any]:
+        return self._engine.collective_rpc(method, args=arguments)
+
+
+def _generation(tokens: list[int], logprobs: list[float], routes: list[Any], truncated: bool) -> Generation:
+    arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
+    return Generation(*arrays, truncated, _joined(routes))
+
+
+def _joined(routes: list[NDArray[np.int16]]) -> NDArray[np.int16] | None:
+    if not routes:
+        return None
+    if routes[0].shape[-1] > 1 and not routes[0].any():
+        raise RuntimeError("this MoE backend does not report its routes; turn train.replay_routes off")
+    return np.concatenate([*routes, np.full_like(routes[0][:1], -1)])

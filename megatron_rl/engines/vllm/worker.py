@@ -1,0 +1,81 @@
+"""Methods that vLLM adds to each of its workers."""
+
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.v1.outputs import LogprobsTensors, SamplerOutput
+
+from megatron_rl.engines.vllm import patches as vllm_patches
+from megatron_rl.engines.vllm import sampling_kernel
+from megatron_rl.engines.vllm import versions as vllm_versions
+from megatron_rl.weight_sync import check, transports
+from model_bridges.mapping import is_experts
+from model_bridges.runtime import distributed
+from model_bridges.weights import Entry
+
+# With tensor parallelism the workers are new interpreters, and this is the first of our code that they run.
+vllm_patches.apply()
+
+
+class Extension:
+    model_runner: Any
+    parallel_config: Any
+    rank: int
+
+    def scale_logits(self, scale: float) -> None:
+        for module in self.model_runner.get_model().modules():
+            if isinstance(module, LogitsProcessor):
+                module.scale *= scale
+
+    def fuse_sampling(self) -> None:
+        """For steps that sample by temperature alone."""
+        sampler = self.model_runner.sampler
+        if not vllm_versions.is_unfused(sampler):
+            return
+        general = sampler.forward
+
+        def forward(logits: torch.Tensor, sampling_metadata: Any, **others: Any) -> SamplerOutput:
+            asked = sampling_metadata
+            if others or not asked.all_random or asked.top_p is not None or asked.top_k is not None:
+                return general(logits, asked, **others)
+            tokens, logprobs = sampling_kernel.sample(logits, asked.temperature)
+            # Nothing reads the ranks.
+            return SamplerOutput(tokens, LogprobsTensors(tokens, logprobs, selected_token_ranks=tokens[:, 0]))
+
+        sampler.forward = forward
+
+    def attach_transport(self, handle: bytes) -> None:
+        self._receive = transports.receiver(pickle.loads(handle), self.rank)
+
+    def load_bucket(self, entries: Sequence[Entry]) -> None:
+        model, buffer = self.model_runner.get_model(), self._receive(entries)
+        if is_experts(entries[0].name):
+            parameters = {check.source_name(name): value for name, value in model.named_parameters()}
+            for entry in entries:
+                _load_experts(parameters[check.bare_name(entry.name)], entry, entry.view(buffer))
+        else:
+            # A text-only checkpoint lacks the wrapper's names.
+            prefix = "model.language_model." if hasattr(model, "language_model") else "model."
+            model.load_weights(
+                (re.sub(r"^model\.(?!visual\.)(language_model\.)?", prefix, entry.name), entry.view(buffer))
+                for entry in entries
+            )
+        distributed.synchronize()
+
+    def finish_sync(self, seed: int, sections: Mapping[str, Sequence[check.Section]]) -> check.Holdings:
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        return check.holdings(self.model_runner.get_model(), sections, self.rank, self.parallel_config.world_size)
+
+
+def _load_experts(parameter: Any, entry: Entry, values: torch.Tensor) -> None:
+    """The model's own loader takes a fused tensor only whole, so this calls the one that it would."""
+    shards, name = (("w1", "w3"), "w13_weight") if entry.name.endswith("gate_up_proj") else (("w2",), "w2_weight")
+    for expert, matrix in zip(entry.box[0], values, strict=True):
+        for shard, part in zip(shards, matrix.chunk(len(shards)), strict=True):
+            parameter.weight_loader(parameter, part, name, shard_id=shard, expert_id=expert)

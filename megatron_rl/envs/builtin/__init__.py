@@ -1,0 +1,1 @@
+"""The environments and tools that ship with the package."""

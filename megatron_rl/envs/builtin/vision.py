@@ -1,0 +1,50 @@
+"""A second look, as a turn and as a tool, and a reward for reading digits. docs/vision.md shows them at work."""
+
+import math
+import re
+
+from PIL import Image
+
+from megatron_rl.envs.episode import Episode
+from megatron_rl.records import Task
+from megatron_rl.rewards.builtin import MAX_ANSWER_CHARS, final_answer, without_reasoning
+
+SCALE = 1000
+"""Qwen3.5 gives places in an image in thousandths of its sides."""
+ZOOMED_SIDE = 448
+CHECK = "Look again and check your answer. Then give your final answer in the same form."
+
+
+async def double_check(episode: Episode, message: str = CHECK) -> None:
+    """The rewards judge the second answer."""
+    await episode.generate()
+    episode.observe(message)
+    await episode.generate()
+
+
+def zoom(task: Task, box: list[float], image: int = 1) -> Image.Image:
+    """Look closely at a part of an image.
+
+    Args:
+        box: [left, top, right, bottom], each from 0 to 1000 across the image.
+        image: Which of the question's images, from 1.
+    """
+    images = task.images
+    if not 1 <= image <= len(images):
+        raise ValueError(f"the question has {len(images)} image(s)")
+    if len(box) != 4 or not (0 <= box[0] < box[2] <= SCALE and 0 <= box[1] < box[3] <= SCALE):
+        raise ValueError(
+            f"box must be [left, top, right, bottom] from 0 to {SCALE}, with left < right and top < bottom"
+        )
+    left, top, right, bottom = (edge * side / SCALE for edge, side in zip(box, images[image - 1].size * 2, strict=True))
+    part = images[image - 1].crop((math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)))
+    factor = max(1.0, ZOOMED_SIDE / max(part.size))
+    return part.resize((round(part.width * factor), round(part.height * factor)), Image.Resampling.BICUBIC)
+
+
+async def digits_reward(response: str, answer: str) -> dict[str, float]:
+    """The share of places that hold the right digit, in the final answer or else the whole reply. 07 is not 7."""
+    given = final_answer(response) or without_reasoning(response)[:MAX_ANSWER_CHARS]
+    given = re.sub(r"[\s,\[\]]|\\[,; ]", "", given)
+    right = sum(a == b for a, b in zip(given, answer, strict=False))
+    return {"score": right / max(len(given), len(answer)), "acc": float(given == answer)}

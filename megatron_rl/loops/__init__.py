@@ -1,0 +1,1 @@
+"""The loops for RL, supervised fine-tuning and evaluation."""

@@ -1,0 +1,110 @@
+"""Conversations as sequences with a loss on the replies, laid out as an episode with those replies would be."""
+
+import bisect
+import functools
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from megatron_rl.chat.renderer import Chat, Schemas
+from megatron_rl.config import Config
+from megatron_rl.data.conversations import Conversation, read_sft_row
+from megatron_rl.data.pictures import Picture
+from megatron_rl.data.row_images import folder_of, image_column, listed_images, with_images
+from megatron_rl.data.rows import RowError, without_nulls
+from megatron_rl.data.sources import Split, open_source
+from megatron_rl.envs.tools import Tool, load_tools
+from megatron_rl.records import PlacedImage, Task, Trajectory, image_parts
+from model_bridges.errors import UserError
+from model_bridges.runtime import distributed
+
+logger = logging.getLogger(__name__)
+
+
+class Demonstrations:
+    """Rows are tokenised when they are asked for. Making this checks a share of them; `agree` comes next."""
+
+    def __init__(self, config: Config, split: Split, chat: Chat, max_positions: int) -> None:
+        self._config, self._chat = config, chat
+        self._first_with_image: str | None = None
+        self._tools = [tool.schema for tool in load_tools(config.env).values()]
+        self._interpreter = Tool("code_interpreter").schema
+        chat.check_tools(self._tools)
+        self._max_tokens, self.source = min(config.sft.max_tokens, max_positions), getattr(config.data, split)
+        self._tables = open_source(self.source, split, config.data)
+        self._folders = [folder_of(table) for table in self._tables]
+        self._starts = [0, *itertools.accumulate(map(len, self._tables))]
+        self._rows: Sequence[int] = range(self._starts[-1])
+        if not self._rows:
+            raise UserError(f"data.{split}: {self.source} has no rows.")
+        logger.info("Checking the %d conversations in %s.", len(self._rows), self.source)
+        self._overlong = self._scan(self._rows[distributed.rank() :: distributed.size()])
+
+    def agree(self) -> None:
+        """All ranks call this together, as each has checked only its share of the rows."""
+        if origin := next(filter(None, distributed.gather(self._first_with_image)), None):
+            self._expect_images(origin)
+        elif key := self._config.data.image_key:
+            raise UserError(f"No row of {self.source} has an image in `{key}` (data.image_key). Correct the name.")
+        overlong = {row: problem for part in distributed.gather(self._overlong) for row, problem in part.items()}
+        if len(overlong) == len(self._rows):
+            raise UserError(f"Every conversation in {self.source} is over sft.max_tokens. Raise it.")
+        if overlong:
+            logger.warning("%s. It is one of %d rows that are skipped.", overlong[min(overlong)], len(overlong))
+            self._rows = [row for row in self._rows if row not in overlong]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[str, Trajectory]:
+        return self._read(self._rows[index])
+
+    def _scan(self, rows: Sequence[int]) -> dict[int, str]:
+        overlong = {}
+        for row in rows:
+            origin, trajectory = self._read(row, decode=False)
+            if (length := len(trajectory.token_ids)) > self._max_tokens:
+                limit = "sft.max_tokens" if self._max_tokens == self._config.sft.max_tokens else "the model's context"
+                overlong[row] = f"{origin} has {length} tokens, over {limit} ({self._max_tokens})"
+                if self._config.data.overlong_prompts == "error":
+                    raise UserError(f"{overlong[row]}. Raise the limit, or set data.overlong_prompts=skip.")
+        return overlong
+
+    def _read(self, row: int, decode: bool = True) -> tuple[str, Trajectory]:
+        part = bisect.bisect(self._starts, row) - 1
+        table, index, data = self._tables[part], row - self._starts[part], self._config.data
+        # In JSON a null is meant, as a tool call's argument for one. In Arrow it stands for a key of another row.
+        values = table.row(index) if table.arrow is None else without_nulls(table.row(index))
+        origin = table.origin(index)
+        picture = functools.partial(Picture, origin=origin, config=data, folder=self._folders[part])
+        try:
+            conversation = read_sft_row(values, data)
+            messages = with_images(conversation.messages, listed_images(values, image_column(values, data)), picture)
+        except RowError as error:
+            raise UserError(f"{origin} {error}") from None
+        if image_parts(messages):
+            self._expect_images(origin)
+        tools = conversation.tools or self._tools or [self._interpreter] * conversation.from_retool
+        return origin, tokenise(self._chat, replace(conversation, messages=messages), tools, origin, decode)
+
+    def _expect_images(self, origin: str) -> None:
+        self._chat.expect_images(f"{origin} has an image")
+        self._first_with_image = self._first_with_image or origin
+
+
+def tokenise(chat: Chat, conversation: Conversation, tools: Schemas, origin: str, decode: bool = True) -> Trajectory:
+    """Without `decode` the images have their tokens and nothing else, which is enough to measure a conversation."""
+    messages, runs, covered = conversation.messages, list[list[int]](), 0
+    images: tuple[PlacedImage, ...] = ()
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            unread = messages[covered:index]
+            given = chat.bridge(runs[-1][-1], unread) if runs else chat.prompt(Task(origin, unread), tools)
+            images += chat.images(given, unread, sum(map(len, runs))) if decode else ()
+            runs += [given, chat.reply(messages[: index + 1], tools, origin)]
+            covered = index + 1
+    mask = (np.arange(len(runs)) % 2 == 1).repeat([len(run) for run in runs])
+    return Trajectory(np.fromiter(itertools.chain.from_iterable(runs), np.int32), mask, images=images)

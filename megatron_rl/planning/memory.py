@@ -1,0 +1,140 @@
+"""How much memory a pass needs, and so how many layers to recompute."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.config import Config
+from megatron_rl.planning import costs
+from model_bridges.architecture import Architecture
+from model_bridges.kernels import chunk_rows
+from model_bridges.model.layout import Layout
+from model_bridges.runtime import distributed
+
+USABLE = 0.95
+"""Of a GPU's memory. The rest is for CUDA's context and NCCL."""
+SLACK = 1.1
+"""For the allocator's fragments."""
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The memory that passes take on one pipeline rank, beyond weights, gradients and optimizer."""
+
+    config: Config
+    model: Architecture
+    layout: Layout
+    pp_rank: int
+
+    def bytes(self, tokens: int, context: float, recompute: int) -> float:
+        model, layout = self.model, self.layout
+        stages = layout.stages(model.blocks)[self.pp_rank :: layout.pp]
+        kinds = max(map(model.layers, stages), key=len)
+        kept = [costs.kept_elements(model, layout, kind, context, self.config.model.lora_rank > 0) for kind in kinds]
+        stream = costs.stream_elements(model, layout)
+        in_flight = layout.pp - self.pp_rank
+        if layout.interleave > 1:
+            in_flight = 2 * in_flight - 1 + (layout.interleave - 1) * layout.pp
+        held = in_flight * tokens * (sum(kept[recompute:]) + stream * len(kept[:recompute]))
+        # One layer's backward pass has about three times its kept tensors alive.
+        working = 3 * tokens * max(kept)
+        if self.config.model.train_vision and (tower := model.vision) and self.pp_rank == 0:
+            # As if every token were an image's. Each block keeps its input, and one at a time runs again.
+            patches = tokens * tower.merge**2 / layout.cp / layout.tp
+            held += in_flight * patches * tower.hidden * (tower.blocks + 6)
+            working = max(working, patches * (24 * tower.hidden + 4 * tower.mlp))
+        if self.pp_rank == layout.pp - 1:
+            vocab = model.padded_vocab(layout.tp) // layout.tp
+            working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
+        return (held + working) * getattr(torch, self.config.model.dtype).itemsize
+
+    def layers_to_recompute(self, tokens: int, context: float, available: float) -> int:
+        """The fewest that fit, or all."""
+        every = 2 * max(map(len, self.layout.stages(self.model.blocks)))
+        return next((n for n in range(every) if SLACK * self.bytes(tokens, context, n) <= available), every)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that the trainer takes on one GPU."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    reference: float = 0
+    staging: float = 0
+    activations: float = 0
+    """Without recomputation."""
+    least_activations: float = 0
+
+    @property
+    def idle(self) -> float:
+        """While the engines have the GPU."""
+        return self.weights + self.optimizer + self.reference + self.staging
+
+    @property
+    def least(self) -> float:
+        return self.idle + self.gradients + self.least_activations
+
+    @property
+    def peak(self) -> float:
+        return self.idle + self.gradients + self.activations
+
+
+def footprint(
+    config: Config, model: Architecture, layout: Layout, ranks: int, tokens: int, images: bool = False
+) -> Footprint:
+    """On the fullest pipeline rank, for micro-batches of `tokens`."""
+    itemsize, table = getattr(torch, config.model.dtype).itemsize, model.vocab * model.hidden
+    stages, footprints = layout.stages(model.blocks), []
+    experts, lora_rank = model.experts.count if model.experts else 0, config.model.lora_rank
+    for pp_rank in range(layout.pp):
+        kinds = "".join(map(model.layers, stages[pp_rank :: layout.pp]))
+        tables = 1 if model.tied and layout.pp == 1 else (pp_rank == 0) + (pp_rank == layout.pp - 1)
+        dense, routed = costs.elements(model, kinds, experts)
+        count = (dense + tables * table) / layout.tp + routed / layout.ep
+        # What a rank trains, and what all ranks of the stage do, whose optimizer state they divide evenly.
+        trained, of_stage = count, dense + tables * table + routed
+        if lora_rank:
+            dense, routed = costs.elements(model, kinds, experts, lora_rank)
+            trained, of_stage = dense + routed / layout.ep, dense * layout.tp + routed
+            count += trained
+        if pp_rank == 0 and (images or config.model.train_vision):
+            tower = costs.tower_parameters(model.vision)
+            count += tower
+            if config.model.train_vision:
+                trained, of_stage = trained + tower, of_stage + tower * layout.tp
+        # Weights in float32 are their own masters.
+        state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
+        has_reference = costs.needs_reference(config) and not config.train.offload_reference
+        activations = Activations(config, model, layout, pp_rank)
+        least = SLACK * activations.bytes(tokens, 2, recompute=len(kinds) if config.train.recompute else 0)
+        footprints.append(
+            Footprint(
+                weights=itemsize * count,
+                gradients=4 * trained,
+                optimizer=state * of_stage / (ranks // layout.pp),
+                reference=itemsize * count if has_reference else 0,
+                staging={"replay": 0, "remote": 2}.get(config.rollout.engine, 1) * itemsize * table,
+                activations=least if config.train.recompute is True else SLACK * activations.bytes(tokens, 2, 0),
+                least_activations=least,
+            )
+        )
+    return max(footprints, key=lambda own: own.least)
+
+
+def device_bytes() -> float | None:
+    """This rank's share of its GPU's memory, and None on a CPU."""
+    if not torch.cuda.is_available():
+        return None
+    total = torch.cuda.get_device_properties(distributed.device()).total_memory
+    return total * torch.cuda.get_per_process_memory_fraction() / distributed.ranks_per_device()
+
+
+def available_bytes() -> float:
+    """What this rank can still allocate. Other processes on the GPU, such as an engine that is awake, count."""
+    if not torch.cuda.is_available():
+        return float("inf")
+    free = (torch.cuda.mem_get_info()[0] - costs.GIB) / distributed.ranks_per_device()
+    allowed = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
+    return min(allowed, free + torch.cuda.memory_reserved()) - torch.cuda.memory_allocated()

@@ -1,0 +1,152 @@
+"""Memory per GPU and a layout that fits, from a config alone."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron_rl.config import Config
+from megatron_rl.engines.placement import Demand, EngineMemory, engine_memory, engine_tp_problem
+from megatron_rl.planning.costs import GIB
+from megatron_rl.planning.memory import USABLE, Footprint, footprint
+from megatron_rl.run.starting import layout_of
+from model_bridges.architecture import Architecture
+from model_bridges.errors import UserError
+from model_bridges.model.layout import Layout
+
+WARM_UP_BYTES = 3 * GIB
+NODE = 8
+"""Tensor parallelism needs the fast links inside a node."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    layout: Layout
+    trainer: Footprint
+    engine: EngineMemory
+    memory: float
+
+    @property
+    def training(self) -> float:
+        """With all of the recomputation that the config allows."""
+        return self.trainer.least + self.engine.while_training
+
+    @property
+    def sampling(self) -> float:
+        return self.trainer.idle + self.engine.total + (0 if self.engine.sleeps else self.trainer.gradients)
+
+    @property
+    def fits(self) -> bool:
+        return max(self.training, self.sampling) <= USABLE * self.memory
+
+    @property
+    def starts_together(self) -> bool:
+        """Whether the trainer can load and warm up while an engine that will later sleep is still awake."""
+        return self.trainer.idle + self.trainer.gradients + WARM_UP_BYTES + self.engine.total <= USABLE * self.memory
+
+    @property
+    def recomputes(self) -> bool:
+        return self.trainer.peak + self.engine.while_training > USABLE * self.memory
+
+    def settings(self) -> str:
+        config = self.config
+        words = [self.layout.describe(instead_of=layout_of(config))]
+        words += [f"rollout.tp={config.rollout.tp}"]
+        words += ["optimizer.offload=true"] * config.optimizer.offload
+        words += ["train.offload_reference=true"] * config.train.offload_reference
+        return " ".join(words)
+
+    def table(self) -> str:
+        trainer, engine = self.trainer, self.engine
+        room = USABLE * self.memory - trainer.idle - trainer.gradients - engine.while_training
+        activations = max(trainer.least_activations, min(trainer.activations, room))
+        rows = [
+            ("weights", trainer.weights, trainer.weights),
+            ("gradients", trainer.gradients, 0 if engine.sleeps else trainer.gradients),
+            ("optimizer", trainer.optimizer, trainer.optimizer),
+            ("reference", trainer.reference, trainer.reference),
+            ("sync buffer", trainer.staging, trainer.staging),
+            ("activations", activations, 0),
+            ("engine", engine.while_training, engine.total),
+        ]
+        rows.append(("total", sum(row[1] for row in rows), sum(row[2] for row in rows)))
+        lines = [f"{'GiB a GPU':<12}{'training':>10}{'sampling':>10}"]
+        lines += [f"{name:<12}{first / GIB:>10.1f}{second / GIB:>10.1f}" for name, first, second in rows]
+        if self.recomputes:
+            whole, least = trainer.activations / GIB, trainer.least_activations / GIB
+            lines.append(
+                f"Activations are recomputed: they take {whole:.1f} GiB without that, and {least:.1f} at least."
+            )
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Planner:
+    model: Architecture
+    gpus: int
+    memory: float
+    prompt_tokens: int
+    """The longest prompt."""
+    images: bool = False
+
+    def estimate(self, config: Config, layout: Layout) -> Plan:
+        rollout = config.rollout
+        length = self.prompt_tokens + rollout.max_new_tokens
+        demand = Demand(rollout.sequences_in_flight, self.prompt_tokens, length, self.images)
+        tokens = max(
+            length, min(config.train.max_tokens_per_microbatch, rollout.prompts_per_step * rollout.group_size * length)
+        )
+        trainer = footprint(config, self.model, layout, self.gpus, tokens, self.images)
+        engine = EngineMemory()
+        if rollout.engine in ("auto", "vllm"):
+            engine = engine_memory(config, self.model, demand, trainer, self.gpus, self.memory)
+        return Plan(config, layout, trainer, engine, self.memory)
+
+    def best(self, config: Config) -> Plan | None:
+        return min((plan for plan in self._candidates(config) if plan.fits), key=_cost, default=None)
+
+    def fitting(self, config: Config, layout: Layout) -> Plan:
+        """The estimate is good to about 15%, so only a run that is over by more than that is refused."""
+        plan = self.estimate(config, layout)
+        if max(plan.training, plan.sampling) > 1.15 * USABLE * self.memory:
+            raise UserError(
+                f"This run does not fit in {self.memory / GIB:.0f} GiB a GPU:\n{plan.table()}\n{self.advice(config)}"
+            )
+        return plan
+
+    def advice(self, config: Config) -> str:
+        if best := self.best(config):
+            return f"These settings fit on {self.gpus} GPU(s): {best.settings()}"
+        remedies = []
+        lora = config.model_copy(update={"model": config.model.model_copy(update={"lora_rank": 16})})
+        if not config.model.lora_rank and (best := self.best(lora)):
+            remedies.append(f"model.lora_rank=16 {best.settings()}")
+        for gpus in (self.gpus << doublings for doublings in range(1, 11)):
+            if best := dataclasses.replace(self, gpus=gpus).best(config):
+                remedies.append(f"{gpus} GPUs with {best.settings()}")
+                break
+        remedies.append("lower rollout.max_new_tokens and train.max_tokens_per_microbatch")
+        return f"No layout fits on {self.gpus} GPU(s). Try " + "; or ".join(remedies) + "."
+
+    def _candidates(self, config: Config) -> Iterator[Plan]:
+        engine_sizes = [n for n in (1, 2, 4, 8) if not engine_tp_problem(n, self.model, min(NODE, self.gpus))]
+        layouts = [own for own in Layout().alternatives(self.gpus) if own.tp <= NODE]
+        for layout in (own for own in layouts if own.problem(self.model, self.gpus) is None):
+            for offload in {config.optimizer.offload, True}:
+                for engine_tp in engine_sizes:
+                    changes = {
+                        "optimizer": config.optimizer.model_copy(update={"offload": offload}),
+                        "train": config.train.model_copy(
+                            update={"offload_reference": offload and config.algorithm.kl_coef > 0}
+                        ),
+                        "rollout": config.rollout.model_copy(update={"tp": engine_tp}),
+                    }
+                    yield self.estimate(config.model_copy(update=changes), layout)
+
+
+def _cost(plan: Plan) -> float:
+    """A rule of thumb for a step's time, not a measurement: each kind of division costs more than the next."""
+    layout = plan.layout
+    shares = ((layout.pp, 0.12), (layout.cp, 0.1), (layout.tp, 0.08), (plan.config.rollout.tp, 0.03), (layout.ep, 0.02))
+    cost = sum(share * (size - 1) ** 0.7 for size, share in shares) + 0.25 * plan.recomputes
+    return cost + 0.15 * plan.config.optimizer.offload + 0.3 * (1 - plan.engine.cache_share)

@@ -1,0 +1,124 @@
+"""A config's data sets -> prompts -> groups of scored trajectories."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_rl.chat.renderer import Chat
+from megatron_rl.config import Config
+from megatron_rl.data import TaskSet, data_warnings, load_tasks
+from megatron_rl.data.mix import set_configs
+from megatron_rl.data.sources import Split
+from megatron_rl.engines.placement import Demand
+from megatron_rl.engines.protocol import Generation, Request
+from megatron_rl.engines.router import Engine
+from megatron_rl.envs.environment import Environment
+from megatron_rl.records import PlacedImage, Task, Trajectory
+from megatron_rl.sandbox.services import Services
+from model_bridges.errors import UserError
+from model_bridges.hf.checkpoint import Pretrained
+
+CHECKED_ROWS = 64
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    group_size: int
+    temperature: float
+    top_p: float
+    top_k: int
+
+
+@dataclass(frozen=True)
+class DataSet:
+    name: str
+    weight: float
+    tasks: TaskSet
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class Prompt:
+    data_set: DataSet
+    task: Task
+    tokens: list[int]
+
+
+class Collector:
+    """Making one meets the problems of the data, the environments and the rewards before a model loads."""
+
+    def __init__(self, config: Config, source: Pretrained, splits: Sequence[Split]) -> None:
+        self._config, self._skipped = config, False
+        self._chat = Chat(source.folder, config, source.architecture.vocab, source.use_images)
+        self._source = source
+        self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
+        services = Services(config.sandbox)
+        for name, weight, own in set_configs(config):
+            sources = {split: path for split in splits if (path := getattr(own.data, split)) is not None}
+            tasks = {split: load_tasks(path, own.data, split) for split, path in sources.items()}
+            for warning in data_warnings(tasks["train"], tasks.get("eval")) if "train" in tasks else ():
+                logger.warning(warning)
+            if tasks:
+                environment = Environment(own, self._chat, services, source.architecture.max_positions)
+                for split in tasks:
+                    self.sets[split].append(DataSet(name, weight, tasks[split], environment))
+        if not self.sets[splits[0]]:
+            raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
+        for data_set in (data_set for sets in self.sets.values() for data_set in sets):
+            if origin := data_set.tasks.first_with_image:
+                self._chat.expect_images(f"{origin} has an image")
+            elif need := data_set.environment.need_for_images():
+                self._chat.expect_images(need)
+        self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
+
+    def demand(self, sequences: int) -> Demand:
+        max_length = next(iter(self.sets.values()))[0].environment.max_length
+        return Demand(sequences, self._longest, max_length, images=self._source.images is not None)
+
+    def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
+        environment = data_set.environment
+        for task in tasks:
+            tokens = self._chat.prompt(task, environment.tools.schemas)
+            if len(tokens) <= environment.prompt_limit:
+                yield Prompt(data_set, task, tokens)
+                continue
+            by_config = environment.prompt_limit == self._config.data.max_prompt_tokens
+            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({environment.prompt_limit})"
+            problem = f"{task.origin} has a prompt of {len(tokens)} tokens, over {limit}"
+            if self._config.data.overlong_prompts == "error":
+                raise UserError(f"{problem}. Raise the limit, or set data.overlong_prompts=skip.")
+            if not self._skipped:
+                logger.warning("%s. It is skipped, as is any other such row.", problem)
+                self._skipped = True
+
+    async def play(
+        self, engine: Engine, slot: int, prompt: Prompt, sampling: Sampling, seed: Sequence[int]
+    ) -> list[Trajectory]:
+        """One group."""
+        stop_tokens = () if self._config.rollout.ignore_eos else self._chat.stop_tokens
+
+        async def sample(own_seed: int, tokens: list[int], most: int, turn: int, *images: PlacedImage) -> Generation:
+            settings = (sampling.temperature, sampling.top_p, sampling.top_k)
+            # The next step waits for the oldest groups, whose later turns should not queue behind newer ones.
+            request = Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32), images, priority=1 + slot)
+            return await engine.generate(request, slot)
+
+        seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
+        samplers = [functools.partial(sample, own_seed) for own_seed in seeds]
+        return await prompt.data_set.environment.play(prompt.task, prompt.tokens, samplers)
+
+    def _check(self, data_set: DataSet) -> int:
+        """Returns the tokens of the longest prompt that the engine is likely to get."""
+        tasks, environment = data_set.tasks, data_set.environment
+        for task in tasks[:CHECKED_ROWS]:
+            environment.rewards.check(task)
+        prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(CHECKED_ROWS))))
+        longest = max((len(prompt.tokens) for prompt in prompts), default=environment.prompt_limit)
+        if next(self.prompts(data_set, tasks), None) is None:
+            raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
+        # A later turn's prompt is the whole context so far, which the engine should find in its prefix cache.
+        return min(environment.prompt_limit, environment.context_limit(longest)) if environment.has_turns else longest

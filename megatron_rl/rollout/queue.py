@@ -1,0 +1,72 @@
+"""Groups that are being played, over all ranks. They are taken in the order in which they were started."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Sequence
+
+from megatron_rl.engines.router import Engine
+from megatron_rl.records import Group, Trajectory
+from megatron_rl.rollout.collector import Collector, Prompt, Sampling
+from megatron_rl.utils import progress
+from model_bridges.errors import RunError, UserError
+from model_bridges.runtime import distributed
+
+POLL_SECONDS = 1.0
+
+type Play = asyncio.Task[list[Trajectory]]
+
+
+class Flight:
+    """All ranks call each method together. Taking the first to finish instead would favour short responses."""
+
+    def __init__(self, collector: Collector, engine: Engine) -> None:
+        self._collector, self._engine, self._numbers = collector, engine, itertools.count()
+        self._queue: deque[tuple[Prompt, Play | None]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def start(self, prompt: Prompt, sampling: Sampling, seed: Sequence[int]) -> None:
+        play = None
+        if (slot := self._engine.fleet.slot(next(self._numbers))) is not None:
+            play = asyncio.create_task(self._collector.play(self._engine, slot, prompt, sampling, seed))
+            # Only the first of many failures is raised; asyncio would print the others.
+            play.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._queue.append((prompt, play))
+
+    async def take(self, count: int, first: int = 0) -> list[Group]:
+        """Every rank gets all of the next `count` groups, numbered from `first`."""
+        prompts, plays = zip(*(self._queue.popleft() for _ in range(count)), strict=True) if count else ((), ())
+        own = {index: play for index, play in enumerate(plays) if play}
+        await finish(self._engine, list(own.values()))
+        results = await distributed.in_thread(distributed.gather, {index: play.result() for index, play in own.items()})
+        everyones = {index: trajectories for part in results for index, trajectories in part.items()}
+        return [
+            Group(f"{first + index}: {prompt.task.origin}", everyones[index], prompt.data_set.name)
+            for index, prompt in enumerate(prompts)
+        ]
+
+
+async def finish[T](engine: Engine, tasks: Sequence[asyncio.Task[T]]) -> None:
+    """Wait for every rank's tasks. The ranks meet now and then, as a new engine needs all of them for its weights."""
+    before = engine.sampled
+    while True:
+        if tasks:
+            await asyncio.wait(tasks, timeout=POLL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+        failure = next(filter(None, (task.exception() for task in tasks if task.done())), None)
+        if failure and not isinstance(failure, UserError | RunError):
+            raise failure
+        own = failure, sum(task.done() for task in tasks), len(tasks), max(0, engine.sampled - before), engine.starved
+        failures, done, totals, tokens, starved = zip(
+            *await distributed.in_thread(distributed.gather, own), strict=True
+        )
+        for failure in filter(None, failures):
+            raise failure
+        progress.report(f"{sum(done)}/{sum(totals)} prompts, {sum(tokens):,} tokens")
+        if any(tokens) or any(done):
+            progress.milestone("The first tokens came")
+        if done == totals:
+            return
+        if any(starved):
+            await engine.restore()

@@ -1,0 +1,196 @@
+"""Where a step's groups come from: an engine that samples them, or a recording."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Protocol
+
+import numpy as np
+
+from megatron_rl.config import Config
+from megatron_rl.data.mix import draw_mixed
+from megatron_rl.engines.placement import place
+from megatron_rl.engines.router import Engine
+from megatron_rl.loops import evaluation
+from megatron_rl.planning.memory import device_bytes
+from megatron_rl.planning.planner import Planner
+from megatron_rl.records import Group, Trajectory
+from megatron_rl.rollout import probe
+from megatron_rl.rollout.collector import Collector, Prompt, Sampling
+from megatron_rl.rollout.dynamic_sampling import DynamicSampling
+from megatron_rl.rollout.queue import Flight, finish
+from megatron_rl.rollout.replay import Replay
+from model_bridges.errors import UserError
+from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.model.layout import Layout
+from model_bridges.runtime import distributed
+from model_bridges.weights import Weights
+
+DEFAULT_STEPS = 100
+
+
+class Experience(Protocol):
+    """Making one checks its input and starts nothing."""
+
+    steps: int
+    tasks_drawn: int
+    description: str
+    needs_memory: bool
+    """The trainer should give back what it can before a sync."""
+    starts_first: bool
+    """The engine must be up and asleep before there is room for the trainer."""
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """What the last `collect` knows and its groups do not show."""
+
+    def start(self, stack: contextlib.ExitStack) -> None: ...
+
+    async def started(self) -> None: ...
+
+    async def load_weights(self, weights: Weights, version: int) -> None: ...
+
+    async def collect(self, step: int) -> list[Group]: ...
+
+    async def probe(self) -> list[Trajectory]:
+        """A few tokens from the current weights, where a step's own may all be older."""
+
+    async def evaluate(self) -> dict[str, float] | None: ...
+
+    async def rest(self) -> None: ...
+
+
+class Sampled:
+    def __init__(self, config: Config, source: Pretrained, layout: Layout, tasks_drawn: int) -> None:
+        rollout, model = config.rollout, source.architecture
+        self._config, self.tasks_drawn = config, tasks_drawn
+        self.metrics: dict[str, float] = {}
+        self._collector = Collector(config, source, ("train", "eval"))
+        self._prompts = self._draw()
+        self._ahead: deque[tuple[Prompt, int]] = deque()
+        """The prompts in flight, each with the place in the data after it. A resumed run draws them again."""
+        self._probes: list[asyncio.Task[Trajectory]] = []
+        self._dynamic = DynamicSampling(config) if config.algorithm.dynamic_sampling else None
+        rows = sum(len(data_set.tasks) for data_set in self._collector.sets["train"])
+        self.steps = count_steps(config, rows / rollout.prompts_per_step, DEFAULT_STEPS)
+
+        demand = self._collector.demand(rollout.sequences_in_flight)
+        planner = Planner(model, distributed.size(), device_bytes() or math.inf, demand.prompt_tokens, demand.images)
+        self.plan = plan = planner.fitting(config, layout)
+        self._placement = place(config, source.folder, model, demand, plan.trainer)
+        self.starts_first = self._placement.sleeps and not plan.starts_together
+        self.description, self.needs_memory = self._placement.describe(), self._placement.sleeps
+
+    def start(self, stack: contextlib.ExitStack) -> None:
+        self.engine = stack.enter_context(Engine(self._config, self._placement))
+        self._flight = Flight(self._collector, self.engine)
+
+    async def started(self) -> None:
+        await self.engine.started()
+
+    async def load_weights(self, weights: Weights, version: int) -> None:
+        await self.engine.load_weights(weights, version)
+
+    async def collect(self, step: int) -> list[Group]:
+        """Groups for the next `max_staleness` steps are started too, and no others: that is what bounds their age."""
+        rollout, started = self._config.rollout, itertools.count()
+        sampling = Sampling(rollout.group_size, rollout.temperature, rollout.top_p, rollout.top_k)
+        ahead = min(rollout.max_staleness, self.steps - step) * rollout.prompts_per_step
+
+        async def sample(count: int, first: int) -> list[Group]:
+            for prompt, drawn in itertools.islice(self._prompts, max(0, count + ahead - len(self._ahead))):
+                self._flight.start(prompt, sampling, [self._config.seed, step, next(started)])
+                self._ahead.append((prompt, drawn))
+            for _ in range(count):
+                self._last_prompt, self.tasks_drawn = self._ahead.popleft()
+            if rollout.max_staleness and not self._probes:
+                self._probes = probe.start(self.engine, self._last_prompt.tokens, rollout, step)
+            return await self._flight.take(count, first)
+
+        if self._dynamic is None:
+            groups, self.metrics = await sample(rollout.prompts_per_step, 0), {}
+        else:
+            groups, self.metrics = await self._dynamic.collect(step, sample)
+        if rollout.max_staleness:
+            self.metrics |= _staleness(groups, step)
+        return groups
+
+    async def probe(self) -> list[Trajectory]:
+        if not self._config.rollout.max_staleness:
+            return []
+        tasks, self._probes = self._probes, []
+        await finish(self.engine, tasks)
+        return list(itertools.chain.from_iterable(distributed.gather([task.result() for task in tasks])))
+
+    async def evaluate(self) -> dict[str, float] | None:
+        if not self._collector.sets["eval"]:
+            return None
+        return evaluation.scores(await evaluation.sample_held_out(self._config, self._collector, self.engine))
+
+    async def rest(self) -> None:
+        await self.engine.rest()
+
+    def _draw(self) -> Iterator[tuple[Prompt, int]]:
+        sets, config = self._collector.sets["train"], self._config
+        sizes, weights = [len(own.tasks) for own in sets], [own.weight for own in sets]
+        order = draw_mixed(sizes, weights, self.tasks_drawn, config.seed, config.data.shuffle)
+        for drawn, (index, row) in enumerate(order, self.tasks_drawn + 1):
+            for prompt in self._collector.prompts(sets[index], [sets[index].tasks[row]]):
+                yield prompt, drawn
+
+
+class WithoutEngine:
+    """The part of an `Experience` that has nothing to do where nothing is sampled."""
+
+    needs_memory = starts_first = False
+    metrics: Mapping[str, float] = MappingProxyType({})
+
+    def start(self, stack: contextlib.ExitStack) -> None:
+        pass
+
+    async def started(self) -> None:
+        pass
+
+    async def load_weights(self, weights: Weights, version: int) -> None:
+        pass
+
+    async def probe(self) -> list[Trajectory]:
+        return []
+
+    async def evaluate(self) -> None:
+        return None
+
+    async def rest(self) -> None:
+        pass
+
+
+class Recorded(WithoutEngine):
+    description = "replay"
+
+    def __init__(self, config: Config, source: Pretrained, layout: Layout, tasks_drawn: int) -> None:
+        assert config.rollout.replay_path is not None
+        self._replay = Replay(config.rollout.replay_path, source)
+        if config.algorithm.correction != "none" and not self._replay.has_logprobs:
+            raise UserError(f"algorithm.correction needs `logprobs` on every line of {config.rollout.replay_path}.")
+        last = self._replay.last_step
+        self.steps, self.tasks_drawn = count_steps(config, last or 1, last or DEFAULT_STEPS), tasks_drawn
+        for step in range(1, self.steps + 1):
+            self._replay.groups(step)
+
+    async def collect(self, step: int) -> list[Group]:
+        return self._replay.groups(step)
+
+
+def _staleness(groups: Sequence[Group], step: int) -> dict[str, float]:
+    """Over the sampled tokens: how many steps the trainer's weights are ahead of the ones that sampled each."""
+    ages = step - 1 - np.concatenate([own for group in groups for own in group.versions])
+    return {"staleness_mean": float(ages.mean()), "staleness_max": int(ages.max())}
+
+
+def count_steps(config: Config, per_epoch: float, default: int) -> int:
+    by_epochs = config.train.epochs and math.ceil(config.train.epochs * per_epoch)
+    return int(min(filter(None, (config.train.steps, by_epochs)), default=default))

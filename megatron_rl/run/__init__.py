@@ -1,0 +1,1 @@
+"""A run: how it starts or resumes, its folder, and its watchdog."""

@@ -1,0 +1,52 @@
+"""The model and the layout that a config names."""
+
+from pathlib import Path
+
+from megatron_rl.checkpoint.folders import building
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.config import Config
+from megatron_rl.run import tiny
+from megatron_rl.utils.progress import phase
+from model_bridges.architecture import Architecture
+from model_bridges.errors import UserError
+from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.model.layout import Layout
+from model_bridges.runtime import distributed
+
+
+def starting_model(config: Config) -> Pretrained:
+    """All ranks call this together."""
+    path = config.model.path
+    if path in tiny.WRITERS:
+        folder = config.output_dir / "initial_model"
+        if not all(distributed.gather(folder.exists())):
+            with building(folder) as partial:
+                if distributed.rank() == 0:
+                    tiny.WRITERS[path](partial, config.seed)
+        path = str(folder)
+    is_local = Path(path).expanduser().exists()
+    with (
+        phase(f"{'Opening' if is_local else 'Downloading'} {path}", announce=not is_local),
+        distributed.sharing_errors(),
+    ):
+        source = open_model(path)
+    return source
+
+
+def checked_layout(config: Config, model: Architecture, ranks: int) -> Layout:
+    if model.experts and config.model.lora_rank % 8 and distributed.device().type == "cuda":
+        raise UserError("model.lora_rank must be a multiple of 8 for experts, whose grouped products need that.")
+    if config.train.replay_routes and not model.experts:
+        raise UserError("train.replay_routes needs a model with experts. Remove it.")
+    layout = layout_of(config)
+    layout.check(model, ranks)
+    return layout
+
+
+def layout_of(config: Config) -> Layout:
+    parallel = config.parallel
+    return Layout(
+        **parallel.model_dump(include={"tp", "pp", "cp", "ep", "interleave"}),
+        sequence=parallel.tp > 1 and parallel.sequence is not False,
+        stage_layers=tuple(parallel.stage_layers) if parallel.stage_layers else None,
+    )

@@ -1,0 +1,142 @@
+"""End a job in which a rank has died, frozen or stopped making progress, and say which rank it is.
+
+Each rank posts its state to the launcher's store from a thread, and reads the others'. Time is counted in beats, so a
+job that is suspended as a whole does not take that for a fault.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import Self
+
+import torch.distributed as dist
+
+from model_bridges.errors import RunError, UserError
+from model_bridges.runtime import distributed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Status:
+    beat: int
+    meetings: int
+    passes: int
+    waiting: bool
+    """In a collective."""
+    process: str
+    place: str
+
+
+class Watchdog:
+    """All ranks enter and leave together. It does nothing for a single rank."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._period = timeout, min(1.0, timeout / 10) * (1 + distributed.size() / 128)
+        self._beat = self._passes = self._last_progress = 0
+        self._expecting_progress = False
+        self._seen: dict[int, tuple[int, Status]] = {}
+        """Each rank's last status, and our beat when it was new."""
+        self._stop = threading.Event()
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._judge)]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads if distributed.size() > 1 else ():
+            thread.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if distributed.size() == 1:
+            return
+        silent = None
+        if isinstance(error, RuntimeError) and not isinstance(error, UserError | RunError):
+            # A broken collective says only that some peer has gone.
+            time.sleep(6 * self._period)
+            silent = self._silent(beats=4)
+        self._stop.set()
+        if silent:
+            raise RunError(f"{silent} has ended, so the job stops. The same command resumes it.") from None
+        if error is None:
+            self._threads[0].join()
+            # The store may be in rank 0's process.
+            distributed.barrier()
+
+    def count_pass(self, *_: object) -> None:
+        self._passes += 1
+
+    @contextlib.contextmanager
+    def expecting_progress(self) -> Iterator[None]:
+        """For the steps. Loading and exporting a model show no progress, and take as long as the disk does."""
+        self._expecting_progress, self._last_progress = True, self._beat
+        try:
+            yield
+        finally:
+            self._expecting_progress = False
+
+    def _exchange(self) -> None:
+        """This blocks when the store's process is frozen, so another thread judges."""
+        keys = [f"alive/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{rank}" for rank in range(distributed.size())]
+        with contextlib.suppress(dist.DistError):
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            while not self._stop.is_set():
+                store.set(keys[distributed.rank()], json.dumps(astuple(self._status())))
+                for rank, posted in enumerate(store.multi_get(keys) if store.check(keys) else ()):
+                    self._note(rank, Status(*json.loads(posted)))
+                self._stop.wait(self._period)
+
+    def _note(self, rank: int, status: Status) -> None:
+        _, last = self._seen.get(rank, (0, None))
+        if last is None or (status.meetings, status.passes) != (last.meetings, last.passes):
+            self._last_progress = self._beat
+        if last is None or status.beat != last.beat:
+            self._seen[rank] = self._beat, status
+
+    def _judge(self) -> None:
+        limit = self._timeout / self._period
+        while not self._stop.wait(self._period):
+            self._beat += 1
+            if silent := self._silent(limit):
+                self._end(f"{silent} has been silent for parallel.timeout ({self._timeout:g} s): it is dead or frozen.")
+            if self._expecting_progress and self._seen and self._beat - self._last_progress > limit + 3:
+                rank = min(self._seen, key=lambda rank: (self._seen[rank][1].waiting, self._seen[rank][1].meetings))
+                self._end(
+                    f"No rank has made progress for parallel.timeout ({self._timeout:g} s). {self._name(rank)} is "
+                    f"stuck, or furthest behind, at {self._seen[rank][1].place}."
+                )
+
+    def _silent(self, beats: float) -> str | None:
+        seen = dict(self._seen)
+        silent = [rank for rank, (beat, _) in seen.items() if self._beat - beat > beats]
+        if silent and self._beat - seen[distributed.rank()][0] > beats - 2:
+            # Not even our own status comes back, so it is the store that is gone.
+            return f"{self._name(0)}, or its machine,"
+        return self._name(silent[0]) if silent else None
+
+    def _name(self, rank: int) -> str:
+        return f"Rank {rank} ({self._seen[rank][1].process})"
+
+    def _status(self) -> Status:
+        # An update or a collective may run in a thread that the main one awaits.
+        working = [thread for thread in threading.enumerate() if thread.name == distributed.WORKER]
+        # Kept in a variable, the table would hold this very frame, and so the other threads' frames after they end.
+        frame = sys._current_frames().get((working or [threading.main_thread()])[-1].ident or 0)
+        stack = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=8, lookup_lines=False)
+        waiting = any("torch/distributed" in own.filename or "p2p_communication" in own.filename for own in stack)
+        place = f"{stack[0].filename}:{stack[0].lineno}" if stack else "an unknown place"
+        process = f"process {os.getpid()} on {socket.gethostname()}"
+        return Status(self._beat, distributed.meetings, self._passes, waiting, process, place)
+
+    def _end(self, message: str) -> None:
+        """The main thread cannot be interrupted in a collective. Engines and sandboxes end with this process."""
+        # The launcher ends the other ranks when the first one exits, so few of them repeat the message.
+        time.sleep(0 if distributed.rank() < 2 else 5)
+        logger.error("%s The job stops; the same command resumes it.", message)
+        os._exit(1)

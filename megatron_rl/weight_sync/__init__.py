@@ -1,0 +1,1 @@
+"""The weight sync carries a trainer's weights to its engines, and checks what arrived."""

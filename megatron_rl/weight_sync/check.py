@@ -1,0 +1,133 @@
+"""Check that each of an engine's parameters holds what it should, in the right place, however it is fused and cut.
+
+Where a tensor belongs is worked out here from shapes, and never asked of the engine's loaders.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from model_bridges import slices
+from model_bridges.architecture import Architecture
+from model_bridges.checksums import MODULUS, checksums
+from model_bridges.mapping import Rule
+from model_bridges.slices import Box
+
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+"""An engine's fused parameters, each with the tensors that it stacks, in their order."""
+EQUAL_SECTIONS = {r"attn\.qkv\.": (0, 3), r"experts\.gate_up_proj$": (1, 2)}
+"""Tensors whose sections only an engine cuts apart, with the dimension and the number of sections."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of a Hugging Face tensor that is divided over an engine's ranks on its own."""
+
+    name: str
+    box: Box
+    least: int = 1
+    """The fewest rows that a rank takes. With more ranks than key-value heads, several hold each head."""
+
+
+@dataclass
+class Holdings:
+    """What one of an engine's ranks has."""
+
+    sums: dict[tuple[str, Box], int] = field(default_factory=dict)
+    """The checksum of each part of a tensor."""
+    unexplained: list[str] = field(default_factory=list)
+
+
+def bare_name(name: str) -> str:
+    """Without the wrappers, which each library names in its own way."""
+    return re.sub(r"^((model|language_model)\.)+", "", name)
+
+
+def source_name(name: str) -> str:
+    """An engine's parameter under the bare name of what it holds, as far as that is one tensor."""
+    name = re.sub(r"experts\.(routed_experts\.)?w13_weight$", "experts.gate_up_proj", bare_name(name))
+    return re.sub(r"experts\.(routed_experts\.)?w2_weight$", "experts.down_proj", name)
+
+
+def sections(table: Sequence[Rule], model: Architecture) -> dict[str, list[Section]]:
+    """Of each tensor, by its bare name."""
+    found: dict[str, list[Section]] = {}
+    for source in (source for rule in table if not rule.duplicate for source in rule.sources):
+        name, box = bare_name(source.name), source.box
+        dim, count = next((cut for pattern, cut in EQUAL_SECTIONS.items() if re.search(pattern, name)), (0, 1))
+        least, size = model.attention.head_dim if re.search(r"\.[kv]_proj\.", name) else 1, len(box[dim]) // count
+        for start in range(0, len(box[dim]), size):
+            own = slices.with_side(box, dim, box[dim][start : start + size])
+            found.setdefault(name, []).append(Section(name, own, least))
+    return found
+
+
+def holdings(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], rank: int = 0, ranks: int = 1) -> Holdings:
+    held = Holdings()
+    parts: dict[tuple[str, Box], Tensor] = {}
+    for full_name, parameter in model.named_parameters():
+        name = source_name(full_name)
+        fused = next((word for word in name.split(".") if word in FUSED and name not in known), None)
+        sources = [name.replace(fused, part) for part in FUSED[fused]] if fused else [name]
+        if not known.keys() >= set(sources):
+            held.unexplained.append(f"{name} (nothing was sent for it)")
+        elif found := _locate(parameter, [own for source in sources for own in known[source]], rank, ranks):
+            parts |= found
+        else:
+            held.unexplained.append(f"{name} (its shape is {list(parameter.shape)})")
+    held.sums = dict(zip(parts, checksums((box, values) for (_, box), values in parts.items()), strict=True))
+    return held
+
+
+def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[str]:
+    """The copies of each part must agree, and the parts must add up to the trainer's checksum."""
+    copies: dict[str, dict[Box, set[int]]] = {}
+    for rank in ranks:
+        for (name, box), value in rank.sums.items():
+            copies.setdefault(name, {}).setdefault(box, set()).add(value)
+    wrong = list(dict.fromkeys(name for rank in ranks for name in rank.unexplained))
+    expected = {bare_name(name): value for name, value in expected.items()}
+    for name, parts in copies.items():
+        values = [value for own in parts.values() for value in own]
+        if name not in expected:
+            wrong.append(f"{name} (nothing was sent for it)")
+        elif len(values) > len(parts) or (sum(values) - expected[name]) % MODULUS:
+            wrong.append(name)
+    return wrong + [f"{name} (the engine has no place for it)" for name in expected if name not in copies]
+
+
+def _locate(parameter: Tensor, stacked: Sequence[Section], rank: int, ranks: int) -> dict[tuple[str, Box], Tensor]:
+    """The parts of the first way to cut these sections that gives the parameter's shape; none if no way does."""
+    # Sections lie side by side in the dimension in which those of one tensor differ.
+    axis = next((dim for dim, side in enumerate(stacked[-1].box) if side.start), 0)
+    for parts in _cuts(stacked, rank, ranks, len(parameter)):
+        sizes, shape = [len(box[axis]) for box in parts], list(slices.shape_of(parts[0]))
+        shape[axis] = sum(sizes)
+        if list(parameter.shape) == shape:
+            views = parameter.split(sizes, axis)
+            return {(own.name, box): view for own, box, view in zip(stacked, parts, views, strict=True)}
+    return {}
+
+
+def _cuts(stacked: Sequence[Section], rank: int, ranks: int, rows: int) -> Iterator[list[Box]]:
+    """A rank's box of each section: as `rows` of a vocabulary with its padding, or whole, or cut in one dimension."""
+    if re.match(r"(embed_tokens|lm_head)\.", stacked[0].name):
+        yield [slices.with_side(stacked[0].box, 0, range(rank * rows, (rank + 1) * rows))]
+    yield [section.box for section in stacked]
+    for dim in range(len(stacked[0].box)):
+        yield [_share(section, dim, rank, ranks) for section in stacked]
+
+
+def _share(section: Section, dim: int, rank: int, ranks: int) -> Box:
+    side = section.box[dim]
+    size = max(section.least, len(side) // ranks)
+    start = rank * (len(side) // size) // ranks * size
+    return slices.with_side(section.box, dim, side[start : start + size])

@@ -1,0 +1,152 @@
+"""How a bucket of weights reaches an engine: in shared memory, by a broadcast, or through a shared folder."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from megatron_rl.engines import children
+from megatron_rl.engines.protocol import ByBroadcast, ByFolder, ByMemory
+from megatron_rl.engines.rpc import network
+from model_bridges.runtime import distributed
+from model_bridges.weights import Entry
+
+BUCKET_TIMEOUT = timedelta(seconds=120)
+
+type Receive = Callable[[Sequence[Entry]], Tensor]
+"""In an engine's worker: the buffer that holds the next bucket."""
+
+
+def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
+    """And how a process on this machine opens it: by CUDA IPC on a GPU, as a memory file elsewhere."""
+    if distributed.device().type == "cuda":
+        with _plain_segments():
+            buffer = torch.empty(size, dtype=torch.uint8, device=distributed.device())
+        rebuild, arguments = reduce_tensor(buffer)
+        # Engines are killed, so they never say that they are done with it, and torch would warn of that at the exit.
+        torch.UntypedStorage._release_ipc_counter(*arguments[11:13], device=buffer.device.index)
+        return buffer, ByMemory((rebuild, arguments), _gpu())
+    descriptor = os.memfd_create("weights")
+    memory = ByMemory((f"/proc/{os.getpid()}/fd/{descriptor}", size), None)
+    weakref.finalize(buffer := _open_shared(memory), os.close, descriptor)
+    return buffer, memory
+
+
+@contextmanager
+def _plain_segments() -> Iterator[None]:
+    """To share an expandable segment takes `pidfd_getfd`, which containers often forbid."""
+    settings = next(filter(None, map(os.environ.get, children.ALLOCATOR_VARIABLES)), "")
+    if expandable := "expandable_segments" in settings:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        if expandable:
+            torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def place() -> str | None:
+    """This process's GPU as NCCL sees it, which refuses two members in one place. None without a GPU or NCCL."""
+    if distributed.device().type != "cuda" or not dist.is_nccl_available():
+        return None
+    return f"{os.environ.get('NCCL_HOSTID')}/{_gpu()}"
+
+
+def _gpu() -> str:
+    return str(torch.cuda.get_device_properties().uuid)
+
+
+class Broadcast:
+    """A process group of its own, from trainer rank 0 to every worker of every server. NCCL, or gloo on a CPU."""
+
+    def __init__(self, store: dist.TCPStore, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._group: Any = None
+
+    @classmethod
+    def open(cls, host: str, receivers: int) -> "Broadcast":
+        # Left to itself, the store would listen on every interface.
+        listener = network.listen(host, 0)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+        store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
+        return cls(store, 0, 1 + receivers)
+
+    def handle(self, first_rank: int) -> ByBroadcast:
+        return ByBroadcast(self._store.host, self._store.port, first_rank, self._size)
+
+    def exchange(self, bucket: Tensor) -> Tensor:
+        """Blocks until the bucket has gone or come. Raises `RuntimeError` if a member is missing."""
+        try:
+            # While a group forms, NCCL has no timeout.
+            return distributed.start_thread(lambda: self._exchange(bucket)).result(BUCKET_TIMEOUT.total_seconds())
+        except TimeoutError:
+            raise RuntimeError(f"a member of the broadcast has been missing for {BUCKET_TIMEOUT.seconds} s") from None
+
+    def _exchange(self, bucket: Tensor) -> Tensor:
+        if bucket.is_cuda:
+            torch.cuda.set_device(bucket.device)
+        if self._group is None and bucket.is_cuda:
+            self._group = _unwatched_nccl_group(self._store, self._rank, self._size)
+        elif self._group is None:
+            self._group = dist.ProcessGroupGloo(self._store, self._rank, self._size, BUCKET_TIMEOUT)
+        # On a stream of its own, so that gathering the next bucket does not queue behind it.
+        with torch.cuda.stream(torch.cuda.Stream() if bucket.is_cuda else None):
+            self._group.broadcast(bucket, 0).wait(BUCKET_TIMEOUT)
+        return bucket
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.abort()
+
+
+def _unwatched_nccl_group(store: dist.TCPStore, rank: int, size: int) -> Any:
+    """A group that waits by blocking has no watchdog, so its failure is only an exception.
+
+    A watchdog that sees one sets a flag for the whole process, and the trainer's own group aborts it 8 minutes later.
+    """
+    name = "TORCH_NCCL_BLOCKING_WAIT"
+    os.putenv(name, "1")
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+    finally:
+        os.putenv(name, os.environ.get(name, "0"))
+
+
+def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:
+    return folder / f"{entries[0].name}.{entries[0].box[0].start}"
+
+
+def receiver(handle: Any, worker: int) -> Receive:
+    """`worker` is the tensor-parallel rank in the engine. Shared memory comes as a list, with an item for each."""
+    device = torch.device("cuda", torch.cuda.current_device()) if place() else torch.device("cpu")
+    if isinstance(handle, ByBroadcast):
+        store = dist.TCPStore(handle.host, handle.port, timeout=BUCKET_TIMEOUT)
+        broadcast = Broadcast(store, handle.first_rank + worker, handle.size)
+        return lambda entries: broadcast.exchange(torch.empty(entries[-1].end, dtype=torch.uint8, device=device))
+    if isinstance(handle, ByFolder):
+        folder = Path(handle.path)
+        return lambda entries: torch.from_file(
+            str(bucket_file(folder, entries)), size=entries[-1].end, dtype=torch.uint8
+        ).to(device)
+    buffer = _open_shared(handle[worker])
+    return lambda _: buffer
+
+
+def _open_shared(memory: ByMemory) -> Tensor:
+    if memory.device is None:
+        path, size = memory.handle
+        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+    # torch copies a strided slice with a kernel on the source's GPU, and weights that can sleep admit only their own.
+    if memory.device != _gpu():
+        raise RuntimeError(f"a worker on GPU {_gpu()} was given the weights on GPU {memory.device}")
+    rebuild, arguments = memory.handle
+    # An engine numbers the GPUs in its own way.
+    return rebuild(*arguments[:6], torch.cuda.current_device(), *arguments[7:])

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints on disk: their configs, tensors, image formats and adapters."""

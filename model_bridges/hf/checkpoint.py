@@ -1,0 +1,160 @@
+"""A model on disk, checked against its family's weight table before anything is loaded."""
+
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from model_bridges import slices
+from model_bridges.architecture import Architecture
+from model_bridges.errors import UserError
+from model_bridges.families import FAMILIES, qwen3_5_vision
+from model_bridges.families.common import HEAD, Family
+from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.separate_experts import Fused
+from model_bridges.hf.tensor_files import Tensors, read_json
+from model_bridges.mapping import Rule, source_shapes
+
+OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a config.json says."""
+
+    config: Any
+    family: Family
+    architecture: Architecture
+
+    @classmethod
+    def read(cls, folder: Path) -> "Blueprint":
+        path = folder / "config.json"
+        values = read_json(path)
+        kind = str(values.pop("model_type", None))
+        if kind not in FAMILIES:
+            raise UserError(f"{path}: model_type `{kind}` is not supported. Supported: {', '.join(FAMILIES)}.")
+        if values.get("quantization_config"):
+            raise UserError(f"{path} is a quantized model. Train from the bf16 release.")
+        try:
+            config = AutoConfig.for_model(kind, **values)
+            return cls(config, FAMILIES[kind], FAMILIES[kind].translate(config))
+        except Exception as error:
+            raise UserError(f"{path}: {' '.join(str(error).split())}.") from None
+
+    def table(self, names: Collection[str] = (), tower: bool = False) -> list[Rule]:
+        vision = self.architecture.vision if tower else None
+        return self.family.table(self.architecture, names) + (qwen3_5_vision.table(vision) if vision else [])
+
+    def image_format(self, folder: Path) -> ImageFormat:
+        assert self.architecture.vision
+        return ImageFormat.read(folder, self.architecture.vision)
+
+
+class Pretrained:
+    def __init__(self, folder: Path, stored: Tensors) -> None:
+        """`folder` has the config and the tokenizer."""
+        self.folder, self.stored = folder, stored
+        blueprint = Blueprint.read(folder)
+        self.config, self.architecture = blueprint.config, blueprint.architecture
+        self.table = blueprint.table(stored.specs)
+        self.shapes = source_shapes(self.table)
+        """The tensors that the model is made of."""
+        self.tensors = tensors = Fused(stored, self.shapes)
+        embedding = self.table[0].sources[0].name
+        self.aliases = {HEAD: embedding} if self.architecture.tied and HEAD in tensors.specs else {}
+        """Some tied checkpoints store the embedding twice."""
+        self.passed_through = [name for name in tensors.specs if name not in self.shapes and name not in self.aliases]
+        self.images: ImageFormat | None = None
+        self.tower: list[Rule] = []
+        """Its part of the table. Both wait for `use_images`, so that a run on text pays nothing for the tower."""
+        self._check(blueprint.family)
+
+    def use_images(self, need: str) -> ImageFormat:
+        """Make the vision tower part of the model, before anything is built from it. `need` says who asks, and why.
+
+        The tower stays among the tensors that are passed through, which is where a checkpoint keeps it while frozen.
+        """
+        if self.images is None:
+            if problem := self.why_blind():
+                raise UserError(
+                    f"{need}, but {self.folder} {problem}. Use a model that sees, as Qwen3.5's releases do."
+                )
+            assert self.architecture.vision
+            self.tower = qwen3_5_vision.table(self.architecture.vision)
+            self.table += self.tower
+            self.shapes |= source_shapes(self.tower)
+            self._check_shapes()
+            self.images = ImageFormat.read(self.folder, self.architecture.vision)
+        return self.images
+
+    def why_blind(self) -> str | None:
+        model, shape = self.architecture, self.architecture.vision
+        if shape is None or not any(name.startswith(qwen3_5_vision.PREFIX) for name in self.stored.specs):
+            return "has no vision tower"
+        if shape.activation != "gelu_pytorch_tanh":
+            return f"has a vision tower with the activation {shape.activation}, which is not supported"
+        if shape.output != model.hidden or shape.placeholder >= model.vocab:
+            return "has an out_hidden_size or an image_token_id that does not fit its language model"
+        return None
+
+    def copy_assets(self, to: Path) -> None:
+        """Copy everything but weights: the config, tokenizer, chat templates, processor and licence."""
+        for path in self.folder.iterdir():
+            if path.name == "additional_chat_templates":
+                shutil.copytree(path, to / path.name, copy_function=shutil.copyfile)
+            elif path.is_file() and not any(fnmatch(path.name, glob) for glob in ("*.safetensors*", *OTHER_WEIGHTS)):
+                shutil.copyfile(path, to / path.name)
+
+    def _check_shapes(self) -> None:
+        specs = self.tensors.specs
+        for name, shape in self.shapes.items():
+            if name not in specs:
+                hint = "set tie_word_embeddings if the model is tied" if name == HEAD else "is a shard missing?"
+                raise UserError(f"{self.folder} lacks the tensor {name}, which its config.json calls for: {hint}")
+            if specs[name].shape != shape:
+                raise UserError(
+                    f"{self.folder / specs[name].file}: {name} has the shape {list(specs[name].shape)}, "
+                    f"but config.json calls for {list(shape)}. They are from different models."
+                )
+            if specs[name].dtype not in ("BF16", "F16", "F32"):
+                raise UserError(f"{self.folder}: {name} is {specs[name].dtype}. Train from bf16, fp16 or fp32 weights.")
+
+    def _check(self, family: Family) -> None:
+        self._check_shapes()
+        specs = self.tensors.specs
+        unknown = [name for name in self.passed_through if not any(fnmatch(name, p) for p in family.passed_through)]
+        if unknown:
+            raise UserError(
+                f"{self.folder} holds {len(unknown)} tensor(s) that its config.json has no place for, such as "
+                f"{unknown[0]}. Correct the config or remove them."
+            )
+        for alias, name in self.aliases.items():
+            corner = next(slices.cut(slices.whole(self.shapes[name]), 1 << 16))
+            if specs[alias].shape != specs[name].shape or not torch.equal(
+                self.tensors.read(alias, corner).float(), self.tensors.read(name, corner).float()
+            ):
+                raise UserError(f"{self.folder}: {alias} differs from {name}; set tie_word_embeddings to false.")
+
+
+def locate(name: str, weights: bool = True) -> Path:
+    """The folder of a local path or a hub id, which is downloaded if need be."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"The model {name} is a file. Name the folder that holds config.json.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"The model folder {path.absolute()} does not exist.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        skipped = [*OTHER_WEIGHTS, "onnx/*", "original/*", "runs/*", *([] if weights else ["*.safetensors"])]
+        return Path(snapshot_download(name, ignore_patterns=skipped))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"The model `{name}` is not a folder here, and the hub did not supply it: {reason}") from None

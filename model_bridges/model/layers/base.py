@@ -1,0 +1,58 @@
+"""What every layer is built from, and what it is given for a batch."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from model_bridges.architecture import Architecture
+from model_bridges.prefix_tree import Forest
+from model_bridges.runtime import distributed
+
+
+@dataclass(frozen=True)
+class Build:
+    architecture: Architecture
+    config: TransformerConfig
+    groups: ProcessGroupCollection
+    kernels: ModuleType
+
+    def parameter(self, *shape: int, dtype: torch.dtype | None = None, cut: bool = False) -> nn.Parameter:
+        """`cut` says that ranks hold different rows, so that each counts in the gradient's norm."""
+        parameter = nn.Parameter(
+            torch.empty(shape, dtype=dtype or self.config.params_dtype, device=distributed.device())
+        )
+        if cut:
+            set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
+        return parameter
+
+    def expert_parameter(self, *shape: int) -> nn.Parameter:
+        """Its gradient is reduced only over the ranks that hold the same experts."""
+        parameter = self.parameter(*shape, cut=True)
+        vars(parameter)["allreduce"] = False
+        return parameter
+
+
+class Adaptable:
+    """A linear layer that may be given a LoRA adapter."""
+
+    weight: nn.Parameter
+    adapter: nn.Module
+    adapting = False
+
+    def adaptation(self, *inputs: Tensor) -> Tensor | None:
+        return self.adapter(*inputs) if self.adapting else None
+
+
+@dataclass(frozen=True)
+class Batch:
+    forest: Forest
+    cos: Tensor
+    sin: Tensor
+    """`[tokens, pairs]`, for this context-parallel rank's tokens."""
+    routes: Tensor | None = None
+    """`[tokens, blocks, top_k]`, for the tokens in this rank's stream: the experts to replay, or -1."""

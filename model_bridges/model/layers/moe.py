@@ -1,0 +1,84 @@
+"""Megatron's mixture-of-experts layer, with Qwen3.5's router and gated shared expert."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from torch import Tensor, nn
+
+from model_bridges.model.layers.base import Batch, Build
+from model_bridges.model.layers.experts import Experts
+from model_bridges.model.layers.mlp import MLP
+
+
+class Router(nn.Module):
+    """There is no load-balancing loss: the configs' 0.001 harms RL."""
+
+    def __init__(self, build: Build, **_megatron: object) -> None:
+        super().__init__()
+        assert build.architecture.experts is not None
+        self.top_k = build.architecture.experts.top_k
+        self.weight = _whole_parameter(build, build.architecture.experts.count)
+
+    def set_layer_number(self, number: int) -> None:
+        self.block = number // 2 - 1
+
+    def forward(self, hidden: Tensor, routes: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their shares, `[tokens, top_k]`. Replayed routes still get our own shares."""
+        logits = F.linear(hidden, self.weight).float()
+        chosen = logits.detach().topk(self.top_k).indices
+        if routes is not None:
+            chosen = torch.where(routes[:, self.block] < 0, chosen, routes[:, self.block])
+        return chosen, logits.gather(1, chosen).softmax(1)
+
+
+class MixtureOfExperts(MoELayer):
+    def __init__(self, build: Build, layer_number: int) -> None:
+        parts = MoESubmodules(experts=functools.partial(Experts, build), router=functools.partial(Router, build))
+        super().__init__(build.config, parts, layer_number, build.groups)
+        self.shared, self.shared_gate = MLP(build), _whole_parameter(build, 1)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        chosen, shares = self.router(hidden.squeeze(1), batch.routes)
+        routed = (self._across_ranks if self.ep_group.size() > 1 else self._on_this_rank)(hidden, chosen, shares)
+        return torch.addcmul(routed, self.shared(hidden, batch), F.linear(hidden, self.shared_gate).sigmoid())
+
+    def _across_ranks(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        dense = shares.new_zeros(len(hidden), self.config.num_moe_experts)
+        taken = torch.zeros_like(dense, dtype=torch.bool).scatter_(1, chosen, True)
+        sent = self.dispatch(*self.preprocess(hidden, dense.scatter(1, chosen, shares), taken))
+        return self.postprocess(self.combine(self.routed_experts_compute(*sent)[0]), None)
+
+    def _on_this_rank(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """With nothing to exchange, the dispatcher would only add copies and a wait for the host."""
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = experts.new_zeros(self.num_local_experts).index_add_(0, experts, torch.ones_like(experts))
+        tokens, rows = order // chosen.shape[1], order.argsort().view_as(chosen)
+        inputs = _Move.apply(hidden.squeeze(1), tokens, rows)
+        outputs, _ = self.experts(inputs, counts, shares.flatten().index_select(0, order))
+        return _Move.apply(outputs, rows, tokens)[:, None]
+
+
+class _Move(torch.autograd.Function):
+    """Tokens to their experts' rows, or back. Either way's gradient is the other way, so nothing is scattered."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return _gather_and_sum(x, sources)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return _gather_and_sum(dy, ctx.inverse), None, None
+
+
+def _gather_and_sum(x: Tensor, sources: Tensor) -> Tensor:
+    return x.index_select(0, sources) if sources.ndim == 1 else F.embedding_bag(sources, x.detach(), mode="sum")
+
+
+def _whole_parameter(build: Build, rows: int) -> nn.Parameter:
+    weight = build.parameter(rows, build.architecture.hidden)
+    vars(weight)["sequence_parallel"] = build.config.sequence_parallel
+    return weight

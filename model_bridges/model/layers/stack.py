@@ -1,0 +1,37 @@
+"""One pipeline stage's layers around the residual stream."""
+
+from collections.abc import Callable
+
+from megatron.core.models.hybrid.hybrid_block import HybridStack
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from model_bridges.model.layers.base import Batch, Build
+from model_bridges.model.layers.norm import StreamNorm
+
+
+class Layer(nn.Module):
+    def __init__(self, build: Build, body: Callable[[int], nn.Module], layer_number: int, **_megatron: object) -> None:
+        super().__init__()
+        self.layer_number, self.config = layer_number, build.config
+        self.norm = StreamNorm(build)
+        self.body = body(layer_number)
+
+    def forward(self, stream: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The update is left for the next layer's norm to add, which saves a pass over the stream."""
+        normed, stream = self.norm(stream, update)
+        return stream, self.body(normed, batch)
+
+
+class Stack(HybridStack):
+    def forward(self, stream: Tensor, batch: Batch, recompute: int) -> Tensor:
+        """The first `recompute` layers keep only their input, and run again in the backward pass."""
+        update = None
+        for index, layer in enumerate(self.layers):
+            if index < recompute:
+                stream = stream if update is None else stream + update
+                _, update = checkpoint(layer, stream, None, batch, use_reentrant=False, preserve_rng_state=False)
+            else:
+                stream, update = layer(stream, update, batch)
+        assert update is not None
+        return self.final_norm(stream, update)[0] if self.post_process else stream + update
