@@ -153,3 +153,33 @@ class Sample:
     trajectory: Trajectory
     advantage: float
     group: int
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy."""
+    top_p: float
+    top_k: int
+    stop_tokens: tuple[int, ...]
+    seed: int
+    """vLLM ignores it: a generator for each request would slow every step. It is seeded at each sync."""
+    images: tuple[PlacedImage, ...] = ()
+    """Where the prompt has them. A placeholder anywhere else is an ordinary token."""
+    priority: int = 0
+    """Where rollouts run ahead, the lowest goes first."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: NDArray[np.int32]
+    """With the stop token, if there was one."""
+    logprobs: NDArray[np.float32]
+    """At the training temperature, before top-p and top-k."""
+    truncated: bool
+    routes: NDArray[np.int16] | None = None
+    """`[prompt and sampled tokens, blocks, top_k]`; -1 for the last, which the model never read."""
+    versions: NDArray[np.int32] | None = None
+    """Of the weights that sampled each token. The `Desk` adds them."""

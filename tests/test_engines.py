@@ -16,11 +16,12 @@ from support.trainers import make_config
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
-from megatron_rl.engines.placement import Demand, place
-from megatron_rl.engines.protocol import Request
+from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Engine
 from megatron_rl.engines.vllm import versions as vllm_versions
+from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.planning.memory import Footprint
+from megatron_rl.records import Request
 from megatron_rl.weight_sync import buckets
 from model_bridges.errors import RunError
 from model_bridges.weights import StoredWeights

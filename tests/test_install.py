@@ -60,7 +60,8 @@ def test_the_installed_package_works_outside_the_checkout(tmp_path, source):
     assert "<svg" in (work / "runs/quickstart/report.html").read_text()
     script = run("megatron-rl", "submit", "configs/gsm8k_9b.yaml", "--nodes", 2, "--dry-run", cwd=work).succeeded()
     assert "#SBATCH --nodes=2" in script.output
-    code = "from megatron_rl.utils.plugins import resolve; print(resolve('configs/number_first.py:number_first', '', {})('4'))"
+    code = "from megatron_rl.utils.plugins import resolve; "
+    code += "print(resolve('configs/number_first.py:number_first', '', {})('4'))"
     assert run("python", "-c", code, cwd=work).succeeded().output == "1.0\n"
 
     run("megatron-rl", "recipes", ".", cwd=work).succeeded()

@@ -7,8 +7,7 @@ from support.ranks import ROOT, cli
 
 from megatron_rl.config.loading import load_config
 from megatron_rl.planning import costs, memory
-from megatron_rl.planning.planner import Planner
-from megatron_rl.run.starting import layout_of
+from megatron_rl.planning.planner import Planner, layout_of
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import Blueprint
 from model_bridges.model.layout import Layout

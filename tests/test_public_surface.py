@@ -23,7 +23,7 @@ from megatron_rl.cli.commands import app
 from megatron_rl.config import RewardConfig
 from megatron_rl.config.loading import keys, load_config
 from megatron_rl.data import digits, generated
-from megatron_rl.envs import environment
+from megatron_rl.envs import builtin
 from megatron_rl.envs.tools import Tool
 from megatron_rl.rewards.scoring import Rewards
 
@@ -68,7 +68,7 @@ def commands():
 
 def builtins():
     lines = {f"reward {name}" for name in names_on_offer(lambda name: Rewards([RewardConfig(name=name)]))}
-    lines |= {f"environment {name}" for name in environment.BUILTINS}
+    lines |= {f"environment {name}" for name in builtin.ENVIRONMENTS}
     for name in names_on_offer(Tool):
         arguments = Tool(name).schema["function"]["parameters"]["properties"]
         lines |= {f"tool {name}", *(f"tool {name} {argument}" for argument in arguments)}

@@ -17,6 +17,7 @@ from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, lo
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.router import Engine
 from megatron_rl.engines.rpc import network
+from megatron_rl.utils.sockets import listen
 from model_bridges.errors import UserError
 
 REMOTE = "rollout.engine=remote"
@@ -109,7 +110,7 @@ def test_a_server_answers_only_those_with_the_token_and_runs_no_code(tmp_path):
 def test_a_trainer_without_servers_says_so(tmp_path):
     finished = runs.quickstart(tmp_path, REMOTE, "rollout.engine_timeout=1")
     finished.refused("megatron-rl serve", "No rollout server came up", tmp_path / "servers", status=1)
-    with network.listen("127.0.0.1", 0) as taken:
+    with listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
         cli("serve", runs.QUICKSTART, f"output_dir={tmp_path}", "--port", port).refused("Cannot listen", port)
 

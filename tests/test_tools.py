@@ -15,10 +15,11 @@ from transformers.utils import get_json_schema
 from megatron_rl.chat.calls import Call, parse_calls
 from megatron_rl.config import EnvConfig, SandboxConfig
 from megatron_rl.data.rows import read_answer
+from megatron_rl.envs.builtin.code import code_interpreter
 from megatron_rl.envs.tools import Tool, Toolbox
 from megatron_rl.records import Task
 from megatron_rl.rewards.builtin import retool_reward
-from megatron_rl.rewards.code import code_interpreter, code_reward
+from megatron_rl.rewards.code import code_reward
 from megatron_rl.sandbox import Sandbox
 from megatron_rl.sandbox.result import Unavailable
 from megatron_rl.sandbox.services import Services

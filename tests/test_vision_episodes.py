@@ -14,10 +14,11 @@ from support.ranks import write_lines
 
 from megatron_rl.chat.renderer import Chat
 from megatron_rl.data import pictures
-from megatron_rl.envs.builtin.vision import CHECK, digits_reward
+from megatron_rl.envs.builtin.vision import CHECK
 from megatron_rl.envs.environment import Environment
 from megatron_rl.loops.sft_dataset import Demonstrations
 from megatron_rl.records import Task
+from megatron_rl.rewards.builtin import digits_reward
 from megatron_rl.run.tiny import VISION_TOKENS
 from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError

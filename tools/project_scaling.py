@@ -15,6 +15,7 @@ from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
 from megatron_rl.planning import costs
 from megatron_rl.records import Sample, Trajectory
+from megatron_rl.training.batching import flops
 from megatron_rl.training.prefixes import Tree
 from model_bridges.architecture import Architecture
 from model_bridges.hf.checkpoint import Blueprint, locate
@@ -51,7 +52,7 @@ def update(config: Config, model: Architecture, gpus: int, prompt: int, response
     passes = 4 if config.algorithm.kl_coef else 3
     micro_batches = math.ceil(prompts * group.tokens / config.train.max_tokens_per_microbatch)
     bubble = 1 + (layout.pp - 1) * gpus / (layout.tp * layout.pp * layout.cp) / micro_batches
-    times = {"passes": prompts * costs.flops(model, group) * passes / 3 / gpus / FLOPS * bubble}
+    times = {"passes": prompts * flops(model, group) * passes / 3 / gpus / FLOPS * bubble}
     if model.experts and layout.ep > NODE:
         # A token goes to its experts and back: forward, backward, and for the reference.
         routed = prompts * group.tokens / gpus * model.blocks * model.experts.top_k * 2 * model.hidden

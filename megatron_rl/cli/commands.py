@@ -257,12 +257,13 @@ def _starting(rollout: "RolloutConfig | None" = None, serves: bool = False) -> I
         children.spares.append(children.spawn())
     with progress.phase("Importing the libraries"), importing(without=UNUSED_AT_THE_START):
         hide_unusable_packages()
-        from megatron_rl.engines import placement, process
+        from megatron_rl.engines import process
+        from megatron_rl.planning import engine_memory
         from model_bridges.runtime import distributed, releases
 
         if distributed.accelerator() == "cuda":
             compile_cache.use()
-        engines = placement.likely_processes(colocated) if colocated else 0
+        engines = engine_memory.likely_processes(colocated) if colocated else 0
         if colocated:
             process.prepare_spares(engines, colocated.tp)
         if warning := releases.warning("torch", *["vllm"] * bool(engines or serves)):

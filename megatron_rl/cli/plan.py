@@ -7,9 +7,8 @@ from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.planner import Planner
+from megatron_rl.planning.planner import Planner, layout_of
 from megatron_rl.run import tiny
-from megatron_rl.run.starting import layout_of
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import Blueprint, locate

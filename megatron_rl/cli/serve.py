@@ -16,13 +16,13 @@ from megatron_rl.engines.placement import place
 from megatron_rl.engines.process import EngineProcess
 from megatron_rl.engines.protocol import Launch
 from megatron_rl.engines.registry import Registry
-from megatron_rl.engines.rpc import network
 from megatron_rl.engines.rpc.client import EngineLost
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.run.starting import starting_model
 from megatron_rl.utils import preemption
 from megatron_rl.utils.progress import phase
+from megatron_rl.utils.sockets import listen
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
@@ -69,7 +69,7 @@ async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        return network.listen(host, port)
+        return listen(host, port)
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {host} port {port}: {error}. Change --host or --port.") from None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -11,10 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
-"""An engine that saw these would try to join the trainer's process group."""
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-"""torch reads the first that is set."""
+from megatron_rl.utils.variables import inherited_variables
 
 
 @dataclass(frozen=True)
@@ -54,11 +50,3 @@ def spawn(output: Any = subprocess.DEVNULL, listener: socket.socket | None = Non
 def dismiss_spares(keep: int = 0) -> None:
     while len(spares) > keep:
         spares.pop().kill()
-
-
-def inherited_variables() -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-    for name in variables.keys() & set(ALLOCATOR_VARIABLES):
-        # Such memory suits neither vLLM's sleep nor its all-reduce.
-        variables[name] = re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", variables[name])
-    return variables | {"PYTHONPATH": os.pathsep.join(sys.path)}

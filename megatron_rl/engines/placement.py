@@ -1,30 +1,26 @@
-"""How many engines share a GPU with the trainer, how much memory they get, and whether they sleep."""
+"""Choose the kind of engine for a run, and the settings that it starts with."""
 
 import importlib.util
-import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config import Config
 from megatron_rl.engines.protocol import Launch
-from megatron_rl.engines.vllm import versions as vllm_versions
-from megatron_rl.planning.costs import GIB, parameters, tower_parameters
-from megatron_rl.planning.memory import USABLE, Footprint, device_bytes
+from megatron_rl.planning.costs import GIB
+from megatron_rl.planning.engine_memory import (
+    Demand,
+    caches_prefixes,
+    engine_memory,
+    engine_tp_problem,
+)
+from megatron_rl.planning.memory import Footprint, device_bytes
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import BLUEPRINT_FILES
 from model_bridges.runtime import distributed
-
-PROCESS_BYTES = 3 * GIB
-"""A vLLM process's context, CUDA graphs and activations."""
-MAX_SEQUENCES = 256
-MAX_PROCESSES = 4
-SMALL_MODEL_BYTES = 10 * GIB
-"""Above this a decoding step waits for the weights to be read, not for vLLM's Python, so more processes do harm."""
 
 
 @dataclass(frozen=True)
@@ -44,39 +40,6 @@ class Placement:
         cache = self.launch.options["kv_cache_memory_bytes"] / GIB
         rests = "asleep" if self.sleeps else "awake"
         return f"vLLM (TP {self.tp}, {self.processes} a device with {cache:.1f} GiB of cache each, {rests} in training)"
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What a rollout asks of all engines together."""
-
-    sequences: int
-    prompt_tokens: int
-    """Of the longest prompt that was seen."""
-    max_length: int
-    images: bool = False
-
-
-@dataclass(frozen=True)
-class EngineMemory:
-    """On one GPU."""
-
-    processes: int = 0
-    sequences: int = 0
-    weights: float = 0
-    cache: float = 0
-    """Those three are each process's."""
-    cache_share: float = 1
-    """Of what all of the sequences would take at their full length."""
-    sleeps: bool = False
-
-    @property
-    def total(self) -> float:
-        return self.processes * (PROCESS_BYTES + self.weights + self.cache)
-
-    @property
-    def while_training(self) -> float:
-        return self.processes * PROCESS_BYTES if self.sleeps else self.total
 
 
 def place(
@@ -116,7 +79,7 @@ def place(
         "kv_cache_memory_bytes": int(share.cache),
         # Given the cache's size, vLLM uses this only to check that as much is free.
         "gpu_memory_utilization": 0.01,
-        "enable_prefix_caching": _caches_prefixes(config, model, demand),
+        "enable_prefix_caching": caches_prefixes(config, model, demand),
         "enable_sleep_mode": sleeps,
     }
     if rollout.max_staleness:
@@ -126,75 +89,3 @@ def place(
         options |= {"moe_backend": "triton"} if on_gpu else {}
         options["enable_return_routed_experts"] = config.train.replay_routes
     return Placement(launch("vllm", **(options | rollout.vllm)), rollout.tp, processes, sleeps)
-
-
-def engine_memory(
-    config: Config, model: Architecture, demand: Demand, trainer: Footprint, ranks: int, memory: float | None
-) -> EngineMemory:
-    """`memory` is a GPU's, and None on a CPU."""
-    rollout, caching = config.rollout, _caches_prefixes(config, model, demand)
-    held = parameters(model) + demand.images * tower_parameters(model.vision)
-    weights, sequences = 2 * held / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
-    automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
-    processes = automatic if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
-    concurrent = min(MAX_SEQUENCES, -(-sequences // processes))
-    least = max(GIB / 8, 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching))
-    wanted = max(
-        least, concurrent * _cache_bytes(model, rollout.tp, demand.prompt_tokens + rollout.max_new_tokens, caching)
-    )
-    room, sleeps = processes * float(GIB), False
-    if memory:
-        room = USABLE * memory - processes * (weights + PROCESS_BYTES)
-        sleeps = room - trainer.peak < processes * wanted if rollout.sleep == "auto" else rollout.sleep
-        sleeps = sleeps and not rollout.max_staleness
-        room -= trainer.idle if sleeps else trainer.least
-    cache = rollout.vllm.get("kv_cache_memory_bytes") or max(least, min(wanted, room / processes))
-    # vLLM refuses to run more sequences at once than it has recurrent states for.
-    concurrent = max(1, min(concurrent, int(cache / _cache_bytes(model, rollout.tp, 0, caching))))
-    return EngineMemory(processes, concurrent, weights, cache, min(1, cache / wanted), sleeps)
-
-
-def likely_processes(rollout: RolloutConfig) -> int:
-    """The most vLLM processes that this rank will run, before the model's size is known."""
-    on_gpu, ranks = torch.cuda.is_available(), distributed.size()
-    if distributed.rank() % rollout.tp or rollout.engine not in ("vllm", "auto" if on_gpu else "vllm"):
-        return 0
-    if rollout.engines_per_gpu != "auto":
-        return rollout.engines_per_gpu
-    return _processes(1, -(-rollout.sequences_in_flight // ranks), ranks) if on_gpu and rollout.tp == 1 else 1
-
-
-def engine_tp_problem(tp: int, model: Architecture, local_ranks: int) -> str | None:
-    counts = {"attention heads": model.attention.heads, "ranks on this node": local_ranks}
-    counts |= {"Gated DeltaNet key heads": model.delta_net.key_heads} if model.delta_net else {}
-    for name, count in counts.items():
-        if count % tp:
-            return f"rollout.tp={tp} does not divide the {count} {name}. Choose a divisor."
-    return None
-
-
-def _processes(weights: float, sequences: int, ranks: int) -> int:
-    """vLLM's Python takes longer for a step of many sequences than a small model's kernels do."""
-    cores = len(os.sched_getaffinity(0)) // min(ranks, torch.cuda.device_count() or 1)
-    return max(1, min(MAX_PROCESSES, cores // 2, sequences // 128, int(SMALL_MODEL_BYTES / weights)))
-
-
-def _caches_prefixes(config: Config, model: Architecture, demand: Demand) -> bool:
-    """vLLM caches a hybrid's prefixes in blocks as large as a recurrent state, which short prompts never fill."""
-    if config.train.replay_routes and vllm_versions.routes_need_prefix_caching():
-        return True
-    return model.delta_net is None or demand.prompt_tokens >= 2 * _block_tokens(model)
-
-
-def _block_tokens(model: Architecture) -> int:
-    if (shape := model.delta_net) is None:
-        return 16
-    state = 4 * shape.value_rows * shape.key_dim + 2 * shape.conv_width * (2 * shape.key_rows + shape.value_rows)
-    return 128 * math.ceil(state / (4 * model.attention.kv_rows) / 128)
-
-
-def _cache_bytes(model: Architecture, tp: int, length: int, caching: bool) -> float:
-    """For one sequence on one GPU. A recurrent layer takes a block, and a second one while it caches."""
-    block = _block_tokens(model)
-    blocks = model.mixers.count("*") * (length // block + 2) + model.mixers.count("G") * (1 + caching)
-    return blocks * block * 4 * model.attention.kv_rows / min(tp, model.attention.kv_heads)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatron_rl.engines import children, process
 from megatron_rl.engines.placement import Placement
-from megatron_rl.engines.protocol import ByMemory
 from megatron_rl.engines.rpc.client import EngineLost, Link
 from megatron_rl.weight_sync import transports
+from megatron_rl.weight_sync.transports import ByMemory
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
 

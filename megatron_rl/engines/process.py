@@ -12,6 +12,7 @@ import torch
 from megatron_rl.engines import children
 from megatron_rl.engines.protocol import Launch
 from megatron_rl.engines.rpc.client import Link
+from megatron_rl.utils.variables import inherited_variables
 from model_bridges.runtime import distributed
 
 VLLM_DEFAULTS = {
@@ -81,7 +82,7 @@ def _introduce(child: children.Child, kind: str, variables: dict[str, str]) -> N
 
 def _environment(gpus: Sequence[int]) -> dict[str, str]:
     variables = VLLM_DEFAULTS | ({} if torch.cuda.is_available() else VLLM_CPU_DEFAULTS)
-    variables |= children.inherited_variables()
+    variables |= inherited_variables()
     if count := torch.cuda.device_count():
         name = "ASCEND_RT_VISIBLE_DEVICES" if distributed.device().type == "npu" else "CUDA_VISIBLE_DEVICES"
         visible = os.environ.get(name, ",".join(map(str, range(count)))).split(",")

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from megatron_rl.config import Config
 from megatron_rl.engines.pool import surviving
-from megatron_rl.engines.protocol import ByFolder, Launch
+from megatron_rl.engines.protocol import Launch
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc import network
 from megatron_rl.engines.rpc.client import EngineLost, Link
 from megatron_rl.weight_sync import transports
+from megatron_rl.weight_sync.transports import ByFolder
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry

@@ -12,9 +12,9 @@ import numpy as np
 from megatron_rl.config import Config
 from megatron_rl.engines.placement import Placement
 from megatron_rl.engines.pool import Colocated, Fleet, surviving
-from megatron_rl.engines.protocol import Generation, Request
 from megatron_rl.engines.remote import Remote
 from megatron_rl.engines.rpc.client import EngineLost, Link
+from megatron_rl.records import Generation, Request
 from megatron_rl.utils import progress
 from megatron_rl.weight_sync import buckets
 from model_bridges.errors import RunError

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.engines.protocol import Backend, Generation, Launch, Request
+from megatron_rl.engines.protocol import Backend, Launch
+from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import transports
 from model_bridges.errors import UserError
 from model_bridges.weights import Entry

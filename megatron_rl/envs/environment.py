@@ -1,19 +1,20 @@
-"""An environment's function with its tools and rewards: it plays a group of episodes and checks what they give."""
+"""An environment's function with its tools and rewards: it runs a group of episodes and checks what they give."""
 
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from megatron_rl.chat.renderer import Chat
 from megatron_rl.config import Config
+from megatron_rl.envs.builtin import ENVIRONMENTS
+from megatron_rl.envs.builtin.code import code_agent
+from megatron_rl.envs.builtin.turns import single_turn
 from megatron_rl.envs.builtin.vision import double_check
-from megatron_rl.envs.episode import Episode, LimitReached, Sample
+from megatron_rl.envs.episode import Episode, LimitReached, Limits, Sampler, transcript
 from megatron_rl.envs.sequences import to_trajectories
 from megatron_rl.envs.tools import Toolbox
 from megatron_rl.records import Task, Trajectory
-from megatron_rl.rewards.code import code_agent
 from megatron_rl.rewards.scores import read_score
 from megatron_rl.rewards.scoring import Rewards
 from megatron_rl.sandbox.services import Services
@@ -23,28 +24,10 @@ from model_bridges.errors import RunError, UserError
 logger = logging.getLogger(__name__)
 
 
-async def single_turn(episode: Episode) -> None:
-    await episode.generate()
-
-
-async def tool_use(episode: Episode) -> None:
-    await episode.generate()
-    while await episode.call_tools():
-        await episode.generate()
-
-
-BUILTINS: dict[str, Callable[..., Any]] = {
-    "single_turn": single_turn,
-    "double_check": double_check,
-    "tool_use": tool_use,
-    "code_agent": code_agent,
-}
-
-
 class Environment:
     def __init__(self, config: Config, chat: Chat, services: Services, max_positions: int) -> None:
         self.config, self.chat, self._services = config.env, chat, services
-        self._function = plugins.resolve(config.env.name, "environment", BUILTINS)
+        self._function = plugins.resolve(config.env.name, "environment", ENVIRONMENTS)
         self._title = f"the environment `{config.env.name}`"
         self._check_function(config)
         self._arguments = config.env.options | services.wanted_by(self._function, self._title)
@@ -58,26 +41,30 @@ class Environment:
         chat.check_tools(self.tools.schemas)
         self.has_turns = self._function is not single_turn
         self._each_turn = config.algorithm.step_advantage == "per_step"
-        self._max_new_tokens, self._timed_out = config.rollout.max_new_tokens, False
-        self.max_length = min(max_positions, config.data.max_prompt_tokens + self._max_new_tokens)
-        self.prompt_limit = min(config.data.max_prompt_tokens, self.max_length - 1)
+        self._timed_out, prompt_tokens, new_tokens = False, config.data.max_prompt_tokens, config.rollout.max_new_tokens
+        length = min(max_positions, prompt_tokens + new_tokens)
+        self.limits = Limits(
+            turns=config.env.max_turns,
+            turn_tokens=config.env.max_turn_tokens,
+            prompt_tokens=min(prompt_tokens, length - 1),
+            new_tokens=new_tokens,
+            length=length,
+        )
 
     def need_for_images(self) -> str | None:
         if self.tools.with_images:
             return f"The tool `{self.tools.with_images[0]}` returns images"
         return "env.images is set" if self.config.images else None
 
-    def context_limit(self, prompt_tokens: int) -> int:
-        return min(prompt_tokens + self._max_new_tokens, self.max_length)
-
-    async def play(self, task: Task, prompt: list[int], samplers: Sequence[Sample]) -> list[Trajectory]:
+    async def play(self, task: Task, prompt: list[int], samplers: Sequence[Sampler]) -> list[Trajectory]:
         """An episode for each sampler, all at once. The rewards judge each one's last reply."""
-        episodes = await asyncio.gather(*(self._play(Episode(task, prompt, self, sample)) for sample in samplers))
+        fresh = (Episode(task, prompt, sampler, self.chat, self.tools, self.limits) for sampler in samplers)
+        episodes = await asyncio.gather(*map(self._run_episode, fresh))
         await self.rewards.score(task, [steps[-1] for steps in episodes])
         self._services.raise_outage()
         return [step for steps in episodes for step in steps]
 
-    async def _play(self, episode: Episode) -> list[Trajectory]:
+    async def _run_episode(self, episode: Episode) -> list[Trajectory]:
         place, value, limit_key = f"On {episode.task.origin}, {self._title}", None, None
         try:
             async with clock.limit(self.config.max_seconds) as limit:
@@ -94,7 +81,8 @@ class Environment:
             if not self._timed_out:
                 self._timed_out = True
                 logger.warning("%s ran past env.max_seconds. Such episodes end there, as truncated.", place)
-        if not episode._turns:
+        result = transcript(episode)
+        if not result.turns:
             if limit_key:
                 raise UserError(f"{place} reached {limit_key} before the model's first reply. Raise it.")
             raise UserError(f"{place} never called `await episode.generate()`.")
@@ -104,17 +92,17 @@ class Environment:
                 f"{place} returned {value!r:.80}. "
                 "It must return nothing, a finite number, or a dict with one in `score`."
             )
-        steps = to_trajectories(episode._turns, episode.task.prompt, self._each_turn)
+        steps = to_trajectories(result.turns, episode.task.prompt, self._each_turn)
         steps[-1].reward += parts.pop("score", 0.0)
-        if self.config.name not in BUILTINS:
+        if self.config.name not in ENVIRONMENTS:
             steps[-1].reward_parts = {"env": sum(step.reward for step in steps)} | parts
-        steps[-1].truncated |= episode._cut_short or limit.expired
+        steps[-1].truncated |= result.cut_short or limit.expired
         return steps
 
     def _check_function(self, config: Config) -> None:
         if not plugins.is_async(self._function):
             raise UserError(f"The environment `{config.env.name}` must be `async def name(episode)`.")
-        if config.env.name in BUILTINS and not config.rewards:
+        if config.env.name in ENVIRONMENTS and not config.rewards:
             raise UserError(f"`rewards` is empty, and {self._title} gives none of its own. Name a reward.")
         if config.env.tools and self._function in (single_turn, double_check, code_agent):
             raise UserError(f"env.tools is set, but {self._title} calls no tools. Set env.name=tool_use.")

@@ -13,16 +13,42 @@ from megatron_rl.rewards.scores import is_finite_number
 from megatron_rl.utils import clock
 
 if TYPE_CHECKING:  # A reward's process imports this package, and should not wait for transformers.
-    from megatron_rl.engines.protocol import Generation
-    from megatron_rl.envs.environment import Environment
-    from megatron_rl.records import Message, PlacedImage, Task
+    from megatron_rl.chat.renderer import Renderer
+    from megatron_rl.records import Generation, Message, PlacedImage, Task
 
 type Content = str | Image | Sequence[str | Image]
 
 
-class Sample(Protocol):
+class Sampler(Protocol):
+    """All that an episode knows of the engines."""
+
     def __call__(self, prompt: list[int], most: int, turn: int, /, *images: PlacedImage) -> Awaitable[Generation]:
         """The reply, of at most `most` tokens, in the turn with this number. The images are all of the prompt's."""
+
+
+class Tools(Protocol):
+    """The tools that the model may call."""
+
+    schemas: list[dict[str, Any]]
+
+    async def run(self, reply: str, task: Task) -> Sequence[Any]:
+        """A `ToolResult` for each call in the reply."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How long an episode may grow."""
+
+    turns: int
+    turn_tokens: int | None
+    prompt_tokens: int
+    new_tokens: int
+    """In one context, after its prompt."""
+    length: int
+    """Of one context, with its prompt."""
+
+    def context_length(self, prompt_tokens: int) -> int:
+        return min(prompt_tokens + self.new_tokens, self.length)
 
 
 class LimitReached(BaseException):
@@ -46,10 +72,19 @@ class Turn:
     tool_failures: list[bool] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Transcript:
+    turns: list[Turn]
+    cut_short: bool
+    """Whether it reached one of its limits."""
+
+
 class Episode:
-    def __init__(self, task: Task, prompt: list[int], environment: Environment, sample: Sample) -> None:
+    def __init__(
+        self, task: Task, prompt: list[int], sampler: Sampler, renderer: Renderer, tools: Tools, limits: Limits
+    ) -> None:
         self.task = task
-        self._environment, self._sample = environment, sample
+        self._sampler, self._renderer, self._tools, self._limits = sampler, renderer, tools, limits
         self._turns: list[Turn] = []
         self._cut_short = self._sampling = False
         self._messages, self._first_prompt = list(task.messages), prompt
@@ -64,7 +99,7 @@ class Episode:
 
     @property
     def turns_left(self) -> int:
-        return self._environment.config.max_turns - len(self._turns)
+        return self._limits.turns - len(self._turns)
 
     async def generate(self) -> str:
         """Sample the model's next reply, and return its text."""
@@ -77,21 +112,21 @@ class Episode:
         room = limit - len(self._tokens) - len(given)
         if room < 1:
             raise self._cut("rollout.max_new_tokens")
-        chat, earlier = self._environment.chat, self._turns[-1].images if self._tokens else ()
-        images = earlier + chat.images(given, self._messages[self._covered :], len(self._tokens))
+        renderer, earlier = self._renderer, self._turns[-1].images if self._tokens else ()
+        images = earlier + renderer.images(given, self._messages[self._covered :], len(self._tokens))
         self._sampling = True
         try:
             with clock.paused():
-                most = min(room, self._environment.config.max_turn_tokens or room)
+                most = min(room, self._limits.turn_tokens or room)
                 # A group's requests share one list for their prompt, which then travels to the engine once.
                 prompt = self._tokens + given if self._tokens else given
-                generation = await self._sample(prompt, most, len(self._turns), *images)
+                generation = await self._sampler(prompt, most, len(self._turns), *images)
         finally:
             self._sampling = False
         sampled = generation.token_ids.tolist()
-        text = chat.text(sampled)
+        text = renderer.text(sampled)
         self._messages.append({"role": "assistant", "content": text})
-        self._turns.append(Turn(not self._tokens, given, generation, chat.recorded(self._messages), images))
+        self._turns.append(Turn(not self._tokens, given, generation, renderer.recorded(self._messages), images))
         self._tokens, self._covered, self._limit = self._tokens + given + sampled, len(self._messages), limit
         return text
 
@@ -115,7 +150,7 @@ class Episode:
         reply = turn.conversation[-1]["content"]
         if turn.generation.truncated or "<tool_call>" not in reply:
             return []
-        results = await self._environment.tools.run(reply, self.task)
+        results = await self._tools.run(reply, self.task)
         turn.tool_failures = [result.failed for result in results]
         for result in results:
             self.observe(result.content, "tool")
@@ -148,21 +183,20 @@ class Episode:
     def _own(self, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        origin, picture = f"On {self.task.origin}, the environment", self._environment.chat.picture
+        origin, picture = f"On {self.task.origin}, the environment", self._renderer.picture
         return [p | {"image": picture(p.get("image"), origin)} if p.get("type") == "image" else p for p in content]
 
     def _new_tokens(self) -> tuple[list[int], int]:
         """What the model has yet to read, and the length that this context may reach."""
-        environment = self._environment
         if self._tokens:
-            return environment.chat.bridge(self._tokens[-1], self._messages[self._covered :]), self._limit
+            return self._renderer.bridge(self._tokens[-1], self._messages[self._covered :]), self._limit
         if self._messages == self.task.messages:
             prompt = self._first_prompt
         else:
-            prompt = environment.chat.context(self._messages, environment.tools.schemas)
-        if len(prompt) > environment.prompt_limit:
+            prompt = self._renderer.context(self._messages, self._tools.schemas)
+        if len(prompt) > self._limits.prompt_tokens:
             raise self._cut("data.max_prompt_tokens")
-        return prompt, environment.context_limit(len(prompt))
+        return prompt, self._limits.context_length(len(prompt))
 
     def _last_turn(self, caller: str) -> Turn:
         self._require_idle()
@@ -177,3 +211,8 @@ class Episode:
     def _cut(self, key: str) -> LimitReached:
         self._cut_short = True
         return LimitReached(key)
+
+
+def transcript(episode: Episode) -> Transcript:
+    """What an episode has come to. It is no method, since environments see all of those."""
+    return Transcript(episode._turns, episode._cut_short)

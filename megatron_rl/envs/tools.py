@@ -21,8 +21,8 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from megatron_rl.chat.calls import Call, parse_calls
 from megatron_rl.config import EnvConfig
-from megatron_rl.envs.builtin.vision import zoom
-from megatron_rl.rewards.code import code_interpreter, shorten
+from megatron_rl.envs.builtin import TOOLS
+from megatron_rl.rewards.code import shorten
 from megatron_rl.sandbox.services import Services
 from megatron_rl.utils import clock, plugins
 from model_bridges.errors import RunError, UserError
@@ -56,7 +56,7 @@ class _WithoutTitles(GenerateJsonSchema):
 
 class Tool:
     def __init__(self, spec: str) -> None:
-        self.function = plugins.resolve(spec, "tool", {"code_interpreter": code_interpreter, "zoom": zoom})
+        self.function = plugins.resolve(spec, "tool", TOOLS)
         self.name = spec.rpartition(":")[2]
         try:
             description, described, _ = parse_google_format_docstring(inspect.getdoc(self.function) or "")

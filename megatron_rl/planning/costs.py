@@ -8,7 +8,6 @@ import time
 import torch
 
 from megatron_rl.config import Config
-from megatron_rl.training.prefixes import Tree
 from model_bridges.architecture import Architecture, VisionShape
 from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.lora import Lora
@@ -70,7 +69,7 @@ def parameters(model: Architecture) -> float:
 
 
 @functools.cache
-def _active_weights(model: Architecture) -> float:
+def active_weights(model: Architecture) -> float:
     return sum(elements(model, model.layers(range(model.blocks)), model.experts.top_k if model.experts else 0))
 
 
@@ -85,19 +84,6 @@ def tower_flops(shape: VisionShape, tokens: int) -> float:
     block = 4 * shape.hidden + 2 * shape.mlp + 2 * patches
     patch = shape.hidden * (3 * shape.frames * shape.patch**2 + shape.blocks * block)
     return 2 * (patches * patch + tokens * merged * (merged + shape.output))
-
-
-def flops(model: Architecture, tree: Tree, train_vision: bool = False) -> float:
-    """Forward and backward: 6 for each weight that a token meets, and 12 for each channel of a query and a key."""
-    lengths = [len(sample.trajectory.token_ids) for sample in tree.samples]
-    pairs = sum(length**2 - shared**2 for length, shared in zip(lengths, tree.shared, strict=True)) / 2
-    tower = sum(tower_flops(model.vision, image.stop - image.start) for image in tree.images) if model.vision else 0
-    return (
-        (3 if train_vision else 1) * tower
-        + 6 * tree.tokens * _active_weights(model)
-        + 6 * model.vocab * model.hidden * sum(sample.trajectory.sampled_tokens for sample in tree.samples)
-        + 12 * pairs * model.attention.heads * model.attention.head_dim * model.mixers.count("*")
-    )
 
 
 def rated_tflops(device_name: str) -> int | None:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_rl.config import Config
-from megatron_rl.engines.placement import Demand, EngineMemory, engine_memory, engine_tp_problem
 from megatron_rl.planning.costs import GIB
+from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memory, engine_tp_problem
 from megatron_rl.planning.memory import USABLE, Footprint, footprint
-from megatron_rl.run.starting import layout_of
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.model.layout import Layout
@@ -142,6 +141,15 @@ class Planner:
                         "rollout": config.rollout.model_copy(update={"tp": engine_tp}),
                     }
                     yield self.estimate(config.model_copy(update=changes), layout)
+
+
+def layout_of(config: Config) -> Layout:
+    parallel = config.parallel
+    return Layout(
+        **parallel.model_dump(include={"tp", "pp", "cp", "ep", "interleave"}),
+        sequence=parallel.tp > 1 and parallel.sequence is not False,
+        stage_layers=tuple(parallel.stage_layers) if parallel.stage_layers else None,
+    )
 
 
 def _cost(plan: Plan) -> float:

@@ -64,12 +64,21 @@ async def retool_reward(response: str, answer: str, conversation: list[dict[str,
     return {"score": 1.0 if right else min(-0.6, -1 + 0.1 * rounds), "acc": right}
 
 
+async def digits_reward(response: str, answer: str) -> dict[str, float]:
+    """The share of places that hold the right digit, in the final answer or else the whole reply. 07 is not 7."""
+    given = final_answer(response) or without_reasoning(response)[:MAX_ANSWER_CHARS]
+    given = re.sub(r"[\s,\[\]]|\\[,; ]", "", given)
+    right = sum(a == b for a, b in zip(given, answer, strict=False))
+    return {"score": right / max(len(given), len(answer)), "acc": float(given == answer)}
+
+
 BUILTINS: dict[str, Callable[..., Any]] = {
     "math": math_reward,
     "format": format_reward,
     "exact": exact_reward,
     "similarity": similarity_reward,
     "retool": retool_reward,
+    "digits": digits_reward,
 }
 
 

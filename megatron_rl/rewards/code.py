@@ -1,14 +1,11 @@
-"""All that runs the model's Python: the `code_interpreter` tool, the `code` reward and the `code_agent` environment."""
+"""The `code` reward runs a response's program against the row's tests."""
 
-import ast
 import json
 import re
 import secrets
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.envs.episode import Episode
 from megatron_rl.rewards.builtin import without_reasoning
 from megatron_rl.sandbox import Result, Sandbox
 
@@ -36,32 +33,9 @@ class Case:
     statements: str | None = None
 
 
-async def code_interpreter(code: str, sandbox: Sandbox) -> str:
-    """Run a Python program and return what it prints. Nothing is kept from one call to the next.
-
-    Args:
-        code: The program.
-    """
-    program = (code.lstrip().startswith("```") and last_program(code)) or code
-    result = await sandbox.run(_printing_last_value(program))
-    return (result.stdout + _failure(result)).rstrip()
-
-
 async def code_reward(response: str, answer: str, sandbox: Sandbox) -> float:
     """1 if the response's last block of code passes all tests in `answer`."""
     return float(await first_failure(last_program(response), read_cases(answer), sandbox) is None)
-
-
-async def code_agent(episode: Episode, sandbox: Sandbox) -> None:
-    """Write a program, see the first test that fails, and try again. A new context holds only the last try."""
-    cases = read_cases(episode.task.answer or "")
-    while True:
-        program = last_program(await episode.generate())
-        if not episode.turns_left or (failure := await first_failure(program, cases, sandbox)) is None:
-            return
-        shown = f"Your last program was:\n```python\n{program}\n```\n" if program else ""
-        request = f"{episode.task.prompt}\n\n{shown}{failure}\nWrite the whole program again."
-        episode.restart([*episode.task.messages[:-1], {"role": "user", "content": request}])
 
 
 def last_program(text: str) -> str | None:
@@ -120,7 +94,7 @@ async def first_failure(program: str | None, cases: list[Case], sandbox: Sandbox
             passed, got = _lines(result.stdout) == _lines(case.expected), result.stdout
             test = f"the input\n{_brief(case.given)}\nwhich should give\n{_brief(case.expected)}"
         if result.status != "ok" or not passed:
-            return f"It failed on {test}\nIt gave:\n{_brief(got + _failure(result))}"
+            return f"It failed on {test}\nIt gave:\n{_brief(got + describe_failure(result))}"
     return None
 
 
@@ -157,21 +131,7 @@ def _same_value(printed: str, expected: Any) -> bool:
     return expected in (value, [value])
 
 
-def _failure(result: Result) -> str:
+def describe_failure(result: Result) -> str:
     if result.status == "ok":
         return ""
     return _STOPPED.get(result.status) or result.stderr or "The program ended with an error."
-
-
-def _printing_last_value(code: str) -> str:
-    """As in a notebook: models often end with a bare expression."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            last = ast.parse(code).body[-1]
-    except (SyntaxError, ValueError, IndexError, RecursionError, MemoryError):
-        return code
-    if not isinstance(last, ast.Expr) or last.col_offset:
-        return code
-    lines = re.split(r"\r\n|\r|\n", code)
-    lines[last.lineno - 1] = f"_ = {lines[last.lineno - 1]}"
-    return "\n".join([*lines, "if _ is not None: print(_)"])

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_rl.config import RewardConfig, SandboxConfig
-from megatron_rl.envs.builtin.vision import digits_reward
 from megatron_rl.records import Task, Trajectory
 from megatron_rl.rewards.arguments import Convention
 from megatron_rl.rewards.builtin import BUILTINS
@@ -46,7 +45,7 @@ class Rewards:
 class _Reward:
     def __init__(self, config: RewardConfig, services: Services) -> None:
         self.config = config
-        function = plugins.resolve(config.name, "reward", BUILTINS | {"code": code_reward, "digits": digits_reward})
+        function = plugins.resolve(config.name, "reward", BUILTINS | {"code": code_reward})
         if inspect.isclass(function) or inspect.isbuiltin(function):
             raise UserError(f"The reward `{config.name}` is not a Python function. Name a function or an instance.")
         self._call = function if plugins.is_async(function) else Worker(config.name)

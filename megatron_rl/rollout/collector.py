@@ -12,11 +12,10 @@ from megatron_rl.config import Config
 from megatron_rl.data import TaskSet, data_warnings, load_tasks
 from megatron_rl.data.mix import set_configs
 from megatron_rl.data.sources import Split
-from megatron_rl.engines.placement import Demand
-from megatron_rl.engines.protocol import Generation, Request
 from megatron_rl.engines.router import Engine
 from megatron_rl.envs.environment import Environment
-from megatron_rl.records import PlacedImage, Task, Trajectory
+from megatron_rl.planning.engine_memory import Demand
+from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajectory
 from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import Pretrained
@@ -76,18 +75,18 @@ class Collector:
         self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
 
     def demand(self, sequences: int) -> Demand:
-        max_length = next(iter(self.sets.values()))[0].environment.max_length
+        max_length = next(iter(self.sets.values()))[0].environment.limits.length
         return Demand(sequences, self._longest, max_length, images=self._source.images is not None)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
         environment = data_set.environment
         for task in tasks:
             tokens = self._chat.prompt(task, environment.tools.schemas)
-            if len(tokens) <= environment.prompt_limit:
+            if len(tokens) <= environment.limits.prompt_tokens:
                 yield Prompt(data_set, task, tokens)
                 continue
-            by_config = environment.prompt_limit == self._config.data.max_prompt_tokens
-            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({environment.prompt_limit})"
+            by_config = environment.limits.prompt_tokens == self._config.data.max_prompt_tokens
+            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({environment.limits.prompt_tokens})"
             problem = f"{task.origin} has a prompt of {len(tokens)} tokens, over {limit}"
             if self._config.data.overlong_prompts == "error":
                 raise UserError(f"{problem}. Raise the limit, or set data.overlong_prompts=skip.")
@@ -117,8 +116,12 @@ class Collector:
         for task in tasks[:CHECKED_ROWS]:
             environment.rewards.check(task)
         prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(CHECKED_ROWS))))
-        longest = max((len(prompt.tokens) for prompt in prompts), default=environment.prompt_limit)
+        longest = max((len(prompt.tokens) for prompt in prompts), default=environment.limits.prompt_tokens)
         if next(self.prompts(data_set, tasks), None) is None:
             raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
         # A later turn's prompt is the whole context so far, which the engine should find in its prefix cache.
-        return min(environment.prompt_limit, environment.context_limit(longest)) if environment.has_turns else longest
+        return (
+            min(environment.limits.prompt_tokens, environment.limits.context_length(longest))
+            if environment.has_turns
+            else longest
+        )

@@ -5,9 +5,8 @@ import asyncio
 import numpy as np
 
 from megatron_rl.config import RolloutConfig
-from megatron_rl.engines.protocol import Request
 from megatron_rl.engines.router import Engine
-from megatron_rl.records import Trajectory
+from megatron_rl.records import Request, Trajectory
 
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 64, 8
 

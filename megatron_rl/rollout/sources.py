@@ -15,11 +15,10 @@ from megatron_rl.config import Config
 from megatron_rl.data.mix import draw_mixed
 from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Engine
-from megatron_rl.loops import evaluation
 from megatron_rl.planning.memory import device_bytes
 from megatron_rl.planning.planner import Planner
 from megatron_rl.records import Group, Trajectory
-from megatron_rl.rollout import probe
+from megatron_rl.rollout import held_out, probe
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
 from megatron_rl.rollout.queue import Flight, finish
@@ -129,7 +128,7 @@ class Sampled:
     async def evaluate(self) -> dict[str, float] | None:
         if not self._collector.sets["eval"]:
             return None
-        return evaluation.scores(await evaluation.sample_held_out(self._config, self._collector, self.engine))
+        return held_out.scores(await held_out.sample_held_out(self._config, self._collector, self.engine))
 
     async def rest(self) -> None:
         await self.engine.rest()

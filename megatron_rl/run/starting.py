@@ -5,6 +5,7 @@ from pathlib import Path
 from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import Config
+from megatron_rl.planning.planner import layout_of
 from megatron_rl.run import tiny
 from megatron_rl.utils.progress import phase
 from model_bridges.architecture import Architecture
@@ -41,12 +42,3 @@ def checked_layout(config: Config, model: Architecture, ranks: int) -> Layout:
     layout = layout_of(config)
     layout.check(model, ranks)
     return layout
-
-
-def layout_of(config: Config) -> Layout:
-    parallel = config.parallel
-    return Layout(
-        **parallel.model_dump(include={"tp", "pp", "cp", "ep", "interleave"}),
-        sequence=parallel.tp > 1 and parallel.sequence is not False,
-        stage_layers=tuple(parallel.stage_layers) if parallel.stage_layers else None,
-    )

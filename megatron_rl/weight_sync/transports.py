@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from megatron_rl.engines import children
-from megatron_rl.engines.protocol import ByBroadcast, ByFolder, ByMemory
-from megatron_rl.engines.rpc import network
+from megatron_rl.utils.sockets import listen
+from megatron_rl.utils.variables import ALLOCATOR_VARIABLES
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
 
@@ -23,6 +23,30 @@ BUCKET_TIMEOUT = timedelta(seconds=120)
 
 type Receive = Callable[[Sequence[Entry]], Tensor]
 """In an engine's worker: the buffer that holds the next bucket."""
+
+
+@dataclass(frozen=True)
+class ByMemory:
+    """A rank's buffer, which an engine's worker on the same device maps."""
+
+    handle: Any
+    device: str | None
+    """The GPU's UUID."""
+
+
+@dataclass(frozen=True)
+class ByBroadcast:
+    """Where the broadcast's store listens, and the rank in it of the engine's first worker."""
+
+    host: str
+    port: int
+    first_rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class ByFolder:
+    path: str
 
 
 def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
@@ -43,7 +67,7 @@ def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
 @contextmanager
 def _plain_segments() -> Iterator[None]:
     """To share an expandable segment takes `pidfd_getfd`, which containers often forbid."""
-    settings = next(filter(None, map(os.environ.get, children.ALLOCATOR_VARIABLES)), "")
+    settings = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), "")
     if expandable := "expandable_segments" in settings:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     try:
@@ -74,7 +98,7 @@ class Broadcast:
     @classmethod
     def open(cls, host: str, receivers: int) -> "Broadcast":
         # Left to itself, the store would listen on every interface.
-        listener = network.listen(host, 0)
+        listener = listen(host, 0)
         port, descriptor = listener.getsockname()[1], listener.detach()
         store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
         return cls(store, 0, 1 + receivers)

@@ -34,3 +34,8 @@ def warning(*distributions: str) -> str | None:
 def miscompiles_on_hopper(triton_version: str) -> bool:
     """These compute wrong gradients of the delta rule on an H100 or H200, with no error."""
     return Version("3.4") <= Version(triton_version) < Version("3.7.1")
+
+
+def routes_need_prefix_caching() -> bool:
+    """vLLM 0.35 files the experts' routes under the prefix cache's hashes."""
+    return installed("vllm") != "0.26"

@@ -11,9 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from megatron_rl.chat.renderer import Chat
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
-from megatron_rl.engines.protocol import Generation
 from megatron_rl.envs.environment import Environment
-from megatron_rl.records import Task
+from megatron_rl.records import Generation, Task
 from megatron_rl.sandbox.services import Services
 from support.models import shared
 

@@ -19,12 +19,11 @@ from megatron_rl.algorithms.aggregation import Normaliser
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
 from megatron_rl.data.pictures import placed
-from megatron_rl.engines.placement import PROCESS_BYTES
-from megatron_rl.engines.protocol import Request
 from megatron_rl.loops import rl
 from megatron_rl.planning import costs
+from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.planning.memory import SLACK, footprint
-from megatron_rl.records import PlacedImage, Sample, Trajectory
+from megatron_rl.records import PlacedImage, Request, Sample, Trajectory
 from megatron_rl.rollout.sources import Sampled
 from megatron_rl.run.run import Run, open_run
 from megatron_rl.training import passes, policy

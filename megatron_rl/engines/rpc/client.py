@@ -6,7 +6,7 @@ import itertools
 import threading
 from typing import Any
 
-from megatron_rl.engines.protocol import Generation, Request
+from megatron_rl.records import Generation, Request
 from model_bridges.errors import RunError, UserError
 
 

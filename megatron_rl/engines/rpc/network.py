@@ -18,7 +18,7 @@ import torch
 from model_bridges.errors import UserError
 
 CONNECT_SECONDS = 10
-RECORD_MODULES = ("megatron_rl.records", "megatron_rl.engines.protocol", "model_bridges.weights")
+RECORD_MODULES = ("megatron_rl.records", "megatron_rl.weight_sync.transports", "model_bridges.weights")
 VALUE_TYPES = {
     "builtins.range",
     "model_bridges.errors.RunError",
@@ -78,10 +78,6 @@ class Channel:
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
 
 
 def connect(address: str, token: Callable[[], str], seconds: float) -> Channel:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.engines.protocol import Generation, Launch, Request
+from megatron_rl.engines.protocol import Launch
 from megatron_rl.engines.transformers.images import show_images
+from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check, transports
 from model_bridges import slices
 from model_bridges.hf.checkpoint import Blueprint

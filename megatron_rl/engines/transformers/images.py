@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.engines.protocol import Request
+from megatron_rl.records import Request
 from model_bridges.hf.images import Grid, ImageFormat, position_steps
 
 

@@ -12,10 +12,11 @@ from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
 
-from megatron_rl.engines.protocol import Generation, Launch, Request
+from megatron_rl.engines.protocol import Launch
 from megatron_rl.engines.vllm import options as vllm_options
 from megatron_rl.engines.vllm import patches as vllm_patches
 from megatron_rl.engines.vllm import scheduling as vllm_scheduling
+from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import Blueprint

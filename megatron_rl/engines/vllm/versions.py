@@ -9,11 +9,6 @@ def installed() -> str | None:
     return releases.installed("vllm")
 
 
-def routes_need_prefix_caching() -> bool:
-    """0.35 files the experts' routes under the prefix cache's hashes."""
-    return installed() != "0.26"
-
-
 def image_options() -> dict[str, Any]:
     """0.35 normalises the pixels inside its tower by default, and our patches are normalised already."""
     from vllm import EngineArgs

@@ -1,13 +1,11 @@
-"""A second look, as a turn and as a tool, and a reward for reading digits. docs/vision.md shows them at work."""
+"""A second look at an image, as a turn and as a tool. docs/vision.md shows them at work."""
 
 import math
-import re
 
 from PIL import Image
 
 from megatron_rl.envs.episode import Episode
 from megatron_rl.records import Task
-from megatron_rl.rewards.builtin import MAX_ANSWER_CHARS, final_answer, without_reasoning
 
 SCALE = 1000
 """Qwen3.5 gives places in an image in thousandths of its sides."""
@@ -40,11 +38,3 @@ def zoom(task: Task, box: list[float], image: int = 1) -> Image.Image:
     part = images[image - 1].crop((math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)))
     factor = max(1.0, ZOOMED_SIDE / max(part.size))
     return part.resize((round(part.width * factor), round(part.height * factor)), Image.Resampling.BICUBIC)
-
-
-async def digits_reward(response: str, answer: str) -> dict[str, float]:
-    """The share of places that hold the right digit, in the final answer or else the whole reply. 07 is not 7."""
-    given = final_answer(response) or without_reasoning(response)[:MAX_ANSWER_CHARS]
-    given = re.sub(r"[\s,\[\]]|\\[,; ]", "", given)
-    right = sum(a == b for a, b in zip(given, answer, strict=False))
-    return {"score": right / max(len(given), len(answer)), "acc": float(given == answer)}

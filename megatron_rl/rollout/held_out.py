@@ -1,0 +1,62 @@
+"""Sample the held-out prompts, and score the result."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from megatron_rl.config import Config
+from megatron_rl.engines.router import Engine
+from megatron_rl.monitor.summary import describe_groups
+from megatron_rl.records import Group
+from megatron_rl.rollout.collector import Collector, Sampling
+from megatron_rl.rollout.queue import Flight
+from megatron_rl.utils.progress import phase
+
+Z = 1.96
+
+
+async def sample_held_out(config: Config, collector: Collector, engine: Engine) -> list[Group]:
+    settings = config.eval
+    prompts = [
+        prompt
+        for data_set in collector.sets["eval"]
+        for prompt in itertools.islice(collector.prompts(data_set, data_set.tasks), settings.max_prompts)
+    ]
+    sampling = Sampling(settings.samples, settings.temperature, settings.top_p, top_k=0)
+    flight = Flight(collector, engine)
+    for index, prompt in enumerate(prompts):
+        flight.start(prompt, sampling, [config.seed, 0, index])
+    with phase("Evaluating"):
+        return await flight.take(len(prompts))
+
+
+def scores(groups: Sequence[Group]) -> dict[str, float]:
+    """Over all prompts, and for each set of `data.mix` under its name."""
+    metrics = _accuracy(groups) | describe_groups(groups)
+    for name in filter(None, dict.fromkeys(group.data_set for group in groups)):
+        own = _accuracy([group for group in groups if group.data_set == name])
+        metrics |= {f"{name}/{key}": value for key, value in own.items()}
+    return metrics
+
+
+def _accuracy(groups: Sequence[Group]) -> dict[str, float]:
+    shares = [fmean(attempt.outcome >= 1 for attempt in group.attempts) for group in groups]
+    accuracy, samples = fmean(shares), len(groups[0].attempts)
+    low, high = wilson_interval(accuracy, len(groups))
+    return {
+        "accuracy": accuracy,
+        "accuracy_low": low,
+        "accuracy_high": high,
+        f"mean@{samples}": accuracy,
+        f"pass@{samples}": fmean(share > 0 for share in shares),
+        "prompts": len(groups),
+    }
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """95%. Only prompts count as trials, since samples of one prompt are not independent."""
+    centre = share + Z**2 / (2 * count)
+    spread = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2))
+    low, high = ((centre + side * spread) / (1 + Z**2 / count) for side in (-1, 1))
+    return low if share > 0 else 0.0, high if share < 1 else 1.0

@@ -1,0 +1,5 @@
+"""Keeps the released path of `FUSED` working."""
+
+from megatron_rl.weight_sync.check import FUSED
+
+__all__ = ["FUSED"]
