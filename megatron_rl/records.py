@@ -102,7 +102,7 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class EpisodeResult:
     """The sequences of one episode: one for each context, or for each turn where turns have their own advantages."""
 
     steps: list[Trajectory]
@@ -132,11 +132,11 @@ class Group:
     """Its name in `data.mix`."""
 
     @property
-    def attempts(self) -> list[Attempt]:
-        attempts: list[Attempt] = []
+    def attempts(self) -> list[EpisodeResult]:
+        attempts: list[EpisodeResult] = []
         for trajectory in self.trajectories:
             if not trajectory.episode_step:
-                attempts.append(Attempt([]))
+                attempts.append(EpisodeResult([]))
             attempts[-1].steps.append(trajectory)
         return attempts
 
@@ -182,4 +182,4 @@ class Generation:
     routes: NDArray[np.int16] | None = None
     """`[prompt and sampled tokens, blocks, top_k]`; -1 for the last, which the model never read."""
     versions: NDArray[np.int32] | None = None
-    """Of the weights that sampled each token. The `Desk` adds them."""
+    """Of the weights that sampled each token. The `RequestScheduler` adds them."""

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from model_bridges import slices
 from model_bridges.hf.tensor_files import CHUNK
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 MODULUS = 1 << 32
 
 
-def checksums(parts: Iterable[tuple[Box, Tensor]]) -> list[int]:
+def checksums(parts: Iterable[tuple[TensorSlice, Tensor]]) -> list[int]:
     """Each part is a box of a tensor, with the values there.
 
     An element adds its bf16 bit pattern times one factor for its index in each dimension. The factors are odd, so
@@ -27,7 +27,7 @@ def checksums(parts: Iterable[tuple[Box, Tensor]]) -> list[int]:
     return [value % MODULUS for value in torch.stack(sums).tolist()] if sums else []
 
 
-def _sum(box: Box, values: Tensor) -> Tensor:
+def _sum(box: TensorSlice, values: Tensor) -> Tensor:
     total = values.bfloat16().view(torch.int16)
     for dim in reversed(range(len(box))):
         total = (total * _factors(dim, box[dim], values.device)).sum(-1, dtype=torch.int32)

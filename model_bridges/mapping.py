@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from model_bridges import slices
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Source:
         return [replace(self, rows=range(start, start + size)) for start, size in zip(starts, sizes, strict=True)]
 
     @property
-    def box(self) -> Box:
+    def box(self) -> TensorSlice:
         box = slices.whole(self.shape)
         return box if self.rows is None else slices.with_side(box, 0, self.rows)
 
@@ -34,8 +34,8 @@ class Piece:
     """`parameter[local]` is `tensors[name][box]`."""
 
     name: str
-    box: Box
-    local: Box
+    box: TensorSlice
+    local: TensorSlice
 
 
 @dataclass(frozen=True)

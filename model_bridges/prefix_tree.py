@@ -45,7 +45,7 @@ class Level:
     """`[segments]`: each one's parent, counted within the level above."""
 
 
-class Forest:
+class PrefixTreeBatch:
     def __init__(
         self, tokens: NDArray[np.integer], segments: Sequence[Segment], conv_width: int = 1, images: Sequence[Grid] = ()
     ) -> None:

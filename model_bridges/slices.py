@@ -3,53 +3,53 @@
 import math
 from collections.abc import Iterator, Sequence
 
-type Box = tuple[range, ...]
+type TensorSlice = tuple[range, ...]
 
 
-def whole(shape: Sequence[int]) -> Box:
+def whole(shape: Sequence[int]) -> TensorSlice:
     return tuple(range(size) for size in shape)
 
 
-def shape_of(box: Box) -> tuple[int, ...]:
+def shape_of(box: TensorSlice) -> tuple[int, ...]:
     return tuple(len(side) for side in box)
 
 
-def volume(box: Box) -> int:
+def volume(box: TensorSlice) -> int:
     return math.prod(shape_of(box))
 
 
-def slices(box: Box) -> tuple[slice, ...]:
+def slices(box: TensorSlice) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
 
 
-def with_side(box: Box, dim: int, side: range) -> Box:
+def with_side(box: TensorSlice, dim: int, side: range) -> TensorSlice:
     return (*box[:dim], side, *box[dim + 1 :])
 
 
-def overlap(a: Box, b: Box) -> Box | None:
+def overlap(a: TensorSlice, b: TensorSlice) -> TensorSlice | None:
     common = tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
     return common if volume(common) else None
 
 
-def carry(part: Box, here: Box, there: Box) -> Box:
+def carry(part: TensorSlice, here: TensorSlice, there: TensorSlice) -> TensorSlice:
     """Where `part` of `here` lies when `here` is moved to `there`, which may lack leading dimensions."""
     moves = zip(part[-len(there) :], here[-len(there) :], there, strict=True)
     return tuple(range(p.start - h.start + t.start, p.stop - h.start + t.start) for p, h, t in moves)
 
 
-def within(part: Box, outer: Box) -> tuple[slice, ...]:
+def within(part: TensorSlice, outer: TensorSlice) -> tuple[slice, ...]:
     """The index of `part` in a tensor that holds just `outer`."""
     return slices(carry(part, outer, whole(shape_of(outer))))
 
 
-def cut(box: Box, limit: int) -> Iterator[Box]:
+def cut(box: TensorSlice, limit: int) -> Iterator[TensorSlice]:
     """`box` in row-major order, in runs of whole rows of about `limit` elements."""
     rows = max(1, limit // max(1, volume(box[1:])))
     for start in range(0, len(box[0]), rows):
         yield with_side(box, 0, box[0][start : start + rows])
 
 
-def from_flat(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+def from_flat(shape: Sequence[int], start: int, stop: int) -> Iterator[TensorSlice]:
     """The boxes, in order, that make up elements `start:stop` of a flattened tensor."""
     row = math.prod(shape[1:])
     while start < stop:

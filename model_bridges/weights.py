@@ -18,10 +18,10 @@ from model_bridges.hf.lora import Lora, adapter_names
 from model_bridges.hf.tensor_files import CHUNK
 from model_bridges.mapping import is_experts
 from model_bridges.runtime import distributed
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 if TYPE_CHECKING:  # Evaluation and the engines use this module without Megatron.
-    from model_bridges.hf.checkpoint import Pretrained
+    from model_bridges.hf.checkpoint import HFCheckpoint
     from model_bridges.model.sharded import ShardedModel
 
 ALIGNMENT = 256
@@ -32,7 +32,7 @@ class Entry:
     """A whole tensor, or a run of its experts, in a vector of bytes."""
 
     name: str
-    box: Box
+    box: TensorSlice
     dtype: torch.dtype
     offset: int
 
@@ -57,7 +57,7 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, source: Pretrained, dtype: torch.dtype) -> None:
+    def __init__(self, source: HFCheckpoint, dtype: torch.dtype) -> None:
         self.shapes, self._source, self._dtype = source.shapes, source, dtype
 
     def dtype(self, name: str) -> torch.dtype:
@@ -75,7 +75,7 @@ class ShardedWeights:
 
     def __init__(self, model: ShardedModel) -> None:
         self.shapes, self._groups = model.source.shapes, model.groups
-        self._parts: dict[str, list[tuple[Box, Tensor]]] = {}
+        self._parts: dict[str, list[tuple[TensorSlice, Tensor]]] = {}
         for shard in model.shards:
             if shard.primary:
                 for name, box, view in shard.views(shard.parameter.detach().view(-1)):
@@ -96,12 +96,12 @@ class ShardedWeights:
         dist.all_reduce(summed := torch.tensor(sums, device=buffer.device), group=group)
         return summed.tolist()
 
-    def _gather(self, buffer: Tensor, entries: Sequence[Entry]) -> list[list[tuple[Box, Tensor]]]:
+    def _gather(self, buffer: Tensor, entries: Sequence[Entry]) -> list[list[tuple[TensorSlice, Tensor]]]:
         """Returns the parts of each entry that came from this rank."""
         group, used = self._group(entries), buffer[: entries[-1].end]
         if group.size() > 1:
             used.zero_()
-        own: list[list[tuple[Box, Tensor]]] = [[] for _ in entries]
+        own: list[list[tuple[TensorSlice, Tensor]]] = [[] for _ in entries]
         for entry, parts in zip(entries, own, strict=True):
             for box, part in self._parts.get(entry.name, ()):
                 if common := slices.overlap(box, entry.box):

@@ -13,7 +13,7 @@ from support.ranks import cli, read_lines, write_lines
 from support.trainers import make_config
 
 from megatron_rl.checkpoint import state
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.training import policy
 
 LEARNING = "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1"
@@ -117,7 +117,7 @@ def test_no_token_is_older_than_the_bound_and_no_prompt_is_lost_over_a_resume(tm
 
 
 def sync_the_first_weights_for_ever():
-    load, first = Engine.load_weights, {}
+    load, first = Router.load_weights, {}
 
     async def stale(engine, weights, version):
         if not first:
@@ -132,7 +132,7 @@ def sync_the_first_weights_for_ever():
             weights.fill = recorded
         await load(engine, weights, version)
 
-    Engine.load_weights = stale
+    Router.load_weights = stale
 
 
 def test_an_engine_that_falls_behind_stops_an_asynchronous_run(tmp_path):
@@ -141,13 +141,13 @@ def test_an_engine_that_falls_behind_stops_an_asynchronous_run(tmp_path):
 
 
 def misreport_late_tokens():
-    generate = Engine.generate
+    generate = Router.generate
 
     async def wrong(engine, request, slot):
         reply = await generate(engine, request, slot)
         return replace(reply, logprobs=reply.logprobs - (len(request.prompt) + np.arange(len(reply.logprobs)) > 72))
 
-    Engine.generate = wrong
+    Router.generate = wrong
 
 
 def test_an_engine_that_is_wrong_only_in_long_contexts_stops_an_asynchronous_run(tmp_path):

@@ -6,7 +6,7 @@ from support.trainers import make_config
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from megatron_rl.chat.renderer import Chat
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.records import Task
 
 WORDS = {"?": 0, "be_brief": 1, "</think>": 2, "<think>": 3, "<|endoftext|>": 248044, "<|im_end|>": 248046}
@@ -21,7 +21,7 @@ def released_chat(folder, size, settings=""):
     template = (source / "chat_template.jinja").read_text()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, chat_template=template).save_pretrained(folder)
     (folder / "config.json").write_text((source / "config.json").read_text())
-    return Chat(folder, make_config(folder, settings), vocab=248320)
+    return Renderer(folder, make_config(folder, settings), vocab=248320)
 
 
 def test_the_configs_and_the_tokenizers_end_tokens_both_stop(tmp_path):

@@ -17,7 +17,7 @@ from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.engines.placement import place
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.engines.vllm import versions as vllm_versions
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.planning.memory import Footprint
@@ -51,7 +51,7 @@ def engine_for(folder, logs, settings):
     source = open_model(str(folder))
     demand = Demand(sequences=8, prompt_tokens=1000, max_length=1024)
     config = make_config(folder, f"{settings} output_dir={logs}")
-    return Engine(config, place(config, folder, source.architecture, demand, Footprint()))
+    return Router(config, place(config, folder, source.architecture, demand, Footprint()))
 
 
 def reference_logits(folder, factor, ids):
@@ -151,7 +151,7 @@ async def faults_are_caught(engine, folder, name):
     """`name` is a part of a fused parameter, where vLLM's own report of what it loaded would hide the fault."""
     layer = name.partition("layers")[2].rsplit(".", 2)[0]
     await engine.load_weights(Scaled(folder, 1.0), 0)
-    deliver = engine.fleet.deliver
+    deliver = engine.pool.deliver
 
     async def skipping(buffer, entries):
         if kept := [entry for entry in entries if entry.name != name]:
@@ -175,7 +175,7 @@ async def faults_are_caught(engine, folder, name):
     swapped_halves = rearranging(lambda x: x.roll(len(x) // 2, 0))
     for fault in (skipping, corrupting, swapped_halves, rearranging(lambda x: x.flip(-1))):
         with (
-            mock.patch.object(engine.fleet, "deliver", fault),
+            mock.patch.object(engine.pool, "deliver", fault),
             pytest.raises(RunError, match=f"1 of the engine's.*{layer}"),
         ):
             await engine.load_weights(Scaled(folder, 0.5), 0)
@@ -192,19 +192,19 @@ def on_path():
 
 def skip_a_tensor_after_the_first_step():
     sys.path.insert(0, str(PLUGIN))
-    load = Engine.load_weights
+    load = Router.load_weights
 
     async def faulty(engine, weights, version):
         if version:
             engine._buckets[0].pop(3)
         await load(engine, weights, version)
 
-    Engine.load_weights = faulty
+    Router.load_weights = faulty
 
 
 def sync_only_once():
-    load = Engine.load_weights
-    Engine.load_weights = lambda engine, weights, version: load(engine, weights, 0) if not version else asyncio.sleep(0)
+    load = Router.load_weights
+    Router.load_weights = lambda engine, weights, version: load(engine, weights, 0) if not version else asyncio.sleep(0)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_an_engine_that_falls_behind_stops_the_run(tmp_path):
 def test_a_dead_engine_is_reported_with_its_log(tmp_path, model_folder):
     async def exercise():
         with engine_for(model_folder("qwen3"), tmp_path, "") as engine:
-            os.kill(engine.fleet.processes[0].process.pid, 9)
+            os.kill(engine.pool.processes[0].process.pid, 9)
             await engine.started()
 
     with pytest.raises(RunError, match=r"process ended.*engine_0_0\.log"):
@@ -291,14 +291,14 @@ def test_tokens_that_are_not_text_do_no_harm(tmp_path, model_folder):
 
 
 def kill_the_engine_in_step_4():
-    generate = Engine.generate
+    generate = Router.generate
 
     async def killing(engine, request, slot):
         if engine.version == 3 and not vars(engine).setdefault("killed", []):
-            engine.killed.append(os.kill(engine.fleet.processes[0].process.pid, 9))
+            engine.killed.append(os.kill(engine.pool.processes[0].process.pid, 9))
         return await generate(engine, request, slot)
 
-    Engine.generate = killing
+    Router.generate = killing
 
 
 def test_an_engine_restarts_after_the_checkpoint_that_it_came_from_is_deleted(tmp_path):

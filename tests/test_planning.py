@@ -9,7 +9,7 @@ from megatron_rl.config.loading import load_config
 from megatron_rl.planning import costs, memory
 from megatron_rl.planning.planner import Planner, layout_of
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.model.layout import Layout
 
 RECIPES = [
@@ -20,7 +20,7 @@ RECIPES = [
 
 def recipe(name, *settings):
     config = load_config(ROOT / "configs" / f"{name}.yaml", settings)
-    return config, Blueprint.read(shared(f"qwen35/{config.model.path.removeprefix('Qwen/')}")).architecture
+    return config, HFModelSpec.read(shared(f"qwen35/{config.model.path.removeprefix('Qwen/')}")).architecture
 
 
 @pytest.mark.parametrize(("name", "gpus"), RECIPES)
@@ -37,7 +37,7 @@ def test_weights_are_counted_as_transformers_does(size):
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
     counted = sum(p.numel() for name, p in model.named_parameters() if "visual" not in name)
-    assert costs.parameters(Blueprint.read(folder).architecture) == pytest.approx(counted, rel=1e-3)
+    assert costs.parameters(HFModelSpec.read(folder).architecture) == pytest.approx(counted, rel=1e-3)
 
 
 @pytest.mark.parametrize(

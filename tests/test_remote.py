@@ -15,7 +15,7 @@ from support.ranks import cli
 from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, reply, serving
 
 from megatron_rl.engines.registry import Registry
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.engines.rpc import network
 from megatron_rl.utils.sockets import listen
 from model_bridges.errors import UserError
@@ -116,18 +116,18 @@ def test_a_trainer_without_servers_says_so(tmp_path):
 
 
 def stop_the_engine():
-    generate, done = Engine.generate, []
+    generate, done = Router.generate, []
 
     async def stopping(engine, request, slot):
         if engine.version == 0:
             # Only now, as starting takes longer.
-            engine.fleet.processes[0]._timeout = 10
+            engine.pool.processes[0]._timeout = 10
             await asyncio.sleep(1.5)
         if engine.version == 1 and not done and os.environ["RANK"] == "1":
-            done.append(os.kill(engine.fleet.processes[0].process.pid, signal.SIGSTOP))
+            done.append(os.kill(engine.pool.processes[0].process.pid, signal.SIGSTOP))
         return await generate(engine, request, slot)
 
-    Engine.generate = stopping
+    Router.generate = stopping
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from megatron_rl.cli.verification import comparison
 from megatron_rl.config import DataConfig
 from megatron_rl.data.conversations import read_sft_row
 from megatron_rl.loops import sft
-from megatron_rl.loops.sft_dataset import Demonstrations
+from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.run.starting import checked_layout
 from megatron_rl.training import policy
 from megatron_rl.training.trainer import Trainer
@@ -132,7 +132,7 @@ def test_overlong_rows_are_refused_or_skipped_on_every_rank(tmp_path, data):
 def read(folder, path, template="4B", thinking=False):
     stage = Stage(write_tokenizer(folder, template), thinking=thinking)
     config = stage.config.model_copy(update={"data": DataConfig(train=str(path))})
-    return stage.tokenizer, Demonstrations(config, "train", stage.chat, 100_000)[0][1]
+    return stage.tokenizer, SFTDataset(config, "train", stage.renderer, 100_000)[0][1]
 
 
 def test_retool_rows_become_tool_calls(tmp_path):

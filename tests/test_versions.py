@@ -10,7 +10,7 @@ from support import runs
 from support.ranks import ROOT, cli
 
 from megatron_rl.engines.vllm import versions as vllm_versions
-from model_bridges.prefix_tree import Forest, Segment
+from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import releases
 
 
@@ -52,7 +52,7 @@ def test_torchs_fused_attention_accepts_fewer_key_heads_than_query_heads():
     # Importing its package would need FLA.
     attend = runpy.run_path(f"{ROOT}/model_bridges/kernels/fused/attention.py")["attend"]
     q, k, v = (torch.empty(9, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (8, 2, 2))
-    forest = Forest(np.zeros(9), [Segment(4), Segment(5)])
+    forest = PrefixTreeBatch(np.zeros(9), [Segment(4), Segment(5)])
     for spans in (forest.spans, forest.context):
         object.__setattr__(spans, "offsets", spans.offsets.to("meta"))
     assert attend(q, k, v, forest).shape == q.shape

@@ -13,7 +13,7 @@ from support.trainers import make_config
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.engines.placement import place
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.records import Request, Trajectory
@@ -76,7 +76,7 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
     config = make_config(folder, f"rollout.engine={engine} output_dir={tmp_path}")
 
     async def exercise():
-        with Engine(config, place(config, folder, model, demand, Footprint())) as own:
+        with Router(config, place(config, folder, model, demand, Footprint())) as own:
             for factor in (1, -1):
                 await own.load_weights(weights(folder, factor), 0)
                 replies = await asyncio.gather(*(own.generate(request, 0) for request in requests))

@@ -12,11 +12,11 @@ from support import agents
 from support.pictures import ZOOM, noise
 from support.ranks import write_lines
 
-from megatron_rl.chat.renderer import Chat
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.data import pictures
 from megatron_rl.envs.builtin.vision import CHECK
 from megatron_rl.envs.environment import Environment
-from megatron_rl.loops.sft_dataset import Demonstrations
+from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Task
 from megatron_rl.rewards.builtin import digits_reward
 from megatron_rl.run.tiny import VISION_TOKENS
@@ -51,7 +51,7 @@ class Stage(agents.Stage):
         super().__init__(folder, thinking=False, rewards=["digits"], **sections)
         placeholder = tokenizer.convert_tokens_to_ids("<|image_pad|>")
         self.format = ImageFormat(qwen3_5_vision.translate(transformers.Qwen3_5Config(image_token_id=placeholder)))
-        self.chat = Chat(folder, self.config, 1000, lambda _: self.format)
+        self.chat = Renderer(folder, self.config, 1000, lambda _: self.format)
         self.environment = Environment(self.config, self.chat, Services(self.config.sandbox), 100_000)
         self.shown = []
         if sees:
@@ -172,7 +172,7 @@ def test_sft_lays_images_out_as_an_episode_does(tmp_path):
     texts = [("user", "<image>Read"), ("assistant", ZOOM), ("tool", "<image>"), ("assistant", "0")]
     row = {"messages": [{"role": role, "content": text} for role, text in texts], "images": ["wide.png", "tall.png"]}
     data = stage.config.data.model_copy(update={"train": str(write_lines(tmp_path / "sft.jsonl", [row]))})
-    _, trajectory = Demonstrations(stage.config.model_copy(update={"data": data}), "train", stage.chat, 100_000)[0]
+    _, trajectory = SFTDataset(stage.config.model_copy(update={"data": data}), "train", stage.renderer, 100_000)[0]
     messages = [message("user", WIDE, "Read"), {"role": "assistant", "content": ZOOM}, message("tool", TALL)]
     stage.check(messages, trajectory.token_ids[:-2].tolist(), trajectory.images, stage.environment.tools.schemas)
     assert stage.tokenizer.decode(trajectory.token_ids[trajectory.loss_mask]) == f"{ZOOM}<|im_end|>0<|im_end|>"

@@ -18,7 +18,7 @@ from fla.modules.l2norm import l2norm
 from torch import Tensor
 
 from model_bridges.kernels import compiling, fused, plain
-from model_bridges.prefix_tree import Forest, Segment
+from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 
 DIM, WIDTH, KEYS, REPEATS = 128, 4, 16 * 128, 20
 CASES = {"2B, 2 x 4096": (2048, [4096] * 2), "2B, 16 x 512": (2048, [512] * 16)}
@@ -28,7 +28,7 @@ type Convolution = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 def compare(values: int, lengths: list[int]) -> dict[str, float]:
     sizes, tokens = [KEYS, KEYS, values], sum(lengths)
-    forest = Forest(np.zeros(tokens, dtype=int), [Segment(length) for length in lengths], WIDTH)
+    forest = PrefixTreeBatch(np.zeros(tokens, dtype=int), [Segment(length) for length in lengths], WIDTH)
     sample = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))[None].cuda()
     projected = torch.randn(tokens, sum(sizes) + values + 2 * values // DIM, device="cuda").bfloat16()
     weight = torch.randn(sum(sizes), WIDTH, device="cuda").bfloat16().requires_grad_()

@@ -18,7 +18,7 @@ from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training.batching import flops
 from megatron_rl.training.prefixes import Tree
 from model_bridges.architecture import Architecture
-from model_bridges.hf.checkpoint import Blueprint, locate
+from model_bridges.hf.checkpoint import HFModelSpec, locate
 
 NODE = 8
 # Measured on one H200, in operations, bytes or seconds.
@@ -75,7 +75,7 @@ def main(
     link: Annotated[float, typer.Option(min=0.1, help="GB/s from a GPU to another node.")] = 40,
 ) -> None:
     config = load_config(recipe, overrides or ())
-    model = Blueprint.read(locate(config.model.path, weights=False)).architecture
+    model = HFModelSpec.read(locate(config.model.path, weights=False)).architecture
     size, rate = 2 * costs.parameters(model), link * 1e9
     parts = update(config, model, gpus, prompt, response, rate)
     sample, train = sampling(config, model, gpus, prompt, response), sum(parts.values())

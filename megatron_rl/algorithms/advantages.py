@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.config import AlgorithmConfig
-from megatron_rl.records import Attempt, Group, Sample
+from megatron_rl.records import EpisodeResult, Group, Sample
 
 
 def with_advantages(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int) -> list[Sample]:
@@ -31,7 +31,7 @@ def advantages(group: Group, config: AlgorithmConfig, max_new_tokens: int) -> ND
     return values
 
 
-def _returns(attempt: Attempt, config: AlgorithmConfig, max_new_tokens: int) -> list[float]:
+def _returns(attempt: EpisodeResult, config: AlgorithmConfig, max_new_tokens: int) -> list[float]:
     """The discounted reward from each step on. The penalty for the longest response comes at the end."""
     rewards = [float(step.reward) for step in attempt.steps]
     if buffer := config.overlong_buffer:

@@ -13,7 +13,7 @@ from megatron_rl.config import AlgorithmConfig
 
 
 @dataclass(frozen=True)
-class Tokens:
+class LossInputs:
     """What is known of the tokens that carry a loss. All are `[tokens]`."""
 
     advantage: Tensor
@@ -32,7 +32,7 @@ class Tokens:
     sequence_log_correction: Tensor | None = None
     """The sum of `old - engine` over the sequence."""
 
-    def __getitem__(self, rows: slice) -> "Tokens":
+    def __getitem__(self, rows: slice) -> "LossInputs":
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{name: value[rows] for name, value in values.items() if value is not None})
 
@@ -51,13 +51,13 @@ class Sums(NamedTuple):
     fresh_tokens: float
 
 
-def needs_sequences(config: AlgorithmConfig, tokens: Tokens) -> bool:
+def needs_sequences(config: AlgorithmConfig, tokens: LossInputs) -> bool:
     """Whether `with_sequences` must come first, which costs a second pass through the output head."""
     by_sequence = config.correction != "none" and config.correction_level == "sequence"
     return by_sequence or (config.loss == "gspo" and tokens.old is not None)
 
 
-def with_sequences(tokens: Tokens, logprobs: Tensor) -> Tokens:
+def with_sequences(tokens: LossInputs, logprobs: Tensor) -> LossInputs:
     def total(values: Tensor) -> Tensor:
         return torch.zeros_like(values).index_add_(0, tokens.sequence, values)[tokens.sequence]
 
@@ -69,7 +69,7 @@ def with_sequences(tokens: Tokens, logprobs: Tensor) -> Tokens:
     )
 
 
-def loss(config: AlgorithmConfig, tokens: Tokens, logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
+def loss(config: AlgorithmConfig, tokens: LossInputs, logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
     """These tokens' part of the mini-batch's loss, and the fields of `Sums` as a vector."""
     old = logprobs.detach() if tokens.old is None else tokens.old
     above_engine = _above_engine(old, tokens)
@@ -94,7 +94,7 @@ def loss(config: AlgorithmConfig, tokens: Tokens, logprobs: Tensor, entropy: Ten
     return weighted.sum(), torch.stack([column.detach().double() for column in columns]).sum(1)
 
 
-def _policy_loss(config: AlgorithmConfig, tokens: Tokens, logprobs: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+def _policy_loss(config: AlgorithmConfig, tokens: LossInputs, logprobs: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether clipping changed it."""
     log_ratio, advantage = logprobs - old, tokens.advantage
     if config.loss == "gspo" and tokens.sequence_log_ratio is not None:
@@ -110,7 +110,7 @@ def _policy_loss(config: AlgorithmConfig, tokens: Tokens, logprobs: Tensor, old:
     return losses, losses != -advantage * ratio
 
 
-def _above_engine(old: Tensor, tokens: Tokens) -> Tensor:
+def _above_engine(old: Tensor, tokens: LossInputs) -> Tensor:
     return torch.where(tokens.engine.isnan(), 0, old - tokens.engine)
 
 

@@ -11,7 +11,7 @@ from model_bridges.errors import UserError
 from model_bridges.hf.images import ImageFormat
 
 
-class Sight:
+class ImageProcessor:
     def __init__(self, image_format: ImageFormat, config: DataConfig) -> None:
         self.placeholder, area = image_format.shape.placeholder, image_format.shape.cell**2
         most = min(image_format.most_pixels, config.max_image_tokens * area)

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from megatron_rl.chat.images import Sight
+from megatron_rl.chat.images import ImageProcessor
 from megatron_rl.config import Config
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
@@ -28,7 +28,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer
 logger = logging.getLogger(__name__)
 
 
-class Chat:
+class Renderer:
     def __init__(self, folder: Path, config: Config, vocab: int, use_images: UseImages | None = None) -> None:
         if not any((folder / name).exists() for name in TOKENIZER_FILES):
             raise UserError(f"{folder} has no tokenizer files. Copy the model's tokenizer.json and its config there.")
@@ -42,7 +42,7 @@ class Chat:
         thinking = config.data.enable_thinking
         self._options = {} if thinking is None else {"enable_thinking": thinking}
         self._vocab, self._data, self._use_images = vocab, config.data, use_images
-        self._sight: Sight | None = None
+        self._image_processor: ImageProcessor | None = None
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self.stop_tokens = _stop_tokens(folder, self._tokenizer.eos_token_id)
@@ -52,7 +52,7 @@ class Chat:
     def expect_images(self, need: str) -> None:
         """Before the trainer and the engines are built, which then get a vision tower."""
         assert self._use_images
-        self._sight = self._sight or Sight(self._use_images(need), self._data)
+        self._image_processor = self._image_processor or ImageProcessor(self._use_images(need), self._data)
 
     def picture(self, image: Any, origin: str) -> Picture:
         """An environment's or a tool's image, which it may go on to draw on."""
@@ -60,10 +60,10 @@ class Chat:
 
     def images(self, tokens: list[int], messages: Sequence[Message], offset: int = 0) -> tuple[PlacedImage, ...]:
         """Decoded and placed, for the tokens that `prompt`, `context` or `bridge` gave for these messages."""
-        return self._sight.place(tokens, messages, offset) if self._sight else ()
+        return self._image_processor.place(tokens, messages, offset) if self._image_processor else ()
 
     def recorded(self, messages: Sequence[Message]) -> list[Message]:
-        return self._sight.recorded(messages) if self._sight else list(messages)
+        return self._image_processor.recorded(messages) if self._image_processor else list(messages)
 
     def prompt(self, task: Task, tools: Schemas = ()) -> list[int]:
         if self._tokenizer.chat_template or image_parts(task.messages):
@@ -128,9 +128,9 @@ class Chat:
             raise UserError(
                 "Tools, images, several turns and `sft` need a chat template. Add chat_template.jinja to the model."
             )
-        if self._sight and image_parts(messages):
+        if self._image_processor and image_parts(messages):
             # Beside images, text that spells their placeholder must not pass for one.
-            spelled = self._tokenizer.convert_ids_to_tokens(self._sight.placeholder)
+            spelled = self._tokenizer.convert_ids_to_tokens(self._image_processor.placeholder)
             messages = _defused(messages, re.compile(re.escape(spelled) if spelled else "(?!)"))
         try:
             return self._tokenizer.apply_chat_template(
@@ -146,9 +146,9 @@ class Chat:
     def _expanded(self, text: str, messages: Sequence[Message], origin: str) -> list[int]:
         if not image_parts(messages):
             return self._encode(text)
-        if self._sight is None:
+        if self._image_processor is None:
             raise UserError(f"There is an image in {origin}, but the run began without any. Set env.images=true.")
-        return self._sight.expand(self._encode(text), messages, origin)
+        return self._image_processor.expand(self._encode(text), messages, origin)
 
 
 def _defused(messages: Sequence[Message], special: re.Pattern[str]) -> list[Message]:

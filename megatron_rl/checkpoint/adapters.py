@@ -7,22 +7,22 @@ from pathlib import Path
 from torch import Tensor
 
 from model_bridges import slices
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora, adapter_names
 from model_bridges.hf.separate_experts import box_in_fused, place_in_fused
 from model_bridges.hf.tensor_files import DTYPES, INDEX, Reader, TensorSpec, write_safetensors
 from model_bridges.mapping import is_experts, source_shapes
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 WEIGHTS = "adapter_model.safetensors"
 
 
 class Merged:
-    def __init__(self, base: Pretrained, lora: Lora, read_adapter: Reader) -> None:
+    def __init__(self, base: HFCheckpoint, lora: Lora, read_adapter: Reader) -> None:
         self.specs, self._base, self._lora, self._read_adapter = base.stored.specs, base, lora, read_adapter
         self._adapters = source_shapes(lora.table(base.table))
 
-    def read(self, name: str, box: Box) -> Tensor:
+    def read(self, name: str, box: TensorSlice) -> Tensor:
         values, spec = self._base.stored.read(name, box), self.specs[name]
         if piece := place_in_fused(name, spec.shape):
             name, box = piece.name, box_in_fused(piece, box)
@@ -32,7 +32,7 @@ class Merged:
         return self._lora.merge(name, box, values, a, b, DTYPES[spec.dtype]).view(values.shape)
 
 
-def write_peft(folder: Path, base: Pretrained, lora: Lora, read_adapter: Reader, base_name: str) -> None:
+def write_peft(folder: Path, base: HFCheckpoint, lora: Lora, read_adapter: Reader, base_name: str) -> None:
     shapes = source_shapes(lora.table(base.table))
     ours = {_peft_name(name): name for name in shapes}
 

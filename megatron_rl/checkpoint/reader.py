@@ -14,10 +14,10 @@ from megatron_rl.checkpoint.adapters import Merged
 from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
 from model_bridges import slices
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained, locate
+from model_bridges.hf.checkpoint import HFCheckpoint, locate
 from model_bridges.hf.separate_experts import box_in_fused, place_in_fused
 from model_bridges.hf.tensor_files import SafetensorsFolder
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 
 class Checkpoint:
@@ -26,15 +26,15 @@ class Checkpoint:
         self.specs, self.progress = self.manifest.specs, self.manifest.progress
         self._load = functools.lru_cache(maxsize=2)(self._load_chunk)
 
-    def model(self) -> Pretrained:
+    def model(self) -> HFCheckpoint:
         """Without adapters."""
-        return Pretrained(self.folder / manifest.SOURCE, self)
+        return HFCheckpoint(self.folder / manifest.SOURCE, self)
 
-    def merged_model(self) -> Pretrained:
+    def merged_model(self) -> HFCheckpoint:
         base, lora = self.model(), self.manifest.lora
-        return base if lora is None else Pretrained(base.folder, Merged(base, lora, self.read))
+        return base if lora is None else HFCheckpoint(base.folder, Merged(base, lora, self.read))
 
-    def read(self, name: str, box: Box, state: str = "weights") -> Tensor:
+    def read(self, name: str, box: TensorSlice, state: str = "weights") -> Tensor:
         key = f"{state}/{self.manifest.aliases.get(name, name)}"
         if key not in self.manifest.chunks and name in self.specs and state == "weights":
             piece = place_in_fused(name, self.specs[name].shape)
@@ -87,11 +87,11 @@ def find_checkpoint(path: Path) -> Path | None:
     return steps[-1] if steps else None
 
 
-def open_model(name: str) -> Pretrained:
+def open_model(name: str) -> HFCheckpoint:
     """A Hugging Face folder or hub id, or one of our checkpoints."""
     folder = locate(name)
     if checkpoint := find_checkpoint(folder):
         return Checkpoint(checkpoint).merged_model()
     if not (folder / "config.json").exists():
         raise UserError(f"{folder} has no config.json or {manifest.NAME}. Name a model's folder or a checkpoint.")
-    return Pretrained(folder, SafetensorsFolder(folder))
+    return HFCheckpoint(folder, SafetensorsFolder(folder))

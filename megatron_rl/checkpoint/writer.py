@@ -18,20 +18,20 @@ from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.manifest import Chunk, Manifest, Progress
 from model_bridges import slices
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora
 from model_bridges.hf.tensor_files import CHUNK, write_safetensors
 from model_bridges.mapping import source_shapes
 from model_bridges.runtime import distributed
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
-type Part = tuple[str, str, Box, Tensor]
+type Part = tuple[str, str, TensorSlice, Tensor]
 """A state such as `weights`, a tensor's name, a box of it, and the values there."""
 
 
 def write_checkpoint(
     folder: Path,
-    source: Pretrained,
+    source: HFCheckpoint,
     parts: Iterable[Part],
     progress: Progress,
     previous: Path | None = None,
@@ -64,7 +64,7 @@ def write_checkpoint(
             (partial / manifest.NAME).write_text(content.model_dump_json())
 
 
-def import_model(source: Pretrained, folder: Path) -> None:
+def import_model(source: HFCheckpoint, folder: Path) -> None:
     def parts() -> Iterator[Part]:
         for name in list(source.shapes)[distributed.rank() :: distributed.size()]:
             for box in slices.cut(slices.whole(source.shapes[name]), CHUNK):
@@ -117,7 +117,7 @@ def _chunks(folder: Path) -> dict[str, list[Chunk]]:
     return chunks
 
 
-def _write_source(folder: Path, source: Pretrained, untrained: list[str], previous: Path | None) -> None:
+def _write_source(folder: Path, source: HFCheckpoint, untrained: list[str], previous: Path | None) -> None:
     if previous is not None and (previous / manifest.SOURCE).is_dir():
         try:
             shutil.copytree(previous / manifest.SOURCE, folder, copy_function=os.link)

@@ -11,7 +11,7 @@ from megatron_rl.planning.planner import Planner, layout_of
 from megatron_rl.run import tiny
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Blueprint, locate
+from model_bridges.hf.checkpoint import HFModelSpec, locate
 
 
 def describe_plan(config: Config, gpus: int, gib: float) -> str:
@@ -38,4 +38,4 @@ def _architecture(name: str) -> Architecture:
             return _architecture(scratch)
     folder = locate(name, weights=False)
     checkpoint = find_checkpoint(folder)
-    return Blueprint.read(checkpoint / manifest.SOURCE if checkpoint else folder).architecture
+    return HFModelSpec.read(checkpoint / manifest.SOURCE if checkpoint else folder).architecture

@@ -14,7 +14,7 @@ import torch
 from megatron_rl.config import Config
 from megatron_rl.engines.placement import place
 from megatron_rl.engines.process import EngineProcess
-from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc.client import EngineLost
 from megatron_rl.planning.memory import Footprint
@@ -60,7 +60,7 @@ async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
         listeners = [stack.enter_context(_listen(host, port and port + index)) for index in range(len(shares))]
         await asyncio.gather(
             *(
-                _keep_running(config, placement.launch, share, listener, token, placement.processes > 1)
+                _keep_running(config, placement.spec, share, listener, token, placement.processes > 1)
                 for share, listener in zip(shares, listeners, strict=True)
             )
         )
@@ -75,7 +75,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _keep_running(
-    config: Config, launch: Launch, gpus: Sequence[int], listener: socket.socket, token: str, shares_gpu: bool
+    config: Config, spec: EngineSpec, gpus: Sequence[int], listener: socket.socket, token: str, shares_gpu: bool
 ) -> None:
     """The socket outlives the engine, so a trainer finds the next one at the same address."""
     host, port = listener.getsockname()[:2]
@@ -86,7 +86,7 @@ async def _keep_running(
     was_up, failed_starts = False, 0
     with listener, Registry(config.output_dir).listing(address):
         while failed_starts <= config.rollout.max_retries:
-            engine = EngineProcess(launch, gpus, log, config.rollout.engine_timeout, listener, token, variables)
+            engine = EngineProcess(spec, gpus, log, config.rollout.engine_timeout, listener, token, variables)
             with contextlib.closing(engine):
                 try:
                     with phase(f"Starting {address}", detail=engine.last_words):

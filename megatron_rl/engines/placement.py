@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from megatron_rl.config import Config
-from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import (
     Demand,
@@ -19,13 +19,13 @@ from megatron_rl.planning.engine_memory import (
 from megatron_rl.planning.memory import Footprint, device_bytes
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.tensor_files import BLUEPRINT_FILES
+from model_bridges.hf.tensor_files import SPEC_FILES
 from model_bridges.runtime import distributed
 
 
 @dataclass(frozen=True)
 class Placement:
-    launch: Launch
+    spec: EngineSpec
     tp: int = 1
     processes: int = 1
     sleeps: bool = False
@@ -35,9 +35,9 @@ class Placement:
         return distributed.rank() % self.tp == 0
 
     def describe(self) -> str:
-        if self.launch.kind != "vllm":
-            return self.launch.kind
-        cache = self.launch.options["kv_cache_memory_bytes"] / GIB
+        if self.spec.kind != "vllm":
+            return self.spec.kind
+        cache = self.spec.options["kv_cache_memory_bytes"] / GIB
         rests = "asleep" if self.sleeps else "awake"
         return f"vLLM (TP {self.tp}, {self.processes} a device with {cache:.1f} GiB of cache each, {rests} in training)"
 
@@ -49,20 +49,20 @@ def place(
     rollout, on_gpu = config.rollout, torch.cuda.is_available()
     ranks, local_ranks = served_gpus or distributed.size(), served_gpus or distributed.local_size()
 
-    def launch(kind: Any, **options: Any) -> Launch:
+    def spec(kind: Any, **options: Any) -> EngineSpec:
         settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
         length = min(demand.max_length, model.max_positions)
         routes = config.train.replay_routes
-        files = {name: (folder / name).read_bytes() for name in BLUEPRINT_FILES if (folder / name).exists()}
-        return Launch(kind, files, config.model.dtype, *settings, length, routes, options, demand.images)
+        files = {name: (folder / name).read_bytes() for name in SPEC_FILES if (folder / name).exists()}
+        return EngineSpec(kind, files, config.model.dtype, *settings, length, routes, options, demand.images)
 
     if rollout.engine == "remote" and not served_gpus:
-        return Placement(launch("remote"))
+        return Placement(spec("remote"))
     if rollout.engine == "transformers" or (rollout.engine != "vllm" and not on_gpu):
         if rollout.tp > 1 or config.train.replay_routes:
             raise UserError("rollout.tp and train.replay_routes are for vLLM. Set rollout.engine=vllm, or remove them.")
         processes = rollout.engines_per_gpu if served_gpus and rollout.engines_per_gpu != "auto" else 1
-        return Placement(launch("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
+        return Placement(spec("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
     if importlib.util.find_spec("vllm") is None:
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
     if problem := engine_tp_problem(rollout.tp, model, local_ranks):
@@ -88,4 +88,4 @@ def place(
         # The other backends rearrange the experts after loading, which a second load would corrupt.
         options |= {"moe_backend": "triton"} if on_gpu else {}
         options["enable_return_routed_experts"] = config.train.replay_routes
-    return Placement(launch("vllm", **(options | rollout.vllm)), rollout.tp, processes, sleeps)
+    return Placement(spec("vllm", **(options | rollout.vllm)), rollout.tp, processes, sleeps)

@@ -10,28 +10,28 @@ from torch import Tensor
 
 from megatron_rl.engines import children, process
 from megatron_rl.engines.placement import Placement
-from megatron_rl.engines.rpc.client import EngineLost, Link
+from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByMemory
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
 
 
-class Fleet(Protocol):
+class EnginePool(Protocol):
     """All ranks call each method together. A link that is lost on the way is skipped, and keeps its `failure`."""
 
     def slot(self, group: int) -> int | None:
         """A number by which to choose the group's engine, or None if another rank plays the group."""
 
-    async def muster(self) -> list[Link]:
+    async def discover(self) -> list[EngineClient]:
         """The engines that this rank is to sync, once they are up. Lost ones are replaced or left out."""
 
-    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+    async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         """Open the way for buckets, and return the buffers to fill in turn."""
 
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None: ...
 
-    async def serving(self, synced: Sequence[Link]) -> list[Link]:
+    async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
         """After a sync: the engines to which this rank sends requests."""
 
     def close(self) -> None: ...
@@ -58,7 +58,7 @@ class Colocated:
     def __init__(self, placement: Placement, logs: Path, timeout: float) -> None:
         self._placement, self._logs, self._timeout = placement, logs, timeout
         self._shared: tuple[Tensor, list[ByMemory]] | None = None
-        self._attached: set[Link] = set()
+        self._attached: set[EngineClient] = set()
         self._was_up = False
         self.processes = [self._start(index) for index in range(placement.processes if placement.leads else 0)]
         children.dismiss_spares()
@@ -69,7 +69,7 @@ class Colocated:
         slot, leader = divmod(group, distributed.size() // self._placement.tp)
         return slot if leader * self._placement.tp == distributed.rank() else None
 
-    async def muster(self) -> list[Link]:
+    async def discover(self) -> list[EngineClient]:
         """A lost engine is started only now, when the trainer has made room. One that never came up ends the run."""
         if self._was_up:
             self.processes = [self._start(i) if own.failure else own for i, own in enumerate(self.processes)]
@@ -78,20 +78,20 @@ class Colocated:
         self._was_up = True
         return list(self.processes)
 
-    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+    async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         buffer, handles = self._shared = self._shared or self._share(size)
-        await surviving(link.call("attach", handles) for link in links if link not in self._attached)
-        self._attached = set(links)
+        await surviving(client.call("attach", handles) for client in clients if client not in self._attached)
+        self._attached = set(clients)
         return [buffer]
 
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
         self._meet()
         try:
-            await surviving(link.call("load", entries) for link in self._attached)
+            await surviving(client.call("load", entries) for client in self._attached)
         finally:
             self._meet()
 
-    async def serving(self, synced: Sequence[Link]) -> list[Link]:
+    async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
         return list(synced)
 
     def close(self) -> None:
@@ -116,4 +116,4 @@ class Colocated:
 
     def _start(self, index: int) -> process.EngineProcess:
         gpus, log = process.own_gpus(self._placement.tp), self._logs / f"engine_{distributed.rank()}_{index}.log"
-        return process.EngineProcess(self._placement.launch, gpus, log, self._timeout)
+        return process.EngineProcess(self._placement.spec, gpus, log, self._timeout)

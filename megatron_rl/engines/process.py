@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from megatron_rl.engines import children
-from megatron_rl.engines.protocol import Launch
-from megatron_rl.engines.rpc.client import Link
+from megatron_rl.engines.protocol import EngineSpec
+from megatron_rl.engines.rpc.client import EngineClient
 from megatron_rl.utils.variables import inherited_variables
 from model_bridges.runtime import distributed
 
@@ -26,12 +26,12 @@ VLLM_DEFAULTS = {
 VLLM_CPU_DEFAULTS = {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
-class EngineProcess(Link):
+class EngineProcess(EngineClient):
     """Starts at once, on these of our GPUs. Given a listening socket and a token, it serves other clients too."""
 
     def __init__(
         self,
-        launch: Launch,
+        spec: EngineSpec,
         gpus: Sequence[int],
         log: Path,
         timeout: float,
@@ -46,10 +46,10 @@ class EngineProcess(Link):
         if child is None or child.process.poll() is not None:
             with log.open("ab") as output:
                 child = children.spawn(output, listener)
-            _introduce(child, launch.kind, _environment(gpus) | dict(variables or {}))
+            _introduce(child, spec.kind, _environment(gpus) | dict(variables or {}))
         self._child, self.process = child, child.process
         super().__init__(child.connection, f"The engine's log is {log}.", timeout)
-        self._send((launch, token, log.absolute()))
+        self._send((spec, token, log.absolute()))
 
     def last_words(self) -> str:
         """The last that vLLM has logged of its progress."""

@@ -13,7 +13,7 @@ PROTOCOL = 2
 
 
 @dataclass(frozen=True)
-class Launch:
+class EngineSpec:
     """All that an engine's process is told at its start. It reads nothing of the model's folder, which may be gone."""
 
     kind: Literal["vllm", "transformers", "remote"]

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from megatron_rl.config import Config
 from megatron_rl.engines.pool import surviving
-from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc import network
-from megatron_rl.engines.rpc.client import EngineLost, Link
+from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByFolder
 from model_bridges.errors import RunError, UserError
@@ -28,31 +28,31 @@ from model_bridges.weights import Entry
 logger = logging.getLogger(__name__)
 
 
-class Server(Link):
+class Server(EngineClient):
     address: str
     terms: dict[str, Any]
 
 
 class Remote:
-    def __init__(self, config: Config, launch: Launch) -> None:
-        self._rollout, self._terms, self._registry = config.rollout, launch.terms(), Registry(config.output_dir)
+    def __init__(self, config: Config, spec: EngineSpec) -> None:
+        self._rollout, self._terms, self._registry = config.rollout, spec.terms(), Registry(config.output_dir)
         self._servers: dict[str, Server] = {}
         self._joining: dict[str, asyncio.Task[Server | None]] = {}
         self._buffers: list[Tensor] = []
         self._broadcast: transports.Broadcast | None = None
         self._members: list[Server] = []
-        self._has_mustered, self._place = False, transports.place()
+        self._has_discovered, self._place = False, transports.place()
         self._folder = self._registry.folder / "weights"
 
     def slot(self, group: int) -> int | None:
         return group if group % distributed.size() == distributed.rank() else None
 
-    async def muster(self) -> list[Link]:
+    async def discover(self) -> list[EngineClient]:
         """At the start this waits for every server that answers; later, only if none is left."""
         if distributed.rank():
             return []
-        deadline, first = time.monotonic() + self._rollout.engine_timeout, not self._has_mustered
-        self._has_mustered = True
+        deadline, first = time.monotonic() + self._rollout.engine_timeout, not self._has_discovered
+        self._has_discovered = True
         for attempt in itertools.count():
             self._servers = {address: server for address, server in self._servers.items() if not server.failure}
             for address in self._rollout.servers or self._registry.addresses():
@@ -76,7 +76,7 @@ class Remote:
             await asyncio.sleep(1)
         return list(self._servers.values())
 
-    async def prepare(self, links: Sequence[Link], size: int) -> list[Tensor]:
+    async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         if not self._buffers:
             self._buffers = [
                 torch.empty(size, dtype=torch.uint8, device=distributed.device() if self._place else "cpu")
@@ -84,7 +84,7 @@ class Remote:
             ]
         before = self._members
         while True:
-            await self._attach([link for link in links if isinstance(link, Server) and not link.failure])
+            await self._attach([client for client in clients if isinstance(client, Server) and not client.failure])
             # A broadcast would wait for one that was lost just now, and take the others with it.
             if not any(server.failure for server in self._members):
                 break
@@ -93,8 +93,8 @@ class Remote:
         return self._buffers
 
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
-        bucket, links = buffer[: entries[-1].end], self._members
-        if all(link.failure for link in links):
+        bucket, clients = buffer[: entries[-1].end], self._members
+        if all(client.failure for client in clients):
             return
         if self._broadcast is None:
             path = transports.bucket_file(self._folder, entries)
@@ -102,20 +102,20 @@ class Remote:
                 await distributed.in_thread(lambda: path.write_bytes(bucket.cpu().numpy().data))
             except OSError as error:
                 raise RunError(f"Cannot write the weights to {path.parent}: {error.strerror}.") from None
-            await surviving(link.call("load", entries) for link in links)
+            await surviving(client.call("load", entries) for client in clients)
             path.unlink()
             return
         try:
-            loads = [link.call("load", entries) for link in links]
+            loads = [client.call("load", entries) for client in clients]
             await asyncio.gather(distributed.in_thread(self._broadcast.exchange, bucket), *loads)
         except (EngineLost, RuntimeError) as error:
             # The others are waiting in the same group. They give up, and join again for the next attempt.
-            for link in links:
-                link.drop(EngineLost(f"The weights' broadcast broke off: {str(error)[:300].rstrip('.')}."))
+            for client in clients:
+                client.drop(EngineLost(f"The weights' broadcast broke off: {str(error)[:300].rstrip('.')}."))
             self._close_broadcast()
 
-    async def serving(self, synced: Sequence[Link]) -> list[Link]:
-        addresses = distributed.gather([link.address for link in synced if isinstance(link, Server)])[0]
+    async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
+        addresses = distributed.gather([client.address for client in synced if isinstance(client, Server)])[0]
         if distributed.rank():
             missing = [own for own in addresses if own not in self._servers or self._servers[own].failure]
             joined = await asyncio.gather(*map(self._connect, missing))

@@ -11,9 +11,9 @@ import numpy as np
 
 from megatron_rl.config import Config
 from megatron_rl.engines.placement import Placement
-from megatron_rl.engines.pool import Colocated, Fleet, surviving
+from megatron_rl.engines.pool import Colocated, EnginePool, surviving
 from megatron_rl.engines.remote import Remote
-from megatron_rl.engines.rpc.client import EngineLost, Link
+from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.records import Generation, Request
 from megatron_rl.utils import progress
 from megatron_rl.weight_sync import buckets
@@ -24,19 +24,19 @@ from model_bridges.weights import Entry, Weights
 logger = logging.getLogger(__name__)
 
 
-class Engine:
+class Router:
     """Every rank has one, and all ranks call each method but `generate` together."""
 
     def __init__(self, config: Config, placement: Placement) -> None:
         self.placement, self._seed, self._attempts = placement, config.seed, config.rollout.max_retries + 1
-        self.fleet: Fleet = (
-            Remote(config, placement.launch)
+        self.pool: EnginePool = (
+            Remote(config, placement.spec)
             if config.rollout.engine == "remote"
             else Colocated(placement, config.output_dir / "logs", config.rollout.engine_timeout)
         )
         self.starved = False
         """Requests are waiting and this rank has no engine left, so the ranks should call `restore`."""
-        self._links: list[Link] = []
+        self._clients: list[EngineClient] = []
         self._synced, self._job = asyncio.Event(), uuid.uuid4().hex
         self._buckets: list[list[Entry]] = []
 
@@ -44,23 +44,23 @@ class Engine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.fleet.close()
+        self.pool.close()
 
     @property
     def sampled(self) -> int:
         """Tokens for this rank so far, by the engines that it has now."""
-        return sum(link.sampled for link in self._links)
+        return sum(client.sampled for client in self._clients)
 
     async def generate(self, request: Request, slot: int) -> Generation:
         """Requests of one slot go to one engine, which can then reuse their prompt."""
         for _ in range(self._attempts):
-            while not (alive := [link for link in self._links if not link.failure]):
+            while not (alive := [client for client in self._clients if not client.failure]):
                 self.starved = True
                 await self._synced.wait()
-            usual = self._links[slot % len(self._links)]
-            link = alive[slot // len(self._links) % len(alive)] if usual.failure else usual
+            usual = self._clients[slot % len(self._clients)]
+            client = alive[slot // len(self._clients) % len(alive)] if usual.failure else usual
             try:
-                reply = await link.generate(request)
+                reply = await client.generate(request)
             except EngineLost as error:
                 cause = error
                 continue
@@ -73,44 +73,44 @@ class Engine:
         raise RunError(f"A request lost its engine more than rollout.max_retries times. The last time: {cause}")
 
     async def started(self) -> None:
-        with progress.phase("Waiting for the engine", detail=self.fleet.status), distributed.sharing_errors():
-            self._links = await self.fleet.muster()
+        with progress.phase("Waiting for the engine", detail=self.pool.status), distributed.sharing_errors():
+            self._clients = await self.pool.discover()
 
     async def load_weights(self, weights: Weights, version: int) -> None:
         """Wake, replace every weight, and prove it. Requests that are under way go on with the new weights."""
         self._weights, self.version = weights, version
         self._buckets = self._buckets or buckets.divide(weights)
-        links = self._links
+        clients = self._clients
         for _ in range(self._attempts):
-            self._report_lost(links)
+            self._report_lost(clients)
             # Leaving this also tells a sleeping engine's rank that the other ranks have freed their memory.
             with distributed.sharing_errors():
-                links = await self.fleet.muster()
-            await self._send(links)
+                clients = await self.pool.discover()
+            await self._send(clients)
             with distributed.sharing_errors():
-                self._links = await self.fleet.serving([link for link in links if not link.failure])
-            if all(distributed.gather(bool(self._links) or not self.placement.leads)):
-                self._report_lost(links)
+                self._clients = await self.pool.serving([client for client in clients if not client.failure])
+            if all(distributed.gather(bool(self._clients) or not self.placement.leads)):
+                self._report_lost(clients)
                 self._synced.set()
                 self.starved, self._synced = False, asyncio.Event()
                 return
-        cause = next(filter(None, self._failures(links)), "A rank cannot reach the servers.")
+        cause = next(filter(None, self._failures(clients)), "A rank cannot reach the servers.")
         raise RunError(f"The weight sync left a rank without an engine more than rollout.max_retries times. {cause}")
 
     async def restore(self) -> None:
         """Replace the lost engines, and give them the current weights."""
         await self.load_weights(self._weights, self.version)
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         """Give the GPU's memory to the trainer, where the placement says so."""
         if self.placement.sleeps:
             with distributed.sharing_errors():
-                await surviving(link.call("sleep") for link in self._links)
+                await surviving(client.call("sleep") for client in self._clients)
 
-    async def _send(self, links: Sequence[Link]) -> None:
+    async def _send(self, clients: Sequence[EngineClient]) -> None:
         with distributed.sharing_errors():
-            await surviving(link.call("begin", self._job) for link in links)
-            buffers = await self.fleet.prepare(links, max(bucket[-1].end for bucket in self._buckets))
+            await surviving(client.call("begin", self._job) for client in clients)
+            buffers = await self.pool.prepare(clients, max(bucket[-1].end for bucket in self._buckets))
         checksums = dict.fromkeys(self._weights.shapes, 0)
         deliveries: list[Awaitable[object]] = []
         for entries, buffer in zip(self._buckets, itertools.cycle(buffers)):
@@ -121,15 +121,15 @@ class Engine:
             distributed.synchronize()
             await asyncio.gather(*deliveries[-1:], return_exceptions=True)
             # With a second buffer, this bucket travels while the next one is gathered.
-            delivery = self.fleet.deliver(buffer, entries)
+            delivery = self.pool.deliver(buffer, entries)
             deliveries.append(asyncio.Task(delivery, loop=asyncio.get_running_loop(), eager_start=True))
         seeds = (
-            np.random.SeedSequence([self._seed, self.version, distributed.rank()]).generate_state(len(links)).tolist()
+            np.random.SeedSequence([self._seed, self.version, distributed.rank()]).generate_state(len(clients)).tolist()
         )
         with distributed.sharing_errors():
             await asyncio.gather(*deliveries)
             commits = (
-                own.call("commit", checksums, seed, self.version) for own, seed in zip(links, seeds, strict=True)
+                own.call("commit", checksums, seed, self.version) for own, seed in zip(clients, seeds, strict=True)
             )
             for wrong in filter(None, await surviving(commits)):
                 raise RunError(
@@ -138,11 +138,11 @@ class Engine:
                     "an option that stores weights in another form, such as quantization."
                 )
 
-    def _report_lost(self, links: Sequence[Link]) -> None:
-        for failure in self._failures(links):
+    def _report_lost(self, clients: Sequence[EngineClient]) -> None:
+        for failure in self._failures(clients):
             logger.warning("%s Its requests go to another engine, or to its replacement.", failure)
 
-    def _failures(self, links: Sequence[Link]) -> list[str]:
+    def _failures(self, clients: Sequence[EngineClient]) -> list[str]:
         """Of all ranks."""
-        everyones = distributed.gather([str(link.failure) for link in links if link.failure])
+        everyones = distributed.gather([str(client.failure) for client in clients if client.failure])
         return list(dict.fromkeys(itertools.chain.from_iterable(everyones)))

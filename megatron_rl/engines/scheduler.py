@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.engines.protocol import Backend, Launch
+from megatron_rl.engines.protocol import Backend, EngineSpec
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import transports
 from model_bridges.errors import UserError
@@ -41,13 +41,13 @@ class Job:
         return replace(self.parts[-1], **arrays)
 
 
-class Desk:
+class RequestScheduler:
     """Nothing is sampled before the first sync or during one. Clients may ask for the methods in `CALLS`."""
 
     CALLS = ("describe", "add", "begin", "attach", "load", "commit", "sleep")
 
-    def __init__(self, backend: Backend, launch: Launch) -> None:
-        self._backend, self._launch, self._ids = backend, launch, itertools.count()
+    def __init__(self, backend: Backend, spec: EngineSpec) -> None:
+        self._backend, self._spec, self._ids = backend, spec, itertools.count()
         self._version: int | None = None
         self._owner: tuple[str, Client] | None = None
         self._held: list[Job] = []
@@ -69,7 +69,7 @@ class Desk:
         return client.tokens + sum(lengths.get(key, 0) for key, job in self._running.items() if job.client is client)
 
     def describe(self, _: Client) -> dict[str, Any]:
-        return self._launch.terms() | {"place": transports.place()}
+        return self._spec.terms() | {"place": transports.place()}
 
     def add(self, client: Client, requests: Mapping[int, Request]) -> None:
         self._held += [Job(client, key, request) for key, request in requests.items()]

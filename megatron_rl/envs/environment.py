@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Sequence
 
-from megatron_rl.chat.renderer import Chat
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.envs.builtin import ENVIRONMENTS
 from megatron_rl.envs.builtin.code import code_agent
@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 class Environment:
-    def __init__(self, config: Config, chat: Chat, services: Services, max_positions: int) -> None:
-        self.config, self.chat, self._services = config.env, chat, services
+    def __init__(self, config: Config, renderer: Renderer, services: Services, max_positions: int) -> None:
+        self.config, self.renderer, self._services = config.env, renderer, services
         self._function = plugins.resolve(config.env.name, "environment", ENVIRONMENTS)
         self._title = f"the environment `{config.env.name}`"
         self._check_function(config)
@@ -38,7 +38,7 @@ class Environment:
                 f"env.options does not fit {self._title}, called as f(episode, **options): {error}."
             ) from None
         self.tools, self.rewards = Toolbox(config.env, services), Rewards(config.rewards, services)
-        chat.check_tools(self.tools.schemas)
+        renderer.check_tools(self.tools.schemas)
         self.has_turns = self._function is not single_turn
         self._each_turn = config.algorithm.step_advantage == "per_step"
         self._timed_out, prompt_tokens, new_tokens = False, config.data.max_prompt_tokens, config.rollout.max_new_tokens
@@ -56,9 +56,9 @@ class Environment:
             return f"The tool `{self.tools.with_images[0]}` returns images"
         return "env.images is set" if self.config.images else None
 
-    async def play(self, task: Task, prompt: list[int], samplers: Sequence[Sampler]) -> list[Trajectory]:
+    async def rollout(self, task: Task, prompt: list[int], samplers: Sequence[Sampler]) -> list[Trajectory]:
         """An episode for each sampler, all at once. The rewards judge each one's last reply."""
-        fresh = (Episode(task, prompt, sampler, self.chat, self.tools, self.limits) for sampler in samplers)
+        fresh = (Episode(task, prompt, sampler, self.renderer, self.tools, self.limits) for sampler in samplers)
         episodes = await asyncio.gather(*map(self._run_episode, fresh))
         await self.rewards.score(task, [steps[-1] for steps in episodes])
         self._services.raise_outage()

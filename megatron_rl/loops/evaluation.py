@@ -6,7 +6,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.engines.placement import place
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.held_out import sample_held_out, scores
@@ -33,7 +33,7 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     placement = place(config, source.folder, source.architecture, collector.demand(count), Footprint())
     sources = ", ".join(tasks.source for tasks in sets)
     logger.info("Evaluating %s on %s. Engine: %s.", config.model.path, sources, placement.describe())
-    with Engine(config, placement) as engine:
+    with Router(config, placement) as engine:
         await engine.started()
         with phase("Loading the weights"):
             await engine.load_weights(StoredWeights(source, getattr(torch, config.model.dtype)), version=0)

@@ -33,7 +33,7 @@ async def take_step(run: Run, step: int, is_first: bool = False) -> None:
         groups = await experience.collect(step)
     with phase(f"Step {step}: ending the rollout", announce=False):
         fresh = await experience.probe()
-        await experience.rest()
+        await experience.sleep()
     time_rollout = time.perf_counter() - start
 
     lr = learning_rate(config.optimizer, step, experience.steps)

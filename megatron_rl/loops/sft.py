@@ -2,11 +2,11 @@
 
 import itertools
 
-from megatron_rl.chat.renderer import Chat
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.data import draw
 from megatron_rl.data.sources import Split
-from megatron_rl.loops.sft_dataset import Demonstrations
+from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Group, Sample
 from megatron_rl.rollout.sources import WithoutEngine, count_steps
 from megatron_rl.run.run import Run, open_run
@@ -14,7 +14,7 @@ from megatron_rl.training import policy
 from megatron_rl.training.optimizer import learning_rate
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
@@ -57,18 +57,18 @@ def as_samples(groups: list[Group]) -> list[Sample]:
 class Supervised(WithoutEngine):
     description = "none"
 
-    def __init__(self, config: Config, source: Pretrained, layout: Layout, tasks_drawn: int) -> None:
+    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, tasks_drawn: int) -> None:
         if config.data.train is None:
             raise UserError("sft needs data.train, and does not read data.mix. Set it to a file or a hub id.")
         self._config, self.tasks_drawn, model = config, tasks_drawn, source.architecture
-        chat = Chat(source.folder, config, model.vocab, source.use_images)
+        renderer = Renderer(source.folder, config, model.vocab, source.use_images)
         splits: list[Split] = ["train"] if config.data.eval is None else ["train", "eval"]
-        self.sets = {split: Demonstrations(config, split, chat, model.max_positions) for split in splits}
+        self.sets = {split: SFTDataset(config, split, renderer, model.max_positions) for split in splits}
         self.steps = 0
 
     def start(self, stack: object) -> None:
-        for demonstrations in self.sets.values():
-            demonstrations.agree()
+        for dataset in self.sets.values():
+            dataset.agree()
         config, size = self._config, len(self.sets["train"])
         self.steps = count_steps(config, size / config.sft.batch_size, -(-size // config.sft.batch_size))
         self._order = draw(size, self.tasks_drawn, config.seed, config.data.shuffle)

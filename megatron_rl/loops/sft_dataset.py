@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from megatron_rl.chat.renderer import Chat, Schemas
+from megatron_rl.chat.renderer import Renderer, Schemas
 from megatron_rl.config import Config
 from megatron_rl.data.conversations import Conversation, read_sft_row
 from megatron_rl.data.pictures import Picture
@@ -24,15 +24,15 @@ from model_bridges.runtime import distributed
 logger = logging.getLogger(__name__)
 
 
-class Demonstrations:
+class SFTDataset:
     """Rows are tokenised when they are asked for. Making this checks a share of them; `agree` comes next."""
 
-    def __init__(self, config: Config, split: Split, chat: Chat, max_positions: int) -> None:
-        self._config, self._chat = config, chat
+    def __init__(self, config: Config, split: Split, renderer: Renderer, max_positions: int) -> None:
+        self._config, self._renderer = config, renderer
         self._first_with_image: str | None = None
         self._tools = [tool.schema for tool in load_tools(config.env).values()]
         self._interpreter = Tool("code_interpreter").schema
-        chat.check_tools(self._tools)
+        renderer.check_tools(self._tools)
         self._max_tokens, self.source = min(config.sft.max_tokens, max_positions), getattr(config.data, split)
         self._tables = open_source(self.source, split, config.data)
         self._folders = [folder_of(table) for table in self._tables]
@@ -88,23 +88,25 @@ class Demonstrations:
         if image_parts(messages):
             self._expect_images(origin)
         tools = conversation.tools or self._tools or [self._interpreter] * conversation.from_retool
-        return origin, tokenise(self._chat, replace(conversation, messages=messages), tools, origin, decode)
+        return origin, tokenise(self._renderer, replace(conversation, messages=messages), tools, origin, decode)
 
     def _expect_images(self, origin: str) -> None:
-        self._chat.expect_images(f"{origin} has an image")
+        self._renderer.expect_images(f"{origin} has an image")
         self._first_with_image = self._first_with_image or origin
 
 
-def tokenise(chat: Chat, conversation: Conversation, tools: Schemas, origin: str, decode: bool = True) -> Trajectory:
+def tokenise(
+    renderer: Renderer, conversation: Conversation, tools: Schemas, origin: str, decode: bool = True
+) -> Trajectory:
     """Without `decode` the images have their tokens and nothing else, which is enough to measure a conversation."""
     messages, runs, covered = conversation.messages, list[list[int]](), 0
     images: tuple[PlacedImage, ...] = ()
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             unread = messages[covered:index]
-            given = chat.bridge(runs[-1][-1], unread) if runs else chat.prompt(Task(origin, unread), tools)
-            images += chat.images(given, unread, sum(map(len, runs))) if decode else ()
-            runs += [given, chat.reply(messages[: index + 1], tools, origin)]
+            given = renderer.bridge(runs[-1][-1], unread) if runs else renderer.prompt(Task(origin, unread), tools)
+            images += renderer.images(given, unread, sum(map(len, runs))) if decode else ()
+            runs += [given, renderer.reply(messages[: index + 1], tools, origin)]
             covered = index + 1
     mask = (np.arange(len(runs)) % 2 == 1).repeat([len(run) for run in runs])
     return Trajectory(np.fromiter(itertools.chain.from_iterable(runs), np.int32), mask, images=images)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from megatron_rl.records import Attempt, Group
+    from megatron_rl.records import EpisodeResult, Group
 
 _NO_ADVANTAGE = {
     "alone": "Most hold one response, which has none to be compared with. Raise rollout.group_size.",
@@ -48,7 +48,7 @@ def diagnose(metrics: Mapping[str, float | None], groups: Sequence[Group]) -> di
     return problems
 
 
-def _cause(attempts: list[Attempt]) -> str:
+def _cause(attempts: list[EpisodeResult]) -> str:
     if len(attempts) == 1:
         return "alone"
     return "right" if attempts[0].outcome > 0.5 else "wrong"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron_rl.config import Config
-    from megatron_rl.records import Attempt, Group
+    from megatron_rl.records import EpisodeResult, Group
 
 _SAMPLES_EVERY = 20
 _WANDB_PATIENCE_SECONDS = 30
@@ -82,7 +82,7 @@ class Wandb:
             self._failed = True
 
 
-def _sample(group: Group, attempt: Attempt) -> list[str | float]:
+def _sample(group: Group, attempt: EpisodeResult) -> list[str | float]:
     """An episode's last reply, with the reward of all its turns."""
     return [group.name, attempt.steps[-1].prompt, attempt.steps[-1].response, attempt.reward]
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_rl.chat.renderer import Chat
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.data import TaskSet, data_warnings, load_tasks
 from megatron_rl.data.mix import set_configs
 from megatron_rl.data.sources import Split
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajectory
 from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 
 CHECKED_ROWS = 64
 logger = logging.getLogger(__name__)
@@ -50,9 +50,9 @@ class Prompt:
 class Collector:
     """Making one meets the problems of the data, the environments and the rewards before a model loads."""
 
-    def __init__(self, config: Config, source: Pretrained, splits: Sequence[Split]) -> None:
+    def __init__(self, config: Config, source: HFCheckpoint, splits: Sequence[Split]) -> None:
         self._config, self._skipped = config, False
-        self._chat = Chat(source.folder, config, source.architecture.vocab, source.use_images)
+        self._renderer = Renderer(source.folder, config, source.architecture.vocab, source.use_images)
         self._source = source
         self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
         services = Services(config.sandbox)
@@ -62,16 +62,16 @@ class Collector:
             for warning in data_warnings(tasks["train"], tasks.get("eval")) if "train" in tasks else ():
                 logger.warning(warning)
             if tasks:
-                environment = Environment(own, self._chat, services, source.architecture.max_positions)
+                environment = Environment(own, self._renderer, services, source.architecture.max_positions)
                 for split in tasks:
                     self.sets[split].append(DataSet(name, weight, tasks[split], environment))
         if not self.sets[splits[0]]:
             raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
         for data_set in (data_set for sets in self.sets.values() for data_set in sets):
             if origin := data_set.tasks.first_with_image:
-                self._chat.expect_images(f"{origin} has an image")
+                self._renderer.expect_images(f"{origin} has an image")
             elif need := data_set.environment.need_for_images():
-                self._chat.expect_images(need)
+                self._renderer.expect_images(need)
         self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
 
     def demand(self, sequences: int) -> Demand:
@@ -79,14 +79,14 @@ class Collector:
         return Demand(sequences, self._longest, max_length, images=self._source.images is not None)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
-        environment = data_set.environment
+        environment, most = data_set.environment, data_set.environment.limits.prompt_tokens
         for task in tasks:
-            tokens = self._chat.prompt(task, environment.tools.schemas)
-            if len(tokens) <= environment.limits.prompt_tokens:
+            tokens = self._renderer.prompt(task, environment.tools.schemas)
+            if len(tokens) <= most:
                 yield Prompt(data_set, task, tokens)
                 continue
-            by_config = environment.limits.prompt_tokens == self._config.data.max_prompt_tokens
-            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({environment.limits.prompt_tokens})"
+            by_config = most == self._config.data.max_prompt_tokens
+            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({most})"
             problem = f"{task.origin} has a prompt of {len(tokens)} tokens, over {limit}"
             if self._config.data.overlong_prompts == "error":
                 raise UserError(f"{problem}. Raise the limit, or set data.overlong_prompts=skip.")
@@ -94,11 +94,11 @@ class Collector:
                 logger.warning("%s. It is skipped, as is any other such row.", problem)
                 self._skipped = True
 
-    async def play(
-        self, engine: Engine, slot: int, prompt: Prompt, sampling: Sampling, seed: Sequence[int]
+    async def rollout(
+        self, engine: Router, slot: int, prompt: Prompt, sampling: Sampling, seed: Sequence[int]
     ) -> list[Trajectory]:
         """One group."""
-        stop_tokens = () if self._config.rollout.ignore_eos else self._chat.stop_tokens
+        stop_tokens = () if self._config.rollout.ignore_eos else self._renderer.stop_tokens
 
         async def sample(own_seed: int, tokens: list[int], most: int, turn: int, *images: PlacedImage) -> Generation:
             settings = (sampling.temperature, sampling.top_p, sampling.top_k)
@@ -108,7 +108,7 @@ class Collector:
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
         samplers = [functools.partial(sample, own_seed) for own_seed in seeds]
-        return await prompt.data_set.environment.play(prompt.task, prompt.tokens, samplers)
+        return await prompt.data_set.environment.rollout(prompt.task, prompt.tokens, samplers)
 
     def _check(self, data_set: DataSet) -> int:
         """Returns the tokens of the longest prompt that the engine is likely to get."""

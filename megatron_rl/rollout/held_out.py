@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from megatron_rl.config import Config
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.records import Group
 from megatron_rl.rollout.collector import Collector, Sampling
-from megatron_rl.rollout.queue import Flight
+from megatron_rl.rollout.queue import RolloutQueue
 from megatron_rl.utils.progress import phase
 
 Z = 1.96
 
 
-async def sample_held_out(config: Config, collector: Collector, engine: Engine) -> list[Group]:
+async def sample_held_out(config: Config, collector: Collector, engine: Router) -> list[Group]:
     settings = config.eval
     prompts = [
         prompt
@@ -24,11 +24,11 @@ async def sample_held_out(config: Config, collector: Collector, engine: Engine) 
         for prompt in itertools.islice(collector.prompts(data_set, data_set.tasks), settings.max_prompts)
     ]
     sampling = Sampling(settings.samples, settings.temperature, settings.top_p, top_k=0)
-    flight = Flight(collector, engine)
+    queue = RolloutQueue(collector, engine)
     for index, prompt in enumerate(prompts):
-        flight.start(prompt, sampling, [config.seed, 0, index])
+        queue.start(prompt, sampling, [config.seed, 0, index])
     with phase("Evaluating"):
-        return await flight.take(len(prompts))
+        return await queue.take(len(prompts))
 
 
 def scores(groups: Sequence[Group]) -> dict[str, float]:

@@ -13,7 +13,7 @@ from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture, placed
 from megatron_rl.records import PlacedImage, Trajectory
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 
 
 class ImageLine(BaseModel):
@@ -33,7 +33,7 @@ def write_images(folder: Path, images: Sequence[PlacedImage]) -> list[dict[str, 
 
 
 class ImageReader:
-    def __init__(self, source: Pretrained) -> None:
+    def __init__(self, source: HFCheckpoint) -> None:
         self._source = source
         self._read: dict[Path, PlacedImage] = {}
 

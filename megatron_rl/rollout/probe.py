@@ -5,13 +5,13 @@ import asyncio
 import numpy as np
 
 from megatron_rl.config import RolloutConfig
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.records import Request, Trajectory
 
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 64, 8
 
 
-def start(engine: Engine, prompt: list[int], rollout: RolloutConfig, step: int) -> list[asyncio.Task[Trajectory]]:
+def start(engine: Router, prompt: list[int], rollout: RolloutConfig, step: int) -> list[asyncio.Task[Trajectory]]:
     """This rank's share. Where there are more engines than requests, each step asks others."""
     prompt, new = prompt[:PROMPT_TOKENS], min(NEW_TOKENS, rollout.max_new_tokens)
 
@@ -21,5 +21,5 @@ def start(engine: Engine, prompt: list[int], rollout: RolloutConfig, step: int) 
         logprobs = np.concatenate([np.zeros(len(prompt), dtype=np.float32), got.logprobs])
         return Trajectory(ids, np.arange(len(ids)) >= len(prompt), logprobs, routes=got.routes)
 
-    slots = {number: engine.fleet.slot(number) for number in range(step * REQUESTS, (step + 1) * REQUESTS)}
+    slots = {number: engine.pool.slot(number) for number in range(step * REQUESTS, (step + 1) * REQUESTS)}
     return [asyncio.create_task(sample(slot, number)) for number, slot in slots.items() if slot is not None]

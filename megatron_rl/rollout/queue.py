@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.utils import progress
@@ -17,10 +17,10 @@ POLL_SECONDS = 1.0
 type Play = asyncio.Task[list[Trajectory]]
 
 
-class Flight:
+class RolloutQueue:
     """All ranks call each method together. Taking the first to finish instead would favour short responses."""
 
-    def __init__(self, collector: Collector, engine: Engine) -> None:
+    def __init__(self, collector: Collector, engine: Router) -> None:
         self._collector, self._engine, self._numbers = collector, engine, itertools.count()
         self._queue: deque[tuple[Prompt, Play | None]] = deque()
 
@@ -29,8 +29,8 @@ class Flight:
 
     def start(self, prompt: Prompt, sampling: Sampling, seed: Sequence[int]) -> None:
         play = None
-        if (slot := self._engine.fleet.slot(next(self._numbers))) is not None:
-            play = asyncio.create_task(self._collector.play(self._engine, slot, prompt, sampling, seed))
+        if (slot := self._engine.pool.slot(next(self._numbers))) is not None:
+            play = asyncio.create_task(self._collector.rollout(self._engine, slot, prompt, sampling, seed))
             # Only the first of many failures is raised; asyncio would print the others.
             play.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._queue.append((prompt, play))
@@ -48,7 +48,7 @@ class Flight:
         ]
 
 
-async def finish[T](engine: Engine, tasks: Sequence[asyncio.Task[T]]) -> None:
+async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:
     """Wait for every rank's tasks. The ranks meet now and then, as a new engine needs all of them for its weights."""
     before = engine.sampled
     while True:

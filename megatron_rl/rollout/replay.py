@@ -12,7 +12,7 @@ from megatron_rl.data.tables import read_table
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.image_files import ImageLine, ImageReader, write_images
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 
 
 class Line(BaseModel):
@@ -31,7 +31,7 @@ class Line(BaseModel):
 
 
 class Replay:
-    def __init__(self, path: Path, source: Pretrained) -> None:
+    def __init__(self, path: Path, source: HFCheckpoint) -> None:
         """Every line is checked now."""
         self._path = path
         steps: dict[int | None, dict[str, Group]] = {}

@@ -14,17 +14,17 @@ import numpy as np
 from megatron_rl.config import Config
 from megatron_rl.data.mix import draw_mixed
 from megatron_rl.engines.placement import place
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.planning.memory import device_bytes
 from megatron_rl.planning.planner import Planner
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout import held_out, probe
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
-from megatron_rl.rollout.queue import Flight, finish
+from megatron_rl.rollout.queue import RolloutQueue, finish
 from megatron_rl.rollout.replay import Replay
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 from model_bridges.weights import Weights
@@ -60,11 +60,11 @@ class Experience(Protocol):
 
     async def evaluate(self) -> dict[str, float] | None: ...
 
-    async def rest(self) -> None: ...
+    async def sleep(self) -> None: ...
 
 
 class Sampled:
-    def __init__(self, config: Config, source: Pretrained, layout: Layout, tasks_drawn: int) -> None:
+    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, tasks_drawn: int) -> None:
         rollout, model = config.rollout, source.architecture
         self._config, self.tasks_drawn = config, tasks_drawn
         self.metrics: dict[str, float] = {}
@@ -85,8 +85,8 @@ class Sampled:
         self.description, self.needs_memory = self._placement.describe(), self._placement.sleeps
 
     def start(self, stack: contextlib.ExitStack) -> None:
-        self.engine = stack.enter_context(Engine(self._config, self._placement))
-        self._flight = Flight(self._collector, self.engine)
+        self.engine = stack.enter_context(Router(self._config, self._placement))
+        self._queue = RolloutQueue(self._collector, self.engine)
 
     async def started(self) -> None:
         await self.engine.started()
@@ -102,13 +102,13 @@ class Sampled:
 
         async def sample(count: int, first: int) -> list[Group]:
             for prompt, drawn in itertools.islice(self._prompts, max(0, count + ahead - len(self._ahead))):
-                self._flight.start(prompt, sampling, [self._config.seed, step, next(started)])
+                self._queue.start(prompt, sampling, [self._config.seed, step, next(started)])
                 self._ahead.append((prompt, drawn))
             for _ in range(count):
                 self._last_prompt, self.tasks_drawn = self._ahead.popleft()
             if rollout.max_staleness and not self._probes:
                 self._probes = probe.start(self.engine, self._last_prompt.tokens, rollout, step)
-            return await self._flight.take(count, first)
+            return await self._queue.take(count, first)
 
         if self._dynamic is None:
             groups, self.metrics = await sample(rollout.prompts_per_step, 0), {}
@@ -130,8 +130,8 @@ class Sampled:
             return None
         return held_out.scores(await held_out.sample_held_out(self._config, self._collector, self.engine))
 
-    async def rest(self) -> None:
-        await self.engine.rest()
+    async def sleep(self) -> None:
+        await self.engine.sleep()
 
     def _draw(self) -> Iterator[tuple[Prompt, int]]:
         sets, config = self._collector.sets["train"], self._config
@@ -163,14 +163,14 @@ class WithoutEngine:
     async def evaluate(self) -> None:
         return None
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         pass
 
 
 class Recorded(WithoutEngine):
     description = "replay"
 
-    def __init__(self, config: Config, source: Pretrained, layout: Layout, tasks_drawn: int) -> None:
+    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, tasks_drawn: int) -> None:
         assert config.rollout.replay_path is not None
         self._replay = Replay(config.rollout.replay_path, source)
         if config.algorithm.correction != "none" and not self._replay.has_logprobs:

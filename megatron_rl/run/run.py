@@ -22,7 +22,7 @@ from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils import preemption
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import RunError, UserError
-from model_bridges.hf.checkpoint import Blueprint, Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint, HFModelSpec
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
@@ -82,7 +82,7 @@ class Run:
 
 @contextlib.asynccontextmanager
 async def open_run(
-    config: Config, make_experience: Callable[[Config, Pretrained, Layout, int], Experience], command: str = "train"
+    config: Config, make_experience: Callable[[Config, HFCheckpoint, Layout, int], Experience], command: str = "train"
 ) -> AsyncIterator[Run]:
     """Everything that a user can get wrong is checked before a model loads. The engine starts while ours does."""
     with phase("Waiting for the other ranks", announce=False):
@@ -102,7 +102,7 @@ async def open_run(
         experience.start(stack)
         if experience.starts_first:
             await experience.started()
-            await experience.rest()
+            await experience.sleep()
         with phase("Loading the weights"), distributed.sharing_errors():
             trainer = Trainer(config, layout, source, reference)
             if checkpoint:
@@ -138,11 +138,11 @@ async def open_run(
     logger.info("Trained to step %d. The model is in %s.", run.done, folder.path / "hf")
 
 
-def _resumed_model(config: Config, checkpoint: Checkpoint) -> Pretrained:
+def _resumed_model(config: Config, checkpoint: Checkpoint) -> HFCheckpoint:
     source, began_with = checkpoint.model(), checkpoint.progress.model_path
     if began_with != config.model.path:
         named = Path(config.model.path)
-        if (named / "config.json").exists() and Blueprint.read(named).architecture != source.architecture:
+        if (named / "config.json").exists() and HFModelSpec.read(named).architecture != source.architecture:
             raise UserError(f"{config.output_dir} holds a run of another model, {began_with}. Name another output_dir.")
         logger.warning("This run began with %s. It goes on from its checkpoint, not from %s.", began_with, named)
     logger.info("Resuming from %s.", checkpoint.folder)

@@ -10,12 +10,12 @@ from megatron_rl.run import tiny
 from megatron_rl.utils.progress import phase
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
 
-def starting_model(config: Config) -> Pretrained:
+def starting_model(config: Config) -> HFCheckpoint:
     """All ranks call this together."""
     path = config.model.path
     if path in tiny.WRITERS:

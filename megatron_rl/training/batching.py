@@ -20,7 +20,7 @@ SHORTEST_PREFIX = {"cuda": 256, "npu": 256, "cpu": 8}
 
 
 @dataclass(frozen=True)
-class Work:
+class MicroBatches:
     batches: list[PackedBatch]
     """This rank's. Every rank has as many."""
     tokens: int
@@ -40,7 +40,7 @@ def mini_batches(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
     ]
 
 
-def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainConfig) -> Work:
+def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainConfig) -> MicroBatches:
     """All ranks call this together, with the same samples."""
     layout, dp = model.layout, model.groups.dp
     shortest = SHORTEST_PREFIX[distributed.device().type] if config.share_prefixes else None
@@ -53,7 +53,7 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     )
     filled += [[]] * (layout.micro_batches(max(counts)) - len(filled))
     batches = [packing.pack(batch, layout.tp * layout.cp, config.replay_routes) for batch in filled]
-    return Work(batches, sum(tokens) // layout.model_ranks, sum(work) / layout.model_ranks)
+    return MicroBatches(batches, sum(tokens) // layout.model_ranks, sum(work) / layout.model_ranks)
 
 
 def flops(model: Architecture, tree: Tree, train_vision: bool = False) -> float:

@@ -17,7 +17,7 @@ from megatron_rl.training.offload import host_zeros
 from model_bridges.hf.tensor_files import CHUNK, Reader
 from model_bridges.model.sharded import Shard, ShardedModel
 from model_bridges.runtime import cpu_support, distributed
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 STATES = ("weights", "exp_avg", "exp_avg_sq")
 
@@ -42,7 +42,7 @@ class Slot:
     state: dict[str, Tensor]
     """By the names in `STATES`, in float32."""
 
-    def views(self, flat: Tensor) -> Iterator[tuple[str, Box, Tensor]]:
+    def views(self, flat: Tensor) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         return self.shard.views(flat, self.start)
 
 

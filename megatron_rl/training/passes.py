@@ -12,7 +12,7 @@ from megatron_rl.training.packing import PackedBatch
 from model_bridges.model.layers.head import Head
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.model.stages import Stage
-from model_bridges.prefix_tree import Forest
+from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import distributed
 
 type Finish = Callable[[int, Head], tuple[Tensor, Tensor]]
@@ -28,7 +28,7 @@ def run(
     def forward(indices: Iterator[int], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
         index = next(indices)
         batch = batches[index]
-        forest = Forest(batch.tokens, batch.segments, delta_net.conv_width if delta_net else 1, batch.images)
+        forest = PrefixTreeBatch(batch.tokens, batch.segments, delta_net.conv_width if delta_net else 1, batch.images)
         if delta_net:
             model.kernels.prepare(forest)
         routes = None if batch.routes is None else distributed.upload(batch.routes)

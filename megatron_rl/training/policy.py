@@ -13,7 +13,7 @@ from megatron_rl.algorithms.aggregation import Normaliser
 from megatron_rl.config import Config
 from megatron_rl.planning import costs
 from megatron_rl.records import Sample, Trajectory
-from megatron_rl.training.batching import Work, mini_batches
+from megatron_rl.training.batching import MicroBatches, mini_batches
 from megatron_rl.training.trainer import Trainer
 from model_bridges.errors import RunError
 from model_bridges.model.layers.head import Head
@@ -24,7 +24,7 @@ from model_bridges.runtime import distributed
 class MiniBatch:
     config: Config
     normaliser: Normaliser
-    work: Work
+    work: MicroBatches
     version: int | None = None
     """Of the weights before this step, where tokens may be from older ones."""
     old: list[Tensor] = field(default_factory=list)
@@ -44,7 +44,7 @@ class MiniBatch:
 
         return head.loss(token_loss), sums
 
-    def _tokens(self, index: int) -> grpo.Tokens:
+    def _tokens(self, index: int) -> grpo.LossInputs:
         samples = self.work.batches[index].samples
         lengths = [sample.trajectory.sampled_tokens for sample in samples]
         sequence = np.repeat(np.arange(len(samples)), lengths)
@@ -55,7 +55,7 @@ class MiniBatch:
                 engine[end - length : end] = own.logprobs[own.loss_mask]
             if own.versions is not None and self.version is not None:
                 fresh[end - length : end] = own.versions[own.loss_mask] == self.version
-        return grpo.Tokens(
+        return grpo.LossInputs(
             advantage=distributed.upload(
                 np.array([sample.advantage for sample in samples], dtype=np.float32)[sequence]
             ),

@@ -15,13 +15,13 @@ from megatron_rl.planning import memory
 from megatron_rl.planning.costs import lora_of, needs_reference
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training import passes
-from megatron_rl.training.batching import Work, micro_batches
+from megatron_rl.training.batching import MicroBatches, micro_batches
 from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.optimizer import Optimizer, Slot
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layers import transformer_engine
 from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
@@ -33,7 +33,9 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, config: Config, layout: Layout, source: Pretrained, reference: Pretrained | None = None) -> None:
+    def __init__(
+        self, config: Config, layout: Layout, source: HFCheckpoint, reference: HFCheckpoint | None = None
+    ) -> None:
         self.config, dtype = config, getattr(torch, config.model.dtype)
         arrange_ranks(layout)
         lora = lora_of(config)
@@ -65,13 +67,13 @@ class Trainer:
         linear = [f"Transformer Engine's linear layers{' in FP8' * model.fp8}"] * (model.linear != "megatron")
         return "; ".join([self.model.kernels.DESCRIPTION, *linear, self.optimizer.description])
 
-    def prepare(self, samples: Sequence[Sample]) -> Work:
+    def prepare(self, samples: Sequence[Sample]) -> MicroBatches:
         return micro_batches(samples, self.model, self.config.train)
 
-    def logprobs(self, work: Work) -> list[Tensor]:
+    def logprobs(self, work: MicroBatches) -> list[Tensor]:
         return passes.logprobs(self.model, work.batches, self.config.rollout.temperature)
 
-    def reference_logprobs(self, works: Sequence[Work]) -> list[list[Tensor]] | None:
+    def reference_logprobs(self, works: Sequence[MicroBatches]) -> list[list[Tensor]] | None:
         if self.config.algorithm.kl_coef and not needs_reference(self.config):
             with self.model.without_adapters():
                 return [self.logprobs(work) for work in works]
@@ -80,7 +82,7 @@ class Trainer:
         with self._reference_home.resident() if self._reference_home else contextlib.nullcontext():
             return [passes.logprobs(self._reference, work.batches, self.config.rollout.temperature) for work in works]
 
-    def backward(self, work: Work, finish: passes.Finish) -> tuple[list[float], float]:
+    def backward(self, work: MicroBatches, finish: passes.Finish) -> tuple[list[float], float]:
         """Set the gradients. Returns the sum of `finish`'s result vectors over all ranks, and the gradients' norm."""
         self.optimizer.zero_gradients()
         recompute = self._choose_recomputation(work.batches)

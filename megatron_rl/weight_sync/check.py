@@ -14,7 +14,7 @@ from model_bridges import slices
 from model_bridges.architecture import Architecture
 from model_bridges.checksums import MODULUS, checksums
 from model_bridges.mapping import Rule
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -32,7 +32,7 @@ class Section:
     """A part of a Hugging Face tensor that is divided over an engine's ranks on its own."""
 
     name: str
-    box: Box
+    box: TensorSlice
     least: int = 1
     """The fewest rows that a rank takes. With more ranks than key-value heads, several hold each head."""
 
@@ -41,7 +41,7 @@ class Section:
 class Holdings:
     """What one of an engine's ranks has."""
 
-    sums: dict[tuple[str, Box], int] = field(default_factory=dict)
+    sums: dict[tuple[str, TensorSlice], int] = field(default_factory=dict)
     """The checksum of each part of a tensor."""
     unexplained: list[str] = field(default_factory=list)
 
@@ -72,7 +72,7 @@ def sections(table: Sequence[Rule], model: Architecture) -> dict[str, list[Secti
 
 def holdings(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], rank: int = 0, ranks: int = 1) -> Holdings:
     held = Holdings()
-    parts: dict[tuple[str, Box], Tensor] = {}
+    parts: dict[tuple[str, TensorSlice], Tensor] = {}
     for full_name, parameter in model.named_parameters():
         name = source_name(full_name)
         fused = next((word for word in name.split(".") if word in FUSED and name not in known), None)
@@ -89,7 +89,7 @@ def holdings(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], ran
 
 def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[str]:
     """The copies of each part must agree, and the parts must add up to the trainer's checksum."""
-    copies: dict[str, dict[Box, set[int]]] = {}
+    copies: dict[str, dict[TensorSlice, set[int]]] = {}
     for rank in ranks:
         for (name, box), value in rank.sums.items():
             copies.setdefault(name, {}).setdefault(box, set()).add(value)
@@ -104,7 +104,9 @@ def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[s
     return wrong + [f"{name} (the engine has no place for it)" for name in expected if name not in copies]
 
 
-def _locate(parameter: Tensor, stacked: Sequence[Section], rank: int, ranks: int) -> dict[tuple[str, Box], Tensor]:
+def _locate(
+    parameter: Tensor, stacked: Sequence[Section], rank: int, ranks: int
+) -> dict[tuple[str, TensorSlice], Tensor]:
     """The parts of the first way to cut these sections that gives the parameter's shape; none if no way does."""
     # Sections lie side by side in the dimension in which those of one tensor differ.
     axis = next((dim for dim, side in enumerate(stacked[-1].box) if side.start), 0)
@@ -117,7 +119,7 @@ def _locate(parameter: Tensor, stacked: Sequence[Section], rank: int, ranks: int
     return {}
 
 
-def _cuts(stacked: Sequence[Section], rank: int, ranks: int, rows: int) -> Iterator[list[Box]]:
+def _cuts(stacked: Sequence[Section], rank: int, ranks: int, rows: int) -> Iterator[list[TensorSlice]]:
     """A rank's box of each section: as `rows` of a vocabulary with its padding, or whole, or cut in one dimension."""
     if re.match(r"(embed_tokens|lm_head)\.", stacked[0].name):
         yield [slices.with_side(stacked[0].box, 0, range(rank * rows, (rank + 1) * rows))]
@@ -126,7 +128,7 @@ def _cuts(stacked: Sequence[Section], rank: int, ranks: int, rows: int) -> Itera
         yield [_share(section, dim, rank, ranks) for section in stacked]
 
 
-def _share(section: Section, dim: int, rank: int, ranks: int) -> Box:
+def _share(section: Section, dim: int, rank: int, ranks: int) -> TensorSlice:
     side = section.box[dim]
     size = max(section.least, len(side) // ranks)
     start = rank * (len(side) // size) // ranks * size

@@ -24,7 +24,7 @@ OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onn
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class HFModelSpec:
     """What a config.json says."""
 
     config: Any
@@ -32,7 +32,7 @@ class Blueprint:
     architecture: Architecture
 
     @classmethod
-    def read(cls, folder: Path) -> "Blueprint":
+    def read(cls, folder: Path) -> "HFModelSpec":
         path = folder / "config.json"
         values = read_json(path)
         kind = str(values.pop("model_type", None))
@@ -55,13 +55,13 @@ class Blueprint:
         return ImageFormat.read(folder, self.architecture.vision)
 
 
-class Pretrained:
+class HFCheckpoint:
     def __init__(self, folder: Path, stored: Tensors) -> None:
         """`folder` has the config and the tokenizer."""
         self.folder, self.stored = folder, stored
-        blueprint = Blueprint.read(folder)
-        self.config, self.architecture = blueprint.config, blueprint.architecture
-        self.table = blueprint.table(stored.specs)
+        model_spec = HFModelSpec.read(folder)
+        self.config, self.architecture = model_spec.config, model_spec.architecture
+        self.table = model_spec.table(stored.specs)
         self.shapes = source_shapes(self.table)
         """The tensors that the model is made of."""
         self.tensors = tensors = Fused(stored, self.shapes)
@@ -72,7 +72,7 @@ class Pretrained:
         self.images: ImageFormat | None = None
         self.tower: list[Rule] = []
         """Its part of the table. Both wait for `use_images`, so that a run on text pays nothing for the tower."""
-        self._check(blueprint.family)
+        self._check(model_spec.family)
 
     def use_images(self, need: str) -> ImageFormat:
         """Make the vision tower part of the model, before anything is built from it. `need` says who asks, and why.

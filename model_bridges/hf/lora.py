@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_bridges import slices
 from model_bridges.mapping import ColumnParallel, ExpertParallel, Replicated, RowParallel, Rule, Source
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 
 def adapter_names(name: str) -> tuple[str, str]:
@@ -46,12 +46,12 @@ class Lora:
             yield a_kind.of(f"{stem}adapter.a", *dict.fromkeys(a))
             yield b_kind.of(f"{stem}adapter.b", *b)
 
-    def merge(self, name: str, box: Box, base: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    def merge(self, name: str, box: TensorSlice, base: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """`base` is the `box` of tensor `name`, and `a` and `b` are the `adapter_boxes` of that."""
         merged = (b.float() @ a.float()).mul_(self.scale).add_(base)
         return _round_without_bias(merged, f"{name} {box}") if dtype == torch.bfloat16 else merged.to(dtype)
 
-    def adapter_boxes(self, box: Box) -> tuple[Box, Box]:
+    def adapter_boxes(self, box: TensorSlice) -> tuple[TensorSlice, TensorSlice]:
         return (*box[:-2], range(self.rank), box[-1]), (*box[:-1], range(self.rank))
 
     def _sources(self, source: Source) -> tuple[Source, Source]:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from model_bridges import slices
 from model_bridges.families import qwen3_5_vision
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.hf.tensor_files import DTYPES, SINGLE, TensorSpec, write_safetensors
 from model_bridges.mapping import source_shapes
 from model_bridges.runtime import distributed
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 
 class RandomTensors:
@@ -22,14 +22,14 @@ class RandomTensors:
         self, folder: Path, seed: int = 0, deviation: float = 0.02, dtype: str = "BF16", tower: bool = False
     ) -> None:
         """`folder` has a config.json."""
-        blueprint = Blueprint.read(folder)
-        names = ["model.embed_tokens.weight"] if blueprint.config.model_type.endswith("_text") else []
-        shapes = source_shapes(blueprint.table(names, tower))
+        model_spec = HFModelSpec.read(folder)
+        names = ["model.embed_tokens.weight"] if model_spec.config.model_type.endswith("_text") else []
+        shapes = source_shapes(model_spec.table(names, tower))
         self.specs = {name: TensorSpec(shape, dtype, SINGLE) for name, shape in shapes.items()}
         self._folder, self._seed, self._deviation = folder, seed, deviation
-        self._centred_norms = blueprint.architecture.centred_norms
+        self._centred_norms = model_spec.architecture.centred_norms
 
-    def read(self, name: str, box: Box) -> Tensor:
+    def read(self, name: str, box: TensorSlice) -> Tensor:
         generator = torch.Generator(distributed.device()).manual_seed(zlib.crc32(f"{self._seed} {name} {box}".encode()))
         values = torch.randn(slices.shape_of(box), generator=generator, device=distributed.device())
         if name.startswith(qwen3_5_vision.PREFIX) and values.ndim == 1:

@@ -10,7 +10,7 @@ from model_bridges import slices
 from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import Tensors, TensorSpec
 from model_bridges.mapping import Piece
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 _SEPARATE = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
@@ -24,7 +24,7 @@ def place_in_fused(name: str, shape: tuple[int, ...]) -> Piece | None:
     return Piece(f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj", box, slices.whole(shape))
 
 
-def box_in_fused(piece: Piece, box: Box) -> Box:
+def box_in_fused(piece: Piece, box: TensorSlice) -> TensorSlice:
     """Where a box of the expert's own matrix lies in the fused tensor."""
     return (piece.box[0], *slices.carry(box, piece.local, piece.box[1:]))
 
@@ -45,7 +45,7 @@ class Fused:
             first = stored.specs[next(iter(parts))]
             self.specs[fused] = TensorSpec(shape, first.dtype, first.file)
 
-    def read(self, name: str, box: Box) -> Tensor:
+    def read(self, name: str, box: TensorSlice) -> Tensor:
         if name not in self._parts:
             return self._stored.read(name, box)
         result = None

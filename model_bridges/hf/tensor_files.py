@@ -15,17 +15,17 @@ from safetensors import SafetensorError, safe_open
 
 from model_bridges import slices
 from model_bridges.errors import UserError
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-BLUEPRINT_FILES = ("config.json", "processor_config.json", "preprocessor_config.json")
-"""All that a `Blueprint` reads of a folder."""
+SPEC_FILES = ("config.json", "processor_config.json", "preprocessor_config.json")
+"""All that a `HFModelSpec` reads of a folder."""
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "I64": torch.int64}
 CHUNK = 1 << 24
 """The most elements that are in memory at once when tensors are streamed."""
 
-type Reader = Callable[[str, Box], torch.Tensor]
+type Reader = Callable[[str, TensorSlice], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Tensors(Protocol):
 
     specs: dict[str, TensorSpec]
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, box: TensorSlice) -> torch.Tensor:
         """A checkpoint answers with its float32 master weights, whatever type the spec names for an export."""
 
 
@@ -60,7 +60,7 @@ class SafetensorsFolder:
             if name not in self.specs:
                 raise UserError(f"{folder / INDEX} lists {name}, but {file} does not hold it. Download it again.")
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, box: TensorSlice) -> torch.Tensor:
         # Opened for each read, so that the mapped pages do not pile up in the process's memory.
         with safe_open(self.folder / self.specs[name].file, "pt") as file:
             return file.get_slice(name)[slices.slices(box)] if box else file.get_tensor(name)

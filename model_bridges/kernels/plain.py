@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from model_bridges.architecture import DeltaNetShape
-from model_bridges.prefix_tree import Forest, Spans
+from model_bridges.prefix_tree import PrefixTreeBatch, Spans
 
 DESCRIPTION = "plain torch"
 DELTA_CHUNK = 64
@@ -49,7 +49,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
-def convolve(x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, forest: PrefixTreeBatch, normalise: bool) -> Tensor:
     """SiLU of the causal convolution of `[tokens, heads, dim]` by `[heads * dim, width]`, of unit length if asked."""
     # Tap -1 reads this row of zeros.
     padded = F.pad(x.float().flatten(1), (0, 0, 0, 1))
@@ -61,7 +61,7 @@ def convolve(x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tens
     return y.to(x.dtype)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
     """All are `[tokens, heads, dim]`, with fewer heads of keys and values."""
     if forest.context_tokens is not None:
         k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)
@@ -104,7 +104,7 @@ def delta_rule(
     return output[real].to(dtype), state if keep else None
 
 
-def prepare(forest: Forest) -> None:
+def prepare(forest: PrefixTreeBatch) -> None:
     """Whatever a batch needs from the host, before its first layer."""
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from model_bridges import slices
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora, initial_adapter
 from model_bridges.hf.tensor_files import CHUNK, Reader
 from model_bridges.mapping import ExpertParallel, Piece, source_shapes
@@ -16,7 +16,7 @@ from model_bridges.model.layers.base import Adaptable
 from model_bridges.model.layout import Layout
 from model_bridges.model.stages import build_stages
 from model_bridges.runtime import distributed
-from model_bridges.slices import Box
+from model_bridges.slices import TensorSlice
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Shard:
     primary: bool
     """Of the ranks that together hold one copy of the model, this is the one that speaks for these pieces."""
 
-    def views(self, flat: Tensor, start: int = 0) -> Iterator[tuple[str, Box, Tensor]]:
+    def views(self, flat: Tensor, start: int = 0) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         """The parts of Hugging Face tensors in `flat`, which stands for the parameter's elements from `start` on.
 
         The distributed optimizer cuts each parameter at an arbitrary element, not between rows.
@@ -51,7 +51,7 @@ class Shard:
 class ShardedModel:
     def __init__(
         self,
-        source: Pretrained,
+        source: HFCheckpoint,
         layout: Layout,
         dtype: torch.dtype,
         lora: Lora | None = None,
@@ -82,7 +82,7 @@ class ShardedModel:
             for shard in self.shards:
                 shard.fill(shard.parameter.detach().view(-1), self.read_initial)
 
-    def read_initial(self, name: str, box: Box) -> Tensor:
+    def read_initial(self, name: str, box: TensorSlice) -> Tensor:
         if name in self.source.shapes:
             return self.source.tensors.read(name, box)
         return initial_adapter(name, self.trained_shapes[name], self._seed)[slices.slices(box)]

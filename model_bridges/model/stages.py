@@ -33,7 +33,7 @@ from model_bridges.model.layers.rotary import Rotary
 from model_bridges.model.layers.stack import Layer, Stack
 from model_bridges.model.layers.vision import Tower
 from model_bridges.model.layout import Layout
-from model_bridges.prefix_tree import Forest
+from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import cpu_support, distributed
 
 
@@ -68,7 +68,7 @@ class Stage(HybridModel):
         self.build, self.rotary = build, Rotary(model.attention.rotary)
         self.tower = Tower(build, images) if images and self.pre_process else None
 
-    def forward(self, forest: Forest, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
+    def forward(self, forest: PrefixTreeBatch, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
         """This rank's hidden states after the stage. The forest's length must be a multiple of TP x CP."""
         cp = self.build.groups.cp
         if self.pre_process:

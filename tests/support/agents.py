@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from megatron_rl.chat.renderer import Chat
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
 from megatron_rl.envs.environment import Environment
@@ -50,14 +50,14 @@ class Stage:
 
     def __init__(self, folder, thinking=None, **sections):
         self.config = make_config(folder, data={"train": "unused", "enable_thinking": thinking}, **sections)
-        self.tokenizer, self.chat = AutoTokenizer.from_pretrained(folder), Chat(folder, self.config, 1000)
-        self.environment = Environment(self.config, self.chat, Services(self.config.sandbox), 100_000)
+        self.tokenizer, self.renderer = AutoTokenizer.from_pretrained(folder), Renderer(folder, self.config, 1000)
+        self.environment = Environment(self.config, self.renderer, Services(self.config.sandbox), 100_000)
         self.requests, self.replies = [], []
 
     def play(self, *scripts, task=TASK):
         """A script is one episode's replies."""
-        prompt = self.chat.prompt(task, self.environment.tools.schemas)
-        return asyncio.run(self.environment.play(task, prompt, [functools.partial(self._say, s) for s in scripts]))
+        prompt = self.renderer.prompt(task, self.environment.tools.schemas)
+        return asyncio.run(self.environment.rollout(task, prompt, [functools.partial(self._say, s) for s in scripts]))
 
     async def _say(self, script, prompt, most, turn):
         line = script[turn] + ("" if script[turn].endswith("<|endoftext|>") else "<|im_end|>")

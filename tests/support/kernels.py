@@ -7,7 +7,7 @@ import torch
 
 from megatron_rl.engines.vllm import sampling_kernel
 from model_bridges.kernels import plain
-from model_bridges.prefix_tree import Forest, Segment
+from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed
 
 SEGMENTS = [Segment(70), Segment(1), Segment(2, 0), Segment(37, 0), Segment(65, 1), Segment(1, 2), Segment(9, 2)]
@@ -31,7 +31,7 @@ def cases(kernels):
     """By name: a function of a kernel module and tensors, and those tensors. Slices check the strides."""
     torch.manual_seed(1)
     random = functools.partial(torch.randn, device=distributed.device())
-    forest = Forest(np.zeros(TOKENS), SEGMENTS, conv_width=4)
+    forest = PrefixTreeBatch(np.zeros(TOKENS), SEGMENTS, conv_width=4)
     angles, targets = random(TOKENS, 12), torch.tensor([0, 4999, -3, 5000, 77], device=distributed.device())
     d_logprob, d_entropy = random(2, 5)
 

@@ -17,7 +17,7 @@ from megatron_rl.run import tiny
 from megatron_rl.run.starting import checked_layout
 from megatron_rl.training import policy
 from megatron_rl.training.trainer import Trainer
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.runtime import distributed
 from support import models, trainers
 from support.agents import xml_call
@@ -70,7 +70,7 @@ def image_samples(cell):
 
 
 def samples_for(folder):
-    return image_samples(Blueprint.read(folder).architecture.vision.cell)
+    return image_samples(HFModelSpec.read(folder).architecture.vision.cell)
 
 
 def make_trainer(folder, settings=""):

@@ -15,7 +15,7 @@ import torch
 
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.remote import Remote
-from megatron_rl.engines.router import Engine
+from megatron_rl.engines.router import Router
 from megatron_rl.engines.rpc import network
 from megatron_rl.records import Request
 from megatron_rl.weight_sync import buckets, transports
@@ -75,7 +75,7 @@ def losing(victim, moment, back=0):
 
 def _arrange_the_loss():
     victim, moment, back = os.environ["LOSS"].split()
-    generate, load_weights, prepare, deliver = Engine.generate, Engine.load_weights, Remote.prepare, Remote.deliver
+    generate, load_weights, prepare, deliver = Router.generate, Router.load_weights, Remote.prepare, Remote.deliver
     buckets.BUCKET_BYTES = 1 << 26 if torch.cuda.is_available() else 30_000
     victims, delivered = [] if int(os.environ.get("RANK", 0)) else [int(victim)], itertools.count()
 
@@ -97,7 +97,7 @@ def _arrange_the_loss():
     async def loading(engine, weights, version):
         if version == 1:
             reach("update")
-        while version == LAST_STEP and int(back) and len(await engine.fleet.muster()) < int(back):
+        while version == LAST_STEP and int(back) and len(await engine.pool.discover()) < int(back):
             await asyncio.sleep(1)
         await load_weights(engine, weights, version)
 
@@ -111,7 +111,7 @@ def _arrange_the_loss():
         reach({0: "first-bucket", 3: "later-bucket"}.get(index))
         await deliver(*arguments)
 
-    Engine.generate, Engine.load_weights, Remote.prepare, Remote.deliver = generating, loading, preparing, delivering
+    Router.generate, Router.load_weights, Remote.prepare, Remote.deliver = generating, loading, preparing, delivering
 
 
 def assert_each_group_once(run, steps, prompts=3, group=4):

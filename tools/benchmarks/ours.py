@@ -29,7 +29,7 @@ from megatron_rl.run.run import Run, open_run
 from megatron_rl.training import passes, policy
 from megatron_rl.training.batching import micro_batches
 from megatron_rl.training.trainer import Trainer
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.random_weights import RandomTensors
 from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
@@ -131,7 +131,7 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         figures["time_train_unshared"] = _unshared_update(run.trainer, workload, 1)["seconds"]
         figures["gain_from_sharing"] = figures["time_train_unshared"] / figures["time_train"]
     if setting.profile:
-        await run.experience.rest()
+        await run.experience.sleep()
         with profiled(figures):
             policy.update(run.trainer, _samples(workload), 1e-6)
     with_engine = _used_gib()
@@ -237,8 +237,8 @@ def _trainer(setting: Setting, *overrides: str) -> Trainer:
     return trainer
 
 
-def _source(setting: Setting) -> Pretrained:
-    source = Pretrained(setting.folder, RandomTensors(setting.folder, tower=setting.workload.image_side > 0))
+def _source(setting: Setting) -> HFCheckpoint:
+    source = HFCheckpoint(setting.folder, RandomTensors(setting.folder, tower=setting.workload.image_side > 0))
     if setting.workload.image_side:
         source.use_images("The workload has images")
     return source

@@ -24,7 +24,7 @@ from megatron_rl.utils.progress import phase
 from model_bridges import kernels
 from model_bridges.architecture import VisionShape
 from model_bridges.errors import RunError, UserError
-from model_bridges.hf.checkpoint import Pretrained
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import SafetensorsFolder
 from model_bridges.kernels import compiling
 from model_bridges.runtime import distributed
@@ -121,7 +121,7 @@ def _verify(config: Config) -> None:
 
 
 def _run_transformers(
-    config: Config, source: Pretrained, samples: Sequence[Sample]
+    config: Config, source: HFCheckpoint, samples: Sequence[Sample]
 ) -> tuple[Reference, Outcome, Errors | None]:
     """Its float32 model, that model's result, and how far it is off by itself in the config's precision."""
     train_vision, temperature = config.model.train_vision, config.rollout.temperature

@@ -66,7 +66,7 @@ def trainer_logprobs(trainer: Trainer, samples: Sequence[Sample]) -> list[NDArra
 
 def gradient_errors(trainer: Trainer, expected: dict[str, Tensor] | None) -> dict[str, tuple[float, float]]:
     """Of the reduced gradients. A tensor that several ranks hold is checked on each."""
-    held: dict[str, list[tuple[slices.Box, Tensor]]] = {}
+    held: dict[str, list[tuple[slices.TensorSlice, Tensor]]] = {}
     for slot in trainer.optimizer.slots:
         for name, box, view in slot.views(slot.gradient):
             held.setdefault(name, []).append((box, view))

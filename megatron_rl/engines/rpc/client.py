@@ -14,7 +14,7 @@ class EngineLost(RunError):
     """An engine has ended or stopped answering. Another one can take its requests."""
 
 
-class Link:
+class EngineClient:
     """Calls wait until the engine is up. When it ends, or is silent for `timeout` seconds, they fail."""
 
     def __init__(self, connection: Any, whereabouts: str, timeout: float) -> None:
@@ -37,7 +37,7 @@ class Link:
         return await reply
 
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
-        """Any other method of the `Desk`. It is sent at once."""
+        """Any other method of the `RequestScheduler`. It is sent at once."""
         key, reply = self._expect()
         self._send((key, method, arguments))
         return reply

@@ -18,9 +18,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.engines.protocol import Backend, Launch
+from megatron_rl.engines.protocol import Backend, EngineSpec
 from megatron_rl.engines.rpc import network
-from megatron_rl.engines.scheduler import Client, Desk
+from megatron_rl.engines.scheduler import Client, RequestScheduler
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime.optional import hide_unusable_packages, importing
 
@@ -41,7 +41,7 @@ def main(descriptor: int, listener: int | None = None) -> None:
     parent = Client(Connection(descriptor))
     clients: list[Client] = [parent]
     inbox: Inbox = queue.SimpleQueue()
-    orders = Future[tuple[Launch, str, Path]]()
+    orders = Future[tuple[EngineSpec, str, Path]]()
 
     def follow_parent() -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -60,7 +60,7 @@ def main(descriptor: int, listener: int | None = None) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
     if kind == "vllm":
         _import_vllm()
-    launch, token, log = orders.result()
+    spec, token, log = orders.result()
     with log.open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
@@ -68,7 +68,7 @@ def main(descriptor: int, listener: int | None = None) -> None:
         os.set_inheritable(listener, False)
         threading.Thread(target=network.accept, args=(socket.socket(fileno=listener), token, follow)).start()
     try:
-        _serve(Desk(_start(launch), launch), clients, inbox)
+        _serve(RequestScheduler(_start(spec), spec), clients, inbox)
     except UserError as error:
         _send(parent, error)
     except BaseException as error:
@@ -87,32 +87,32 @@ def _import_vllm() -> None:
             importlib.import_module(name)
 
 
-def _start(launch: Launch) -> Backend:
+def _start(spec: EngineSpec) -> Backend:
     hide_unusable_packages()
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in launch.files.items():
+        for name, content in spec.files.items():
             Path(folder, name).write_bytes(content)
-        return pkgutil.resolve_name(BACKENDS[launch.kind])(launch, Path(folder))
+        return pkgutil.resolve_name(BACKENDS[spec.kind])(spec, Path(folder))
 
 
-def _serve(desk: Desk, clients: list[Client], inbox: Inbox) -> None:
+def _serve(scheduler: RequestScheduler, clients: list[Client], inbox: Inbox) -> None:
     # Decoding makes small objects at a great rate, and each full collection would walk all of the libraries' own.
     gc.freeze()
     gc.set_threshold(50_000)
     beaten = 0.0
     while True:
-        if desk.busy and inbox.empty():
-            for client, replies in desk.step().items():
+        if scheduler.busy and inbox.empty():
+            for client, replies in scheduler.step().items():
                 _send(client, replies)
         elif message := _next(inbox):
             client, (key, method, arguments) = message
-            value = getattr(desk, method)(client, *arguments)
+            value = getattr(scheduler, method)(client, *arguments)
             if key is not None:
                 _send(client, {key: value})
         if time.monotonic() > beaten + HEARTBEAT:
             beaten = time.monotonic()
             for client in list(clients):
-                _send(client, desk.sampled_for(client))
+                _send(client, scheduler.sampled_for(client))
 
 
 def _next(inbox: Inbox) -> tuple[Client, Any] | None:
@@ -124,7 +124,7 @@ def _next(inbox: Inbox) -> tuple[Client, Any] | None:
 
 def _read(client: Client, inbox: Inbox) -> None:
     with contextlib.suppress(EOFError, OSError):
-        while (message := client.connection.recv())[1] in Desk.CALLS:
+        while (message := client.connection.recv())[1] in RequestScheduler.CALLS:
             inbox.put((client, message))
     client.is_open = False
 

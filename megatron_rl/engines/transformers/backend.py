@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.transformers.images import show_images
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check, transports
 from model_bridges import slices
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
 
@@ -23,24 +23,24 @@ BATCH_TOKENS = 1 << 15
 
 
 class TransformersBackend:
-    def __init__(self, launch: Launch, folder: Path) -> None:
-        if launch.dtype == "float32":
+    def __init__(self, spec: EngineSpec, folder: Path) -> None:
+        if spec.dtype == "float32":
             sys.modules["fla"] = None  # type: ignore[assignment]
         from transformers import AutoModel, AutoModelForCausalLM
 
-        blueprint = Blueprint.read(folder)
-        config = blueprint.config.get_text_config()
-        config.tie_word_embeddings = blueprint.architecture.tied
+        model_spec = HFModelSpec.read(folder)
+        config = model_spec.config.get_text_config()
+        config.tie_word_embeddings = model_spec.architecture.tied
         with distributed.device():
-            self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, launch.dtype)).eval()
-            if launch.images:
-                self._image_format = blueprint.image_format(folder)
+            self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype)).eval()
+            if spec.images:
+                self._image_format = model_spec.image_format(folder)
                 self._model.visual = AutoModel.from_config(
-                    blueprint.config.vision_config, dtype=self._model.dtype
+                    model_spec.config.vision_config, dtype=self._model.dtype
                 ).eval()
         self._parameters = {check.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
-        self._sections = check.sections(blueprint.table(tower=launch.images), blueprint.architecture)
-        self._temperature = launch.temperature
+        self._sections = check.sections(model_spec.table(tower=spec.images), model_spec.architecture)
+        self._temperature = spec.temperature
         self._queue: dict[int, Request] = {}
 
     def add(self, requests: Mapping[int, Request]) -> None:

@@ -12,14 +12,14 @@ from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
 
-from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.vllm import options as vllm_options
 from megatron_rl.engines.vllm import patches as vllm_patches
 from megatron_rl.engines.vllm import scheduling as vllm_scheduling
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
 
@@ -28,24 +28,24 @@ OWN_SAMPLING = {"logits_processors", "logprobs_mode", "speculative_config"}
 
 
 class VllmBackend:
-    def __init__(self, launch: Launch, folder: Path) -> None:
+    def __init__(self, spec: EngineSpec, folder: Path) -> None:
         if current_platform.is_unspecified():
             raise UserError("vLLM finds no GPU here. Set rollout.engine=transformers, or mend the driver.")
         vllm_patches.apply()
-        self._engine = LLMEngine.from_engine_args(vllm_options.engine_arguments(launch, folder))
-        blueprint = Blueprint.read(folder)
-        self._sections = check.sections(blueprint.table(tower=launch.images), blueprint.architecture)
-        if launch.images:
+        self._engine = LLMEngine.from_engine_args(vllm_options.engine_arguments(spec, folder))
+        model_spec = HFModelSpec.read(folder)
+        self._sections = check.sections(model_spec.table(tower=spec.images), model_spec.architecture)
+        if spec.images:
             from megatron_rl.engines.vllm.images import ImagePrompts
 
-            self._with_images = ImagePrompts(blueprint.image_format(folder), self._engine.model_config.dtype)
+            self._with_images = ImagePrompts(model_spec.image_format(folder), self._engine.model_config.dtype)
         self._core = self._engine.engine_core
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
         # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
-        self._scale = 1 / launch.temperature if launch.truncates else 1.0
+        self._scale = 1 / spec.temperature if spec.truncates else 1.0
         self._on_workers("scale_logits", self._scale)
-        if distributed.device().type == "cuda" and not (launch.truncates or launch.options.keys() & OWN_SAMPLING):
+        if distributed.device().type == "cuda" and not (spec.truncates or spec.options.keys() & OWN_SAMPLING):
             self._on_workers("fuse_sampling")
 
     def add(self, requests: Mapping[int, Request]) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from vllm import EngineArgs, envs
 
-from megatron_rl.engines.protocol import Launch
+from megatron_rl.engines.protocol import EngineSpec
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.hf.tensor_files import read_json
 from model_bridges.runtime import distributed
 
@@ -42,21 +42,21 @@ BY_DEVICE: dict[str, dict[str, Any]] = {"cpu": ON_CPU, "cuda": WITHOUT_FLASHINFE
 WRAPPERS = {"qwen3_5_text": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration"}
 
 
-def engine_arguments(launch: Launch, folder: Path) -> EngineArgs:
+def engine_arguments(spec: EngineSpec, folder: Path) -> EngineArgs:
     """`folder` has the model's config."""
-    options: dict[str, Any] = {"logprobs_mode": "raw_logprobs" if launch.truncates else "processed_logprobs", **FIXED}
-    if launch.images:
+    options: dict[str, Any] = {"logprobs_mode": "raw_logprobs" if spec.truncates else "processed_logprobs", **FIXED}
+    if spec.images:
         from megatron_rl.engines.vllm import images as vllm_images
 
         options |= vllm_images.OPTIONS
     known = [field.name for field in dataclasses.fields(EngineArgs)]
-    for name in launch.options.keys() - set(known):
+    for name in spec.options.keys() - set(known):
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
         raise UserError(f"rollout.vllm.{name}: vLLM has no such argument; the nearest is {nearest}.")
     options |= {name: value for name, value in BY_DEVICE.get(distributed.device().type, {}).items() if name in known}
-    if "enable_flashinfer_autotune" in launch.options:  # vLLM refuses to be told twice.
+    if "enable_flashinfer_autotune" in spec.options:  # vLLM refuses to be told twice.
         options.pop("kernel_config", None)
-    return EngineArgs(**_merged({"model": str(_stand_in(folder)), **options}, launch.options))
+    return EngineArgs(**_merged({"model": str(_stand_in(folder)), **options}, spec.options))
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
@@ -81,7 +81,7 @@ def _stand_in(folder: Path) -> Path:
 def _config(folder: Path) -> dict[str, Any]:
     """vLLM has Qwen3.5 only as the vision-language model, so a text-only one gets that config around its own."""
     config = read_json(folder / "config.json")
-    tied = Blueprint.read(folder).architecture.tied
+    tied = HFModelSpec.read(folder).architecture.tied
     if (kind := config["model_type"]) in WRAPPERS:
         text = {key: value for key, value in config.items() if key != "architectures"}
         config = {"architectures": [WRAPPERS[kind]], "model_type": kind.removesuffix("_text"), "text_config": text}

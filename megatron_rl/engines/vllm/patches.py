@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from model_bridges.hf.checkpoint import Blueprint
+from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.kernels import compiling, hopper
 from model_bridges.runtime import distributed
 from model_bridges.runtime.optional import hide_unusable_packages
@@ -60,7 +60,7 @@ def _then_shorten_tuning(worker: Any) -> Iterator[None]:
     """After loading, the worker is on its GPU, and the model has imported its kernels and launched none."""
     yield
     compiling.tune_in_parallel()
-    shape = Blueprint.read(Path(worker.model_config.model)).architecture.delta_net
+    shape = HFModelSpec.read(Path(worker.model_config.model)).architecture.delta_net
     if shape and distributed.accelerator() == "cuda" and hopper.suits(shape):
         hopper.fix_settings()
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from megatron_rl.monitor.report.files import RunFiles
 from megatron_rl.monitor.report.rollouts import Turn, episode_turns
-from megatron_rl.records import Attempt, Group
+from megatron_rl.records import EpisodeResult, Group
 
 STEPS, GROUPS, EPISODES = 16, 12, 16
 STEP_BYTES = 1 << 20
@@ -35,7 +35,7 @@ class Shown:
 
 @dataclass(frozen=True)
 class ShownEpisode:
-    attempt: Attempt
+    attempt: EpisodeResult
     messages: list[Shown]
 
     @property

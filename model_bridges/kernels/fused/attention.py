@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from model_bridges.prefix_tree import Forest
+from model_bridges.prefix_tree import PrefixTreeBatch
 
 # torch 2.14 takes fewer key heads than query heads only when told to. 2.11 always does, and lacks the argument.
 OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
     own, seen = forest.spans, forest.context
     if forest.context_tokens is not None:
         k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_bridges.prefix_tree import Forest
+from model_bridges.prefix_tree import PrefixTreeBatch
 
 ROWS = 2
 SPAN = 32
@@ -96,7 +96,7 @@ def _geometry(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], tuple[int, ..
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, forest: PrefixTreeBatch, normalise: bool) -> Tensor:
         (grid, sizes), y = _geometry(x, weight), x.new_empty(x.shape)
         _activate[grid](x, weight, forest.taps, y, None, None, x.stride(0), len(x), normalise, *sizes, **LAUNCH)
         ctx.save_for_backward(x, weight)
@@ -119,5 +119,5 @@ class _Convolve(torch.autograd.Function):
         return dx, d_weight.sum(0), None, None
 
 
-def convolve(x: Tensor, weight: Tensor, forest: Forest, normalise: bool) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, forest: PrefixTreeBatch, normalise: bool) -> Tensor:
     return _Convolve.apply(x, weight.contiguous(), forest, normalise)

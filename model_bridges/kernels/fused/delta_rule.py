@@ -14,7 +14,7 @@ from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
 from model_bridges.kernels import hopper
 from model_bridges.kernels.compiling import compile_only
-from model_bridges.prefix_tree import Forest, Spans
+from model_bridges.prefix_tree import PrefixTreeBatch, Spans
 from model_bridges.runtime import distributed
 from model_bridges.runtime.releases import miscompiles_on_hopper
 
@@ -35,7 +35,7 @@ def delta_rule(
     return output.squeeze(0), state
 
 
-def prepare(forest: Forest) -> None:
+def prepare(forest: PrefixTreeBatch) -> None:
     """FLA uploads its chunk table with a blocking copy and then caches it. On an idle stream that waits for nothing."""
     working = torch.cuda.current_stream()
     with torch.cuda.stream(_idle_stream()):

@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from model_bridges.architecture import Architecture
-from model_bridges.prefix_tree import Forest
+from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import distributed
 
 
@@ -50,7 +50,7 @@ class Adaptable:
 
 @dataclass(frozen=True)
 class Batch:
-    forest: Forest
+    forest: PrefixTreeBatch
     cos: Tensor
     sin: Tensor
     """`[tokens, pairs]`, for this context-parallel rank's tokens."""

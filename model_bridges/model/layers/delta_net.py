@@ -8,7 +8,7 @@ from model_bridges.model.layers.base import Batch, Build
 from model_bridges.model.layers.context import own_part, split_by_head, split_by_token
 from model_bridges.model.layers.linear import ColumnLinear, RowLinear
 from model_bridges.model.layers.norm import HeadNorm
-from model_bridges.prefix_tree import Forest
+from model_bridges.prefix_tree import PrefixTreeBatch
 
 
 class GatedDeltaNet(nn.Module):
@@ -43,7 +43,7 @@ class GatedDeltaNet(nn.Module):
         output = self.out_norm(split_by_token(output, cp), z.unflatten(1, (-1, shape.value_dim)))
         return self.out_proj(output.reshape(len(output), 1, -1))
 
-    def _recur(self, inputs: tuple[Tensor, ...], forest: Forest) -> Tensor:
+    def _recur(self, inputs: tuple[Tensor, ...], forest: PrefixTreeBatch) -> Tensor:
         levels = forest.levels
         if len(levels) == 1:
             return self.kernels.delta_rule(*inputs, levels[0].spans, None, False)[0]
