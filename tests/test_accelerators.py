@@ -28,12 +28,12 @@ ON_NPU = """
 import torch
 from megatron_rl.engines import process
 from model_bridges import kernels
-from model_bridges.runtime import distributed as world
+from model_bridges.runtime import distributed
 torch.distributed.init_process_group = lambda backend, **_: print(backend)
 torch.distributed.new_group = lambda **_: None
-world.join()
+distributed.join()
 engine = process._environment([2, 3])
-print(kernels.select(world.device(), torch.bfloat16).DESCRIPTION, engine["ASCEND_RT_VISIBLE_DEVICES"])
+print(kernels.select(distributed.device(), torch.bfloat16).DESCRIPTION, engine["ASCEND_RT_VISIBLE_DEVICES"])
 """
 
 

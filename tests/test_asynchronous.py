@@ -14,7 +14,7 @@ from support.trainers import make_config
 
 from megatron_rl.checkpoint import state
 from megatron_rl.engines.router import Router
-from megatron_rl.training import policy
+from megatron_rl.training.update import Update
 
 LEARNING = "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1"
 ENVIRONMENT = """
@@ -55,17 +55,17 @@ def rows_of(run, step):
 
 
 def wait_for_an_episode_inside_the_update():
-    update = policy.update
+    prepare = Update.prepare
 
-    def waiting(trainer, *arguments):
-        flag, deadline = trainer.config.output_dir.parent / "flag", time.monotonic() + 30
+    def waiting(update, *arguments):
+        flag, deadline = update._trainer.config.output_dir.parent / "flag", time.monotonic() + 30
         flag.touch()
         while not Path(f"{flag}.seen").exists():
             assert time.monotonic() < deadline, "episodes stand still during the update"
             time.sleep(0.01)
-        return update(trainer, *arguments)
+        return prepare(update, *arguments)
 
-    policy.update = waiting
+    Update.prepare = waiting
 
 
 def test_an_episode_goes_on_during_an_update_and_each_token_has_its_version(tmp_path):

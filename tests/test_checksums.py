@@ -29,7 +29,7 @@ def test_parts_add_up_and_every_rearrangement_differs():
     assert len({checksum(own) for own in others}) == len(others)
 
 
-class Router:
+class Engine:
     """One rank of four, which is more than the two key-value heads."""
 
     def __init__(self, tensors, rank):
@@ -86,7 +86,7 @@ def test_shards_experts_and_fused_parts_in_the_wrong_place_are_named(model_folde
     model_spec = HFModelSpec.read(model_folder("moe"))
     tensors = {check.bare_name(name): x for name, x in models.stored_tensors(model_folder("moe")).items()}
     engines, sections = (
-        [Router(tensors, rank) for rank in range(4)],
+        [Engine(tensors, rank) for rank in range(4)],
         check.sections(model_spec.table(), model_spec.architecture),
     )
     sent = {name: checksum(tensors[name]) for name, _ in check.holdings(engines[0], sections, 0, 4).sums}

@@ -137,17 +137,18 @@ def test_fused_2b_is_as_exact_as_transformers(tmp_path):
 def syncs_in_a_micro_batch(folder):
     from unittest import mock
 
-    from megatron_rl.training import policy
+    from megatron_rl.algorithms.loss import PolicyLoss
+    from megatron_rl.training.update import Update
 
     trainer = trainers.make_trainer(folder, "model.dtype=bfloat16")
     trainer.warm_up()
-    (mini,) = policy.prepare(trainer, models.awkward_samples())
-    trainer.backward(mini.work, mini.finish)
+    (mini,) = Update(trainer).prepare(models.awkward_samples(), PolicyLoss(trainer.config.algorithm))
+    trainer.backward(mini.micro, mini.finish)
     # From the stage's first kernel to the gradients' reduction, a wait for the device raises.
     trainer.model.stages[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
     with mock.patch.object(trainer.optimizer, "reduce_gradients", lambda: torch.cuda.set_sync_debug_mode("default")):
-        trainer.backward(mini.work, mini.finish)
-    return len(mini.work.batches)
+        trainer.backward(mini.micro, mini.finish)
+    return len(mini.micro.batches)
 
 
 def test_a_micro_batch_never_waits_for_the_device(tmp_path, on_ranks):
@@ -158,7 +159,7 @@ def compilations_at_new_lengths(folder):
     import triton
 
     from megatron_rl.records import Trajectory
-    from megatron_rl.training import policy
+    from megatron_rl.training.update import train_on
 
     trainer, compiled = trainers.make_trainer(folder, "model.dtype=bfloat16"), []
     trainer.warm_up()
@@ -171,7 +172,7 @@ def compilations_at_new_lengths(folder):
             for length in generator.integers(1, longest + 1, 4):
                 ids = np.concatenate([start, generator.integers(0, 8000, length)]).astype(np.int32)
                 samples.append(Sample(Trajectory(ids, np.arange(len(ids)) >= len(start)), generator.normal(), group))
-        policy.update(trainer, samples, 1e-6)
+        train_on(trainer, samples, 1e-6)
 
     update(3, 100, 200)
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])

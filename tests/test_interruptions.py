@@ -19,8 +19,8 @@ from support.slurm import cluster, wait_for
 
 from megatron_rl.checkpoint import state
 from megatron_rl.checkpoint.reader import Checkpoint
-from megatron_rl.training import policy
 from megatron_rl.training.optimizer import STATES
+from megatron_rl.training.update import Update
 from model_bridges import slices
 
 SMALL = "rollout.prompts_per_step=4", "rollout.group_size=8", "data.eval=null"
@@ -76,16 +76,16 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, 
 
 
 def break_a_rank():
-    update, fault = policy.update, os.environ["FAULT"]
+    prepare, fault = Update.prepare, os.environ["FAULT"]
 
-    def breaking(trainer, *arguments):
-        if os.environ["RANK"] == os.environ["VICTIM"] and trainer.optimizer.updates:
+    def breaking(update, *arguments):
+        if os.environ["RANK"] == os.environ["VICTIM"] and update._trainer.optimizer.updates:
             while fault == "stuck":
                 time.sleep(1)
             os.kill(os.getpid(), getattr(signal, fault))
-        return update(trainer, *arguments)
+        return prepare(update, *arguments)
 
-    policy.update = breaking
+    Update.prepare = breaking
 
 
 @pytest.mark.parametrize(

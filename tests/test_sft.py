@@ -11,6 +11,7 @@ import transformers
 from support import models, ranks, trainers
 from support.agents import Stage, write_tokenizer
 
+from megatron_rl.algorithms.loss import CrossEntropy
 from megatron_rl.chat.calls import parse_calls
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
@@ -19,8 +20,8 @@ from megatron_rl.data.conversations import read_sft_row
 from megatron_rl.loops import sft
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.run.starting import checked_layout
-from megatron_rl.training import policy
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.update import Update
 from megatron_rl.weight_sync.check import bare_name
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
@@ -69,13 +70,12 @@ def transformers_loss(folder):
 def sft_errors(folder, settings):
 
     distributed.join()
-    config, source = sft.as_supervised(trainers.make_config(folder, settings)), open_model(str(folder))
+    config, source = sft.without_rl(trainers.make_config(folder, settings)), open_model(str(folder))
     layout = checked_layout(config, source.architecture, distributed.size())
-    experience, trainer = sft.Supervised(config, source, layout, 0), Trainer(config, layout, source)
-    experience.start(None)
-    held_out = sft.held_out_loss(SimpleNamespace(config=config, trainer=trainer, experience=experience))["loss"]
-    (mini,) = policy.prepare(trainer, sft.as_samples(asyncio.run(experience.collect(1))))
-    sums, _ = trainer.backward(mini.work, mini.finish)
+    batches, trainer = sft.Conversations(config, source, layout, 0), Trainer(config, layout, source)
+    held_out = asyncio.run(sft.held_out_loss(SimpleNamespace(config=config, trainer=trainer, source=batches)))["loss"]
+    (mini,) = Update(trainer).prepare(sft.as_samples(asyncio.run(batches.next_batch(1)).groups), CrossEntropy())
+    sums, _ = trainer.backward(mini.micro, mini.finish)
     loss, gradients = transformers_loss(folder) if distributed.rank() == 0 else (None, None)
     errors = comparison.Errors(np.zeros(0), comparison.gradient_errors(trainer, gradients))
     return loss, sums[0], held_out, errors.relative([errors.worst_tensor()])

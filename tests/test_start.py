@@ -42,7 +42,7 @@ def test_each_phase_is_shown_and_none_is_silent(tmp_path):
     output = runs.quickstart(tmp_path / "run", *settings, prepare=impatient_with_timestamps).succeeded().output
     assert re.findall(r"^\S+ (.*) took \d+\.\d s\.$", output, re.MULTILINE) == [
         *("Importing the libraries", "Reading the data", "Loading the weights", "Waiting for the engine"),
-        *("Step 1: sampling", "Step 1: updating", "Evaluating", "Saving step 2", "Exporting the model"),
+        *("Step 1: sampling", "Step 1: training", "Evaluating", "Saving step 2", "Exporting the model"),
     ]
     tokens = round(12 * runs.metrics(tmp_path / "run")[1]["response_tokens_mean"])
     assert re.search(rf"Step 2: sampling \(\d s\): 0/3 prompts, {tokens} tokens", output)

@@ -10,8 +10,8 @@ from megatron_rl.algorithms.advantages import advantages, with_advantages
 from megatron_rl.config import AlgorithmConfig, OptimizerConfig
 from megatron_rl.config.loading import load_config
 from megatron_rl.records import Group, Trajectory
-from megatron_rl.training import policy
 from megatron_rl.training.optimizer import learning_rate
+from megatron_rl.training.update import train_on
 
 TWO_UPDATES = "train.updates_per_step=2 optimizer.lr=3e-3"
 CASES = [
@@ -80,7 +80,7 @@ def count_passes(folder, settings):
     """Through the model, without gradients and with them."""
     trainer, passes = trainers.make_trainer(folder, settings), []
     trainer.model.stages[0].register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
-    policy.update(trainer, models.awkward_samples(), 1e-6)
+    train_on(trainer, models.awkward_samples(), 1e-6)
     return passes.count(False), passes.count(True)
 
 

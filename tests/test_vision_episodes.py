@@ -51,14 +51,14 @@ class Stage(agents.Stage):
         super().__init__(folder, thinking=False, rewards=["digits"], **sections)
         placeholder = tokenizer.convert_tokens_to_ids("<|image_pad|>")
         self.format = ImageFormat(qwen3_5_vision.translate(transformers.Qwen3_5Config(image_token_id=placeholder)))
-        self.chat = Renderer(folder, self.config, 1000, lambda _: self.format)
-        self.environment = Environment(self.config, self.chat, Services(self.config.sandbox), 100_000)
+        self.renderer = Renderer(folder, self.config, 1000, lambda _: self.format)
+        self.environment = Environment(self.config, self.renderer, Services(self.config.sandbox), 100_000)
         self.shown = []
         if sees:
-            self.chat.expect_images("")
+            self.renderer.expect_images("")
 
     def task(self, *items):
-        picture = functools.partial(self.chat.picture, origin="row 7")
+        picture = functools.partial(self.renderer.picture, origin="row 7")
         parts = [
             {"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": picture(x)} for x in items
         ]

@@ -1,13 +1,20 @@
-"""Groups of rewards -> samples with advantages."""
+"""An advantage estimator compares the rewards of a group, and so turns its trajectories into samples."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.config import AlgorithmConfig
 from megatron_rl.records import EpisodeResult, Group, Sample
+
+ESTIMATORS: dict[str, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
+    "grpo": lambda rewards: (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6),
+    "dr_grpo": lambda rewards: rewards - rewards.mean(),
+    "rloo": lambda rewards: (rewards - rewards.mean()) * len(rewards) / (len(rewards) - 1),
+}
+"""By `algorithm.advantage`. Each turns the rewards `[episodes]` of a group, not all equal, into advantages."""
 
 
 def with_advantages(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int) -> list[Sample]:
@@ -44,9 +51,4 @@ def _compare(rewards: NDArray[np.float64], config: AlgorithmConfig) -> NDArray[n
     if (rewards == rewards[0]).all():
         # Exactly zero: the mean of equal numbers can be off by a rounding error, which the division would magnify.
         return np.zeros_like(rewards)
-    centred = rewards - rewards.mean()
-    if config.advantage == "grpo":
-        return centred / (rewards.std(ddof=1) + 1e-6)
-    if config.advantage == "rloo":
-        return centred * len(rewards) / (len(rewards) - 1)
-    return centred
+    return ESTIMATORS[config.advantage](rewards)

@@ -1,12 +1,11 @@
-"""Where a step's groups come from: an engine that samples them, or a recording."""
+"""A batch source gives each step its groups: from engines that sample them, or from a recording."""
 
 import asyncio
-import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from types import MappingProxyType
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -23,51 +22,40 @@ from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
 from megatron_rl.rollout.queue import RolloutQueue, finish
 from megatron_rl.rollout.replay import Replay
+from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
-from model_bridges.weights import Weights
 
 DEFAULT_STEPS = 100
 
 
-class Experience(Protocol):
+@dataclass(frozen=True)
+class RolloutBatch:
+    groups: list[Group]
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What the source knows of the step and its groups do not show."""
+    probes: Sequence[Trajectory] = ()
+    """A few tokens from the current weights, where the groups' may all be older."""
+
+
+class BatchSource(Protocol):
     """Making one checks its input and starts nothing."""
 
     steps: int
-    tasks_drawn: int
+    position: int
+    """How many tasks have been drawn. A resumed run goes on from there."""
     description: str
-    needs_memory: bool
-    """The trainer should give back what it can before a sync."""
-    starts_first: bool
-    """The engine must be up and asleep before there is room for the trainer."""
+    """Of its engine."""
 
-    @property
-    def metrics(self) -> Mapping[str, float]:
-        """What the last `collect` knows and its groups do not show."""
-
-    def start(self, stack: contextlib.ExitStack) -> None: ...
-
-    async def started(self) -> None: ...
-
-    async def load_weights(self, weights: Weights, version: int) -> None: ...
-
-    async def collect(self, step: int) -> list[Group]: ...
-
-    async def probe(self) -> list[Trajectory]:
-        """A few tokens from the current weights, where a step's own may all be older."""
-
-    async def evaluate(self) -> dict[str, float] | None: ...
-
-    async def sleep(self) -> None: ...
+    async def next_batch(self, step: int) -> RolloutBatch: ...
 
 
-class Sampled:
-    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, tasks_drawn: int) -> None:
+class LiveRollouts:
+    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, position: int) -> None:
         rollout, model = config.rollout, source.architecture
-        self._config, self.tasks_drawn = config, tasks_drawn
-        self.metrics: dict[str, float] = {}
+        self._config, self.position = config, position
         self._collector = Collector(config, source, ("train", "eval"))
         self._prompts = self._draw()
         self._ahead: deque[tuple[Prompt, int]] = deque()
@@ -82,19 +70,15 @@ class Sampled:
         self.plan = plan = planner.fitting(config, layout)
         self._placement = place(config, source.folder, model, demand, plan.trainer)
         self.starts_first = self._placement.sleeps and not plan.starts_together
-        self.description, self.needs_memory = self._placement.describe(), self._placement.sleeps
+        """The engines must be up and asleep before there is room for the trainer."""
+        self.description = self._placement.describe()
 
-    def start(self, stack: contextlib.ExitStack) -> None:
-        self.engine = stack.enter_context(Router(self._config, self._placement))
-        self._queue = RolloutQueue(self._collector, self.engine)
+    def start_engines(self) -> Router:
+        self._router = Router(self._config, self._placement)
+        self._queue = RolloutQueue(self._collector, self._router)
+        return self._router
 
-    async def started(self) -> None:
-        await self.engine.started()
-
-    async def load_weights(self, weights: Weights, version: int) -> None:
-        await self.engine.load_weights(weights, version)
-
-    async def collect(self, step: int) -> list[Group]:
+    async def next_batch(self, step: int) -> RolloutBatch:
         """Groups for the next `max_staleness` steps are started too, and no others: that is what bounds their age."""
         rollout, started = self._config.rollout, itertools.count()
         sampling = Sampling(rollout.group_size, rollout.temperature, rollout.top_p, rollout.top_k)
@@ -105,83 +89,54 @@ class Sampled:
                 self._queue.start(prompt, sampling, [self._config.seed, step, next(started)])
                 self._ahead.append((prompt, drawn))
             for _ in range(count):
-                self._last_prompt, self.tasks_drawn = self._ahead.popleft()
+                self._last_prompt, self.position = self._ahead.popleft()
             if rollout.max_staleness and not self._probes:
-                self._probes = probe.start(self.engine, self._last_prompt.tokens, rollout, step)
+                self._probes = probe.start(self._router, self._last_prompt.tokens, rollout, step)
             return await self._queue.take(count, first)
 
         if self._dynamic is None:
-            groups, self.metrics = await sample(rollout.prompts_per_step, 0), {}
+            groups, metrics = await sample(rollout.prompts_per_step, 0), dict[str, float]()
         else:
-            groups, self.metrics = await self._dynamic.collect(step, sample)
-        if rollout.max_staleness:
-            self.metrics |= _staleness(groups, step)
-        return groups
-
-    async def probe(self) -> list[Trajectory]:
-        if not self._config.rollout.max_staleness:
-            return []
-        tasks, self._probes = self._probes, []
-        await finish(self.engine, tasks)
-        return list(itertools.chain.from_iterable(distributed.gather([task.result() for task in tasks])))
+            groups, metrics = await self._dynamic.collect(step, sample)
+        if not rollout.max_staleness:
+            return RolloutBatch(groups, metrics)
+        return RolloutBatch(groups, metrics | _staleness(groups, step), await self._take_probes())
 
     async def evaluate(self) -> dict[str, float] | None:
         if not self._collector.sets["eval"]:
             return None
-        return held_out.scores(await held_out.sample_held_out(self._config, self._collector, self.engine))
+        return held_out.scores(await held_out.sample_held_out(self._config, self._collector, self._router))
 
-    async def sleep(self) -> None:
-        await self.engine.sleep()
+    async def _take_probes(self) -> list[Trajectory]:
+        tasks, self._probes = self._probes, []
+        with phase("Sampling from the current weights", announce=False):
+            await finish(self._router, tasks)
+        return list(itertools.chain.from_iterable(distributed.gather([task.result() for task in tasks])))
 
     def _draw(self) -> Iterator[tuple[Prompt, int]]:
         sets, config = self._collector.sets["train"], self._config
         sizes, weights = [len(own.tasks) for own in sets], [own.weight for own in sets]
-        order = draw_mixed(sizes, weights, self.tasks_drawn, config.seed, config.data.shuffle)
-        for drawn, (index, row) in enumerate(order, self.tasks_drawn + 1):
+        order = draw_mixed(sizes, weights, self.position, config.seed, config.data.shuffle)
+        for drawn, (index, row) in enumerate(order, self.position + 1):
             for prompt in self._collector.prompts(sets[index], [sets[index].tasks[row]]):
                 yield prompt, drawn
 
 
-class WithoutEngine:
-    """The part of an `Experience` that has nothing to do where nothing is sampled."""
-
-    needs_memory = starts_first = False
-    metrics: Mapping[str, float] = MappingProxyType({})
-
-    def start(self, stack: contextlib.ExitStack) -> None:
-        pass
-
-    async def started(self) -> None:
-        pass
-
-    async def load_weights(self, weights: Weights, version: int) -> None:
-        pass
-
-    async def probe(self) -> list[Trajectory]:
-        return []
-
-    async def evaluate(self) -> None:
-        return None
-
-    async def sleep(self) -> None:
-        pass
-
-
-class Recorded(WithoutEngine):
+class RecordedRollouts:
     description = "replay"
 
-    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, tasks_drawn: int) -> None:
+    def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, position: int) -> None:
         assert config.rollout.replay_path is not None
         self._replay = Replay(config.rollout.replay_path, source)
         if config.algorithm.correction != "none" and not self._replay.has_logprobs:
             raise UserError(f"algorithm.correction needs `logprobs` on every line of {config.rollout.replay_path}.")
         last = self._replay.last_step
-        self.steps, self.tasks_drawn = count_steps(config, last or 1, last or DEFAULT_STEPS), tasks_drawn
+        self.steps, self.position = count_steps(config, last or 1, last or DEFAULT_STEPS), position
         for step in range(1, self.steps + 1):
             self._replay.groups(step)
 
-    async def collect(self, step: int) -> list[Group]:
-        return self._replay.groups(step)
+    async def next_batch(self, step: int) -> RolloutBatch:
+        return RolloutBatch(self._replay.groups(step))
 
 
 def _staleness(groups: Sequence[Group], step: int) -> dict[str, float]:

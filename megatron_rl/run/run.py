@@ -1,63 +1,108 @@
-"""Set a run up, from the start or from its newest checkpoint, and keep its records."""
+"""A run is what the loops are written on: it samples, trains, syncs, evaluates, records and saves."""
 
 import contextlib
-import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron_rl.checkpoint import state
+from megatron_rl.algorithms.loss import Loss
 from megatron_rl.checkpoint.manifest import Progress
-from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.state import Saver
 from megatron_rl.config import Config
+from megatron_rl.engines.router import Router
 from megatron_rl.monitor import Monitor
-from megatron_rl.records import Group
+from megatron_rl.records import Group, Sample
 from megatron_rl.rollout.replay import write_rollouts
-from megatron_rl.rollout.sources import Experience
+from megatron_rl.rollout.sources import BatchSource, LiveRollouts
 from megatron_rl.run.folder import RunFolder
-from megatron_rl.run.starting import checked_layout, starting_model
-from megatron_rl.run.watchdog import Watchdog
+from megatron_rl.training.minibatch import MiniBatch
+from megatron_rl.training.optimizer import learning_rate
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.update import Metrics, Update
 from megatron_rl.utils import preemption
 from megatron_rl.utils.progress import phase
-from model_bridges.errors import RunError, UserError
-from model_bridges.hf.checkpoint import HFCheckpoint, HFModelSpec
-from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
-logger = logging.getLogger(__name__)
+type Evaluator = Callable[[], Awaitable[Mapping[str, float] | None]]
 
 
 @dataclass
 class Run:
+    """Every rank makes the same calls. Engines sleep and wake, and are checked against the trainer, by themselves."""
+
     config: Config
     folder: RunFolder
     trainer: Trainer
-    experience: Experience
+    source: BatchSource
+    router: Router | None
     monitor: Monitor | None
-    done: int
-    last_checkpoint: Path | None
     saver: Saver
+    last_checkpoint: Path | None
+    done: int
+    """How many steps are finished."""
     stopping: bool = False
+    _metrics: Metrics = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._resumed_at = self.current = self.done
+        """The step that is under way; before the first, the one that the weights are from."""
 
     def remaining_steps(self) -> Iterator[int]:
-        while self.done < self.experience.steps and not self.stopping:
-            yield self.done + 1
+        while self.done < self.source.steps and not self.stopping:
+            self.current, self._metrics = self.done + 1, {}
+            yield self.current
 
-    def evaluates_after(self, step: int) -> bool:
-        settings = self.config.eval
-        return self._is_due(step, settings.every) if step else settings.before_training
+    async def sample(self) -> list[Group]:
+        with self._timed("time_rollout"):
+            with phase(f"Step {self.current}: sampling", announce=self._is_first_step and self.router is not None):
+                batch = await self.source.next_batch(self.current)
+            if self.router:
+                await self.router.sleep()
+        self._metrics |= batch.metrics
+        version = self.current - 1 if self.config.rollout.max_staleness else None
+        self._update = Update(self.trainer, version, batch.probes)
+        return batch.groups
 
-    def record_evaluation(self, step: int, metrics: Mapping[str, float] | None) -> None:
-        if self.monitor and metrics:
-            self.monitor.log_eval(step, metrics)
+    async def prepare(self, samples: Sequence[Sample], loss: Loss, updates: int = 1) -> list[MiniBatch]:
+        """Divide the step's samples into a mini-batch for each update."""
+        self._metrics["lr"] = self._lr = learning_rate(self.config.optimizer, self.current, self.source.steps)
+        return await self._compute("preparing", lambda: self._update.prepare(samples, loss, updates))
 
-    async def finish_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float | None]) -> None:
-        # In a thread: where sampling runs ahead, tools are under way, and their time limits would pass meanwhile.
-        await distributed.in_thread(self._finish_step, step, groups, metrics)
+    async def forward_backward(self, mini_batch: MiniBatch) -> None:
+        await self._compute("training", lambda: self._update.forward_backward(mini_batch), self._is_first_step)
 
-    def _finish_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float | None]) -> None:
+    async def step(self) -> None:
+        """Clip the gradients, and update the weights at this step's rate."""
+        await self._compute("updating the weights", lambda: self._update.step(self._lr))
+
+    async def sync(self) -> None:
+        """Give the engines the trainer's weights."""
+        with self._timed("time_sync"), phase("Syncing the weights", announce=False):
+            if self.router:
+                if self.router.placement.sleeps:
+                    self.trainer.optimizer.release_gradients()
+                await self.router.load_weights(self.trainer.weights, self.current)
+
+    async def evaluate(self, evaluator: Evaluator | None = None) -> None:
+        """If that is due. The default samples the held-out prompts."""
+        settings, step = self.config.eval, self.current
+        is_due = step > self.done and self._is_due(settings.every) if step else settings.before_training
+        evaluator = evaluator or (self.source.evaluate if isinstance(self.source, LiveRollouts) else None)
+        if is_due and evaluator and (scores := await evaluator()) and self.monitor:
+            self.monitor.log_eval(step, scores)
+
+    def metrics(self) -> Metrics:
+        """Of this step so far."""
+        return self._metrics | self._update.metrics()
+
+    async def finish_step(self, metrics: Mapping[str, float | None], groups: Sequence[Group] = ()) -> None:
+        """Record the step, and save it if that is due."""
+        # In a thread: in asynchronous RL tools are under way, and their time limits would pass meanwhile.
+        await distributed.in_thread(self._finish_step, metrics, groups)
+
+    def _finish_step(self, metrics: Mapping[str, float | None], groups: Sequence[Group]) -> None:
+        step = self.current
         if self.monitor:
             self.monitor.log_step(step, metrics, groups)
             every = self.config.logging.rollouts_every
@@ -65,85 +110,31 @@ class Run:
                 write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups)
         self.stopping = any(distributed.gather(preemption.is_asked()))
         self.saver.check()
-        if self.stopping or self._is_due(step, self.config.checkpoint.every):
-            self._save(step)
+        if self.stopping or self._is_due(self.config.checkpoint.every):
+            self._save()
         self.done = step
 
-    def _save(self, step: int) -> None:
-        progress = Progress(step=step, tasks_drawn=self.experience.tasks_drawn, model_path=self.config.model.path)
-        folder, previous = self.folder.checkpoint(step), self.last_checkpoint
-        goes_on = step < self.experience.steps and not self.stopping
+    def _save(self) -> None:
+        progress = Progress(step=self.current, tasks_drawn=self.source.position, model_path=self.config.model.path)
+        folder, previous = self.folder.checkpoint(self.current), self.last_checkpoint
+        goes_on = self.current < self.source.steps and not self.stopping
         self.saver.save(folder, progress, previous, background=goes_on and self.config.checkpoint.background)
         self.last_checkpoint = folder
 
-    def _is_due(self, step: int, every: int) -> bool:
-        return step == self.experience.steps or (every > 0 and step % every == 0)
+    @property
+    def _is_first_step(self) -> bool:
+        return self.done == self._resumed_at
 
+    def _is_due(self, every: int) -> bool:
+        return self.current == self.source.steps or (every > 0 and self.current % every == 0)
 
-@contextlib.asynccontextmanager
-async def open_run(
-    config: Config, make_experience: Callable[[Config, HFCheckpoint, Layout, int], Experience], command: str = "train"
-) -> AsyncIterator[Run]:
-    """Everything that a user can get wrong is checked before a model loads. The engine starts while ours does."""
-    with phase("Waiting for the other ranks", announce=False):
-        distributed.join()
-    with contextlib.ExitStack() as stack:
-        watchdog = stack.enter_context(Watchdog(config.parallel.timeout))
-        folder = stack.enter_context(RunFolder(config))
-        checkpoint = folder.newest_checkpoint()
-        folder.claim(command, resumes=checkpoint is not None)
-        progress = checkpoint.progress if checkpoint else Progress()
-        source = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
-        reference = starting_model(config) if config.algorithm.kl_coef else None
-        with phase("Reading the data"), distributed.sharing_errors():
-            layout = checked_layout(config, source.architecture, distributed.size())
-            experience = make_experience(config, source, layout, progress.tasks_drawn)
-        folder.record_config()
-        experience.start(stack)
-        if experience.starts_first:
-            await experience.started()
-            await experience.sleep()
-        with phase("Loading the weights"), distributed.sharing_errors():
-            trainer = Trainer(config, layout, source, reference)
-            if checkpoint:
-                state.restore_optimizer(trainer, checkpoint)
-        logger.info(
-            "Training on %d %s rank(s) in %s with %s. Kernels: %s. Engine: %s.",
-            *(distributed.size(), distributed.device().type, config.model.dtype, layout.describe()),
-            *(trainer.describe_kernels(), experience.description),
-        )
-        trainer.warm_up()
-        if not experience.starts_first:
-            await experience.started()
-        monitor = (
-            stack.enter_context(Monitor(config, experience.steps, progress.step)) if distributed.rank() == 0 else None
-        )
-        last = checkpoint.folder if checkpoint else None
-        run = Run(config, folder, trainer, experience, monitor, progress.step, last, Saver(trainer, folder.prune))
-        for stage in trainer.model.stages:
-            stage.register_forward_pre_hook(watchdog.count_pass)
-        with watchdog.expecting_progress():
-            try:
-                yield run
-            except (UserError, RunError):
-                # A checkpoint that is being written is what the next run resumes from.
-                run.saver.wait()
-                raise
-        if run.done < experience.steps:
-            logger.info("Stopped after step %d, as a signal asked. The same command resumes the run.", run.done)
-            if distributed.rank() == 0:
-                preemption.ask_for_requeue()
-            return
-        folder.export(run.done)
-    logger.info("Trained to step %d. The model is in %s.", run.done, folder.path / "hf")
+    async def _compute[T](self, name: str, work: Callable[[], T], announce: bool = False) -> T:
+        with phase(f"Step {self.current}: {name}", announce):
+            # In a thread, so that the episodes of later steps go on.
+            return await distributed.in_thread(work) if self.config.rollout.max_staleness else work()
 
-
-def _resumed_model(config: Config, checkpoint: Checkpoint) -> HFCheckpoint:
-    source, began_with = checkpoint.model(), checkpoint.progress.model_path
-    if began_with != config.model.path:
-        named = Path(config.model.path)
-        if (named / "config.json").exists() and HFModelSpec.read(named).architecture != source.architecture:
-            raise UserError(f"{config.output_dir} holds a run of another model, {began_with}. Name another output_dir.")
-        logger.warning("This run began with %s. It goes on from its checkpoint, not from %s.", began_with, named)
-    logger.info("Resuming from %s.", checkpoint.folder)
-    return source
+    @contextlib.contextmanager
+    def _timed(self, metric: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._metrics[metric] = time.perf_counter() - start

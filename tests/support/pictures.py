@@ -15,8 +15,8 @@ from megatron_rl.data.pictures import placed
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.run import tiny
 from megatron_rl.run.starting import checked_layout
-from megatron_rl.training import policy
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.update import train_on
 from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.runtime import distributed
 from support import models, trainers
@@ -106,7 +106,7 @@ def encoded_images(folder, settings):
     """How many images an update gives to the tower, and the tokens that it computes."""
     trainer, seen = make_trainer(folder, settings), []
     trainer.model.stages[0].tower.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
-    tokens = policy.update(trainer, samples_for(folder), 0.0)["tokens_computed"]
+    tokens = train_on(trainer, samples_for(folder), 0.0)["tokens_computed"]
     return len(seen), tokens
 
 

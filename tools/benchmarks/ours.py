@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.workload import GIB, Figures, Setting, Turn, Workload, medians, peak_gib, profiled, timed
 from megatron_rl.algorithms.aggregation import Normaliser
+from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
 from megatron_rl.data.pictures import placed
@@ -24,11 +25,14 @@ from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.planning.memory import SLACK, footprint
 from megatron_rl.records import PlacedImage, Request, Sample, Trajectory
-from megatron_rl.rollout.sources import Sampled
-from megatron_rl.run.run import Run, open_run
-from megatron_rl.training import passes, policy
+from megatron_rl.rollout.sources import LiveRollouts
+from megatron_rl.run.opening import open_run
+from megatron_rl.run.run import Run
+from megatron_rl.training import passes
 from megatron_rl.training.batching import micro_batches
+from megatron_rl.training.minibatch import MiniBatch
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.update import train_on
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.random_weights import RandomTensors
 from model_bridges.model.layout import Layout
@@ -59,7 +63,7 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
         vars(shard.parameter)["main_grad"] = torch.zeros_like(shard.parameter, dtype=torch.float32)
     model.kernels.warm_up(model.architecture.delta_net, 1)
     work = micro_batches(samples, model, config.train)
-    mini = policy.MiniBatch(config, Normaliser.over(samples, "token-mean", 1), work)
+    mini = MiniBatch(PolicyLoss(config.algorithm), Normaliser.over(samples, "token-mean", 1), work)
 
     def run() -> None:
         passes.run(model, work.batches, 1.0, mini.finish)
@@ -98,8 +102,8 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
     data.write_text("".join(json.dumps({"prompt": " ".join(map(str, ids))}) + "\n" for ids in prompts))
     config = _config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
     # Entered and never left: a benchmark has no use for the final checkpoint.
-    run = await (opened := open_run(config, Sampled)).__aenter__()
-    engine: Any = vars(run.experience)["engine"]
+    run = await (opened := open_run(config, LiveRollouts)).__aenter__()
+    engine: Any = run.router
     generate, lengths = engine.generate, workload.lengths()
 
     def with_length(request: Request, slot: int) -> Any:
@@ -109,9 +113,9 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
     engine.generate = with_length
     # The run's parts share this object, so a change reaches them all.
     staleness, vars(config.rollout)["max_staleness"] = config.rollout.max_staleness, 0
-    await rl.sync(run, 0)
+    await run.sync()
     # vLLM tunes its own kernels on its first prompt.
-    await run.experience.collect(0)
+    await run.source.next_batch(0)
     startup = time.perf_counter() - start
     turn()
     with _watching_memory() as used:
@@ -119,7 +123,7 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
     figures: Figures = medians(measured) | {
         "peak_gib": peak_gib(),
         "startup": startup,
-        "engine": run.experience.description,
+        "engine": run.source.description,
     }
     if staleness:
         vars(config.rollout)["max_staleness"] = staleness
@@ -131,15 +135,15 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
         figures["time_train_unshared"] = _unshared_update(run.trainer, workload, 1)["seconds"]
         figures["gain_from_sharing"] = figures["time_train_unshared"] / figures["time_train"]
     if setting.profile:
-        await run.experience.sleep()
+        await engine.sleep()
         with profiled(figures):
-            policy.update(run.trainer, _samples(workload), 1e-6)
+            train_on(run.trainer, _samples(workload), 1e-6)
     with_engine = _used_gib()
     engine.__exit__(opened)
     if torch.cuda.is_available():
         # The driver takes a moment to free a process's memory.
         time.sleep(2)
-        plan, engine_gib = vars(run.experience)["plan"], with_engine - _used_gib()
+        plan, engine_gib = vars(run.source)["plan"], with_engine - _used_gib()
         figures |= {"whole_gpu_gib": max(used), "reserved_gib": torch.cuda.max_memory_reserved() / GIB}
         figures |= {"engine_gib": engine_gib, "planned_engine_gib": plan.engine.total / GIB, "plan": plan.table()}
     return figures
@@ -147,7 +151,8 @@ async def _steps(setting: Setting, turn: Turn) -> Figures:
 
 async def _timed_step(run: Run) -> Figures:
     start = time.perf_counter()
-    await rl.take_step(run, run.done + 1)
+    next(run.remaining_steps())
+    await rl.take_step(run)
     seconds = time.perf_counter() - start
     line = json.loads((run.config.output_dir / "metrics.jsonl").read_text().splitlines()[-1])
     names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
@@ -201,7 +206,7 @@ def shared_image(setting: Setting, turn: Turn) -> Figures:
     figures = _update(trainer, setting.workload, setting.repeats)
     if setting.profile:
         with profiled(figures):
-            policy.update(trainer, _samples(setting.workload), 1e-6)
+            train_on(trainer, _samples(setting.workload), 1e-6)
     apart = _unshared_update(trainer, setting.workload, setting.repeats)
     figures |= {f"unshared_{key}": value for key, value in apart.items()}
     return figures | {"gain_from_sharing": apart["seconds"] / figures["seconds"]}
@@ -222,7 +227,7 @@ def _limit_memory(limit: int = MEMORY_LIMIT) -> None:
 
 def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
     samples, metrics = _samples(workload), {}
-    figures = timed(lambda: metrics.update(policy.update(trainer, samples, 1e-6)), repeats)
+    figures = timed(lambda: metrics.update(train_on(trainer, samples, 1e-6)), repeats)
     longest = max(len(batch.tokens) for batch in trainer.prepare(samples).batches)
     planned = footprint(trainer.config, trainer.model.architecture, Layout(), 1, longest, workload.image_side > 0)
     activations = SLACK * trainer.activations.bytes(longest, 2, trainer.recomputed)

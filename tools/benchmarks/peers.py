@@ -83,7 +83,7 @@ def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
 
     lengths = setting.workload.lengths()
 
-    class Router(vllm.LLM):
+    class Engine(vllm.LLM):
         def __init__(self, **arguments: Any) -> None:
             own = {"load_format": "dummy", "language_model_only": True, "max_num_batched_tokens": 8192}
             own["kv_cache_memory_bytes"] = 16 * GIB if torch.cuda.is_available() else GIB
@@ -100,7 +100,7 @@ def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
             measured[-1].update(time_rollout=time.perf_counter() - start, tokens=tokens)
             return outputs
 
-    vllm_generation.LLM = Router
+    vllm_generation.LLM = Engine
 
 
 def _model(setting: Setting) -> Any:

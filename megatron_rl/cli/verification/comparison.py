@@ -13,11 +13,13 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.cli.verification.reference import Outcome, Reference
 from megatron_rl.records import Sample
-from megatron_rl.training import packing, passes, policy
+from megatron_rl.training import packing, passes
 from megatron_rl.training.prefixes import Tree
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.update import Update
 from megatron_rl.weight_sync.check import bare_name
 from model_bridges import slices
 from model_bridges.runtime import distributed
@@ -45,8 +47,8 @@ def between(outcome: Outcome, expected: Outcome) -> Errors:
 
 def measure(trainer: Trainer, samples: Sequence[Sample], expected: Outcome | None) -> Errors:
     logprobs = np.concatenate(trainer_logprobs(trainer, samples))
-    (mini,) = policy.prepare(trainer, samples)
-    trainer.backward(mini.work, mini.finish)
+    (mini,) = Update(trainer).prepare(samples, PolicyLoss(trainer.config.algorithm))
+    trainer.backward(mini.micro, mini.finish)
     wanted, gradients = (
         distributed.gather(expected.logprobs if expected else [])[0],
         expected.gradients if expected else None,
