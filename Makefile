@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # Without uv on the PATH, a private copy is installed into .uv/.
 UV := $(or $(shell uv --version >/dev/null 2>&1 && echo uv),.uv/bin/uv)
 
-.PHONY: install demo test test-gpu test-cluster test-latest lint
+.PHONY: install demo test-unit test test-gpu test-cluster test-latest lint
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt overrides.txt | $(filter .uv/
 demo: install
 	$(BIN)/megatron-rl train configs/quickstart.yaml
 
+test-unit: install
+	$(BIN)/pytest tests/unit
+
 test: install
 	$(BIN)/pytest
 
@@ -26,15 +29,16 @@ test-gpu: install
 	$(BIN)/pytest -m gpu
 
 test-cluster: install
-	$(BIN)/pytest -m slow tests/test_interruptions.py tests/test_remote.py
+	$(BIN)/pytest -m slow tests/faults
 
-LATEST_TESTS := versions kernels parity vision_parity checkpoints engines vision_engines
+LATEST_TESTS := unit/runtime/test_versions parity/test_kernels parity/test_layouts parity/test_vision \
+	e2e/test_checkpoints e2e/test_engines e2e/test_vision_engines
 
 # The versions that an install without pins gets, in an environment of their own.
 test-latest: | $(filter .uv/%,$(UV))
 	$(UV) venv --quiet --allow-existing --python 3.12 .venv-latest
 	$(UV) pip install --quiet --python .venv-latest --compile-bytecode --upgrade --editable '.[dev]'
-	.venv-latest/bin/pytest $(LATEST_TESTS:%=tests/test_%.py)
+	.venv-latest/bin/pytest $(LATEST_TESTS:%=tests/%.py)
 
 lint: install
 	$(BIN)/ruff check .

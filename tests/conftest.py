@@ -38,3 +38,28 @@ def on_ranks():
     yield run
     for pool in pools:
         pool.close()
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """Puts files in front of the installed packages."""
+
+    def write(files):
+        for name, source in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return write
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("DATA", "CACHE", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    import wandb
+
+    yield wandb
+    wandb.teardown()

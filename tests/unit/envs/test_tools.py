@@ -95,7 +95,7 @@ def test_calls_are_read_back_from_qwen35s_template(tmp_path):
     arguments = {"query": "  if a < b:\n\n    print('</tool_call>')\n", "pages": [3], "exact": False}
     reply = {"role": "assistant", "content": "So.", "tool_calls": [{"name": "search", "arguments": arguments}]}
     reply["reasoning_content"] = xml_call("nap", seconds=0)
-    ((text, _),) = results(stage.renderer.text(stage.chat.reply([*TASK.messages, reply], (), "row")))
+    ((text, _),) = results(stage.renderer.text(stage.renderer.reply([*TASK.messages, reply], (), "row")))
     assert json.loads(text) == list(arguments.values())
 
 

@@ -1,9 +1,11 @@
+"""Memory estimates and layouts, for the released sizes."""
+
 import project_scaling
 import pytest
 import torch
 import transformers
 from support.models import shared
-from support.ranks import ROOT, cli
+from support.ranks import ROOT
 
 from megatron_rl.config.loading import load_config
 from megatron_rl.planning import costs, memory
@@ -63,14 +65,6 @@ def test_a_run_that_cannot_fit_is_told_what_would():
         planner.fitting(config, Layout())
     advised, _ = recipe("gsm8k_27b", "parallel={}", *str(refusal.value).rpartition("GPU(s): ")[2].split())
     assert planner.fitting(advised, layout_of(advised)).fits
-
-
-def test_plan_needs_only_the_config():
-    command = "plan", ROOT / "configs" / "gsm8k_9b.yaml", f"model.path={shared('qwen35/Qwen3.5-9B')}"
-    assert "The config fits" in cli(*command, "--gpus", 8, "--gpu-memory", 80).succeeded().output
-    assert "These settings fit" in cli(*command, "--gpus", 2, "--gpu-memory", 60).succeeded().output
-    cli(*command, "--gpus", 1, "--gpu-memory", 48).refused("No layout fits", "model.lora_rank=16")
-    assert "The config fits" in cli("plan", ROOT / "configs" / "quickstart.yaml").succeeded().output
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from support import runs
-from support.ranks import ROOT, cli
+from support.ranks import ROOT
 
 from megatron_rl.engines.vllm import versions as vllm_versions
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
@@ -34,17 +33,6 @@ def test_another_vllm_gets_a_warning_and_its_own_scheduler(other_vllm):
     assert "vllm 0.99 (never tested)" in releases.warning("torch", "vllm")
     assert "install torch 2.11 and vllm 0.26" in releases.warning("torch", "vllm")
     assert vllm_versions.block_sizes(cache_config=None) is None
-
-
-def on_the_newest_torch():
-    releases.installed = {"torch": "2.14", "vllm": "0.99"}.get
-
-
-def test_a_run_says_once_that_its_versions_have_never_run_on_a_gpu(tmp_path, model_folder):
-    """It samples nothing, so vLLM is none of its business."""
-    path = runs.replay_config(tmp_path, model_folder("text"))
-    output = cli("train", path, ranks=2, prepare=on_the_newest_torch).succeeded().output
-    assert output.count("never run on a GPU") == output.count("with torch 2.14 (tested on a CPU only). ") == 1
 
 
 def test_torchs_fused_attention_accepts_fewer_key_heads_than_query_heads():

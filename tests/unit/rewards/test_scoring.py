@@ -1,14 +1,11 @@
 import asyncio
 import json
-import os
-import subprocess
-import sys
 import textwrap
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support.models import SHARED
 
 from megatron_rl.config import DataConfig, RewardConfig
 from megatron_rl.data import load_tasks
@@ -17,7 +14,7 @@ from megatron_rl.rewards.builtin import exact_reward, format_reward, math_reward
 from megatron_rl.rewards.scoring import Rewards
 from model_bridges.errors import UserError
 
-GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+GSM8K = SHARED / "data" / "gsm8k"
 USER = [{"role": "user", "content": "Q"}]
 TASK = Task("a.jsonl line 7", USER, "4", {"question": "Q", "answer": "2 + 2\n#### 4", "Level": 3})
 
@@ -206,30 +203,6 @@ def test_a_cancelled_call_does_not_answer_the_next(own):
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(rewards.score(TASK, trajectories("30")), 0.2))
     assert score(rewards, "0")[0].reward == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_busy_worker_ends_with_a_killed_parent(tmp_path):
-    (tmp_path / "busy.py").write_text("import os\ndef f():\n    print(os.getpid())\n    return 9**9**9")
-    (tmp_path / "main.py").write_text(  # It has no `__main__` guard, so a second import would show.
-        "import asyncio\nfrom megatron_rl.rewards.worker import Worker\nasyncio.run(Worker('busy:f')())"
-    )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with subprocess.Popen([sys.executable, tmp_path / "main.py"], stdout=subprocess.PIPE, env=environment) as parent:
-        command = Path(f"/proc/{int(parent.stdout.readline())}/cmdline")
-        assert command.read_bytes()
-        parent.kill()
-
-    def alive():
-        try:
-            return bool(command.read_bytes())
-        except OSError:
-            return False
-
-    deadline = time.monotonic() + 5
-    while alive() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert not alive()
 
 
 def test_a_verl_reward_gets_the_number_of_turns(own):

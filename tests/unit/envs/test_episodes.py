@@ -1,4 +1,4 @@
-"""Environments, with a scripted model. test_agent_runs.py has the real engines."""
+"""Environments, with a scripted model. e2e/test_agent_runs.py has the real engines."""
 
 import textwrap
 import time

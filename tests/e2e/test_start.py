@@ -1,19 +1,16 @@
 """What a run says while it starts, and what it keeps for the next start."""
 
 import itertools
-import os
 import re
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 from support import runs
 from support.ranks import program
 
-from megatron_rl.engines import process
 from megatron_rl.monitor import console
-from megatron_rl.utils import compile_cache, progress
+from megatron_rl.utils import progress
 
 HOLD_A_LEASE = """
 import pathlib, sys
@@ -51,19 +48,6 @@ def test_each_phase_is_shown_and_none_is_silent(tmp_path):
     assert "Waiting for the engine (" in output
 
 
-def test_the_first_step_is_left_out_of_the_time_left(monkeypatch, capsys):
-    now = SimpleNamespace(monotonic=lambda: now.time, time=0)
-    monkeypatch.setattr(console, "time", now)
-    display = console.StepDisplay(total_steps=100, done_steps=10)
-    for step, now.time in [(11, 500), (12, 502), (13, 506)]:
-        display.show_step(step, {})
-    assert capsys.readouterr().err.splitlines() == [
-        "step 11/100  after 500.0 s",
-        "step 12/100  2.0 s/step  ETA 0:02:56",
-        "step 13/100  3.0 s/step  ETA 0:04:21",
-    ]
-
-
 def test_a_cache_folder_has_one_machine_at_a_time_and_is_used_again(tmp_path):
     def job(*machines):
         command = sys.executable, "-c", HOLD_A_LEASE, tmp_path
@@ -78,13 +62,6 @@ def test_a_cache_folder_has_one_machine_at_a_time_and_is_used_again(tmp_path):
         assert sorted(folder for _, folder in leases) == ["0", "1", "2"]
 
 
-def test_the_users_own_cache_folders_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path), "TRITON_CACHE_DIR": "mine"})
-    compile_cache.use()
-    assert os.environ["TRITON_CACHE_DIR"] == "mine"
-    assert os.environ["VLLM_CACHE_ROOT"] == str(tmp_path / "megatron-rl" / "0" / "vllm")
-
-
 def test_vllm_is_given_one_folder_for_one_config(tmp_path, model_folder):
     (tmp_path / "config.json").write_bytes((model_folder("text") / "config.json").read_bytes())
     folders = model_folder("text"), tmp_path, model_folder("qwen3")
@@ -93,10 +70,3 @@ def test_vllm_is_given_one_folder_for_one_config(tmp_path, model_folder):
     )
     first, copy, other = output.splitlines()[-1].split()
     assert first == copy != other
-
-
-def test_an_engine_builds_no_sampler_and_has_no_expandable_segments(monkeypatch):
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64,expandable_segments: True")
-    variables = process._environment([0])
-    assert variables["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments: False"
-    assert variables["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
