@@ -1,1 +1,1 @@
-"""A Hugging Face checkpoint as a sharded Megatron-Core model, and back. Internal: see docs/architecture.md."""
+"""Converts Hugging Face checkpoints to sharded Megatron-Core models and back. Internal: see docs/architecture.md."""

@@ -1,4 +1,4 @@
-"""What the layers and the weight tables need to know about a model, whichever family it is from."""
+"""These records describe a model of any family to the layers and the weight tables."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class RotaryShape:
     frequencies: tuple[float, ...]
-    """One for each rotating pair of channels; the rest of a head does not rotate."""
+    """One frequency for each rotating pair of channels; the rest of a head does not rotate."""
     scale: float = 1.0
     axes: tuple[int, ...] = ()
     """What turns each pair within an image: 0 is its place in the text, 1 the row and 2 the column."""
@@ -26,7 +26,7 @@ class AttentionShape:
 
     @property
     def query_rows(self) -> int:
-        """A gated layer follows each head's query with its gate."""
+        """The rows of the query projection. A gated layer follows each head's query with its gate."""
         return self.heads * self.head_dim * (2 if self.gated else 1)
 
     @property
@@ -71,7 +71,7 @@ class VisionShape:
     """The side of a token, in patches."""
     frames: int
     table_side: int
-    """Of the square of learned position embeddings."""
+    """The side of the square of learned position embeddings."""
     rope_theta: float
     activation: str
     placeholder: int
@@ -90,7 +90,7 @@ class Architecture:
     mlp: int
     """The width of the MLP, or of the shared expert."""
     mixers: str
-    """A letter a block, in Megatron's notation: `*` is attention and `G` is Gated DeltaNet."""
+    """One letter for each block, in Megatron's notation: `*` is attention and `G` is Gated DeltaNet."""
     attention: AttentionShape
     norm_eps: float
     tied: bool
@@ -100,14 +100,14 @@ class Architecture:
     delta_net: DeltaNetShape | None = None
     experts: ExpertsShape | None = None
     vision: VisionShape | None = None
-    """The tower that the config describes, whether or not a run uses it."""
+    """The vision encoder that the config describes, whether or not a run uses it."""
 
     @property
     def blocks(self) -> int:
         return len(self.mixers)
 
     def layers(self, blocks: Iterable[int]) -> str:
-        """A block is two of Megatron's layers: its mixer, then `-` for an MLP or `E` for experts."""
+        """Megatron's layer pattern for these blocks. Each is two layers: its mixer, then `-` (MLP) or `E` (MoE)."""
         return "".join(self.mixers[block] + ("E" if self.experts else "-") for block in blocks)
 
     def padded_vocab(self, tp: int) -> int:

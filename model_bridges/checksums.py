@@ -1,4 +1,4 @@
-"""Checksums of tensors that depend on where each element is, and that add up over any way of cutting a tensor."""
+"""These checksums depend on where each element is, and add up over any way of slicing a tensor."""
 
 import functools
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ MODULUS = 1 << 32
 
 
 def checksums(parts: Iterable[tuple[TensorSlice, Tensor]]) -> list[int]:
-    """Each part is a box of a tensor, with the values there.
+    """One checksum for each part, which is a slice of a tensor with the values there.
 
     An element adds its bf16 bit pattern times one factor for its index in each dimension. The factors are odd, so
     one changed element always shows. Rows or columns that trade places show but for a chance of about one in 2^30.
@@ -36,7 +36,7 @@ def _sum(box: TensorSlice, values: Tensor) -> Tensor:
 
 @functools.cache
 def _factors(dim: int, indices: range, device: torch.device) -> Tensor:
-    """By SplitMix64, since a library's generator may differ between the trainer's version and a server's."""
+    """An odd factor for each index, by SplitMix64: a library's generator may differ between trainer and server."""
     x = (np.arange(indices.start, indices.stop, dtype=np.uint64) + (1 + dim << 32)) * 0x9E3779B97F4A7C15
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
     x = (x ^ x >> 27) * 0x94D049BB133111EB

@@ -1,4 +1,4 @@
-"""The errors that end a command with a message instead of a traceback."""
+"""These errors end a command with a message instead of a traceback."""
 
 
 class UserError(Exception):

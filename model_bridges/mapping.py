@@ -1,4 +1,4 @@
-"""The vocabulary of the weight tables: how a Megatron tensor is made of Hugging Face tensors, and how it is cut.
+"""Weight tables are made of these rules, which say how a Megatron tensor is built from Hugging Face's and sharded.
 
 A rule yields the `Piece`s that a rank holds. Loading, checkpoints, export and weight sync all work from those.
 """
@@ -31,7 +31,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Piece:
-    """`parameter[local]` is `tensors[name][box]`."""
+    """A slice of a Hugging Face tensor and its place in a parameter: `parameter[local]` is `tensors[name][box]`."""
 
     name: str
     box: TensorSlice
@@ -40,6 +40,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Rule:
+    """One row of a weight table: a Megatron parameter, and the Hugging Face tensors that it stacks."""
+
     parameter: str
     sources: tuple[Source, ...]
     dim: ClassVar[int | None] = None
@@ -52,7 +54,7 @@ class Rule:
         return cls(parameter, sources)
 
     def pieces(self, rank: int, ranks: int) -> Iterator[Piece]:
-        """Each source is cut on its own, and a rank stacks its shares. The last share may come up short."""
+        """The pieces that `rank` holds: its share of each source, stacked. The last share may come up short."""
         dim, filled = self.dim or 0, 0
         if self.dim is None:
             rank, ranks = 0, 1
@@ -71,7 +73,7 @@ class Rule:
 
 
 class Replicated(Rule):
-    pass
+    """A parameter that every rank holds whole."""
 
 
 class ColumnParallel(Rule):
@@ -83,7 +85,7 @@ class RowParallel(Rule):
 
 
 class ExpertParallel(Rule):
-    """`[experts, ...]`, cut over expert-parallel ranks and not over tensor-parallel ones."""
+    """An MoE parameter `[experts, ...]`, cut over expert-parallel ranks and not over tensor-parallel ones."""
 
     dim = 0
 

@@ -1,4 +1,4 @@
-"""A packed batch: segments of tokens, each of which continues its parent.
+"""A `PrefixTreeBatch` packs sequences as segments of tokens that continue their parents, so prefixes are shared.
 
 Attention, the convolution and the delta rule all take what a token may see from this one description.
 """
@@ -55,8 +55,8 @@ class PrefixTreeBatch:
         paths: list[NDArray[np.int64]] = []
         depths: list[int] = []
         for index, segment in enumerate(segments):
-            own = np.arange(starts[index], starts[index + 1])
-            paths.append(own if segment.parent is None else np.concatenate([paths[segment.parent], own]))
+            indices = np.arange(starts[index], starts[index + 1])
+            paths.append(indices if segment.parent is None else np.concatenate([paths[segment.parent], indices]))
             depths.append(0 if segment.parent is None else depths[segment.parent] + 1)
         assert depths == sorted(depths)
         assert starts[-1] == len(tokens)
@@ -93,7 +93,7 @@ def _positions(paths: list[NDArray[np.int64]], lengths: list[int], images: Seque
 def _levels(segments: Sequence[Segment], depths: list[int]) -> list[Level]:
     levels = []
     for depth in range(depths[-1] + 1):
-        members = [segment for segment, own in zip(segments, depths, strict=True) if own == depth]
+        members = [segment for segment, its_depth in zip(segments, depths, strict=True) if its_depth == depth]
         parents = None
         if depth:
             parents = distributed.upload(np.array([segment.parent for segment in members]) - depths.index(depth - 1))

@@ -1,4 +1,4 @@
-"""Rectangular parts of tensors."""
+"""A `TensorSlice`, or box, is a rectangular part of a tensor: one range of indices for each dimension."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -43,14 +43,14 @@ def within(part: TensorSlice, outer: TensorSlice) -> tuple[slice, ...]:
 
 
 def cut(box: TensorSlice, limit: int) -> Iterator[TensorSlice]:
-    """`box` in row-major order, in runs of whole rows of about `limit` elements."""
+    """Cut `box` into runs of whole rows, each of about `limit` elements, in row-major order."""
     rows = max(1, limit // max(1, volume(box[1:])))
     for start in range(0, len(box[0]), rows):
         yield with_side(box, 0, box[0][start : start + rows])
 
 
 def from_flat(shape: Sequence[int], start: int, stop: int) -> Iterator[TensorSlice]:
-    """The boxes, in order, that make up elements `start:stop` of a flattened tensor."""
+    """The slices, in order, that make up elements `start:stop` of a flattened tensor."""
     row = math.prod(shape[1:])
     while start < stop:
         index, inside = divmod(start, row)

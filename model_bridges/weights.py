@@ -1,4 +1,4 @@
-"""A model's current weights under their Hugging Face names, from a sharded model or from files."""
+"""`Weights` gives a model's current weights under their Hugging Face names, from a sharded model or from files."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Entry:
-    """A whole tensor, or a run of its experts, in a vector of bytes."""
+    """The place of a whole tensor, or of a run of its experts, in a buffer of bytes."""
 
     name: str
     box: TensorSlice
@@ -71,7 +71,7 @@ class StoredWeights:
 
 
 class ShardedWeights:
-    """The parameters as they are, with adapters apart."""
+    """The weights of a sharded model, gathered from its ranks. LoRA adapters are not merged in."""
 
     def __init__(self, model: ShardedModel) -> None:
         self.shapes, self._groups = model.source.shapes, model.groups
@@ -80,29 +80,29 @@ class ShardedWeights:
             if shard.primary:
                 for name, box, view in shard.views(shard.parameter.detach().view(-1)):
                     self._parts.setdefault(name, []).append((box, view))
-        own = {name: parts[0][1].dtype for name, parts in self._parts.items()}
-        self._dtypes = {name: dtype for known in distributed.gather(own) for name, dtype in known.items()}
+        local_dtypes = {name: parts[0][1].dtype for name, parts in self._parts.items()}
+        self._dtypes = {name: dtype for known in distributed.gather(local_dtypes) for name, dtype in known.items()}
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes[name]
 
     def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        own = self._gather(buffer, entries)
+        local_parts = self._gather(buffer, entries)
         # From the shards, so that a fault in gathering them shows too.
-        values = iter(checksums(part for parts in own for part in parts))
-        sums = [sum(itertools.islice(values, len(parts))) for parts in own]
+        values = iter(checksums(part for parts in local_parts for part in parts))
+        sums = [sum(itertools.islice(values, len(parts))) for parts in local_parts]
         if (group := self._group(entries)).size() == 1:
             return sums
         dist.all_reduce(summed := torch.tensor(sums, device=buffer.device), group=group)
         return summed.tolist()
 
     def _gather(self, buffer: Tensor, entries: Sequence[Entry]) -> list[list[tuple[TensorSlice, Tensor]]]:
-        """Returns the parts of each entry that came from this rank."""
+        """Fill `buffer` from all ranks' shards, and return the parts of each entry that came from this rank."""
         group, used = self._group(entries), buffer[: entries[-1].end]
         if group.size() > 1:
             used.zero_()
-        own: list[list[tuple[TensorSlice, Tensor]]] = [[] for _ in entries]
-        for entry, parts in zip(entries, own, strict=True):
+        local_parts: list[list[tuple[TensorSlice, Tensor]]] = [[] for _ in entries]
+        for entry, parts in zip(entries, local_parts, strict=True):
             for box, part in self._parts.get(entry.name, ()):
                 if common := slices.overlap(box, entry.box):
                     parts.append((common, values := part[slices.within(common, box)]))
@@ -110,14 +110,14 @@ class ShardedWeights:
         if group.size() > 1:
             # Each byte has one writer, so the sum is a gather that suits any layout.
             dist.all_reduce(used.view(torch.int32), group=group)
-        return own
+        return local_parts
 
     def _group(self, entries: Sequence[Entry]) -> dist.ProcessGroup:
         return self._groups.tp_ep_pp if is_experts(entries[0].name) else self._groups.mp
 
 
 class MergedWeights(ShardedWeights):
-    """With the adapters merged in, so that an engine runs at the plain model's speed."""
+    """A sharded model's weights with the LoRA adapters merged in, so that an engine runs at the plain model's speed."""
 
     def __init__(self, model: ShardedModel, lora: Lora) -> None:
         super().__init__(model)
@@ -131,11 +131,11 @@ class MergedWeights(ShardedWeights):
             for name, box in zip(adapter_names(entry.name), self._lora.adapter_boxes(entry.box), strict=True):
                 adapters.append(Entry(name, box, self.dtype(name), adapters[-1].end if adapters else 0))
         if adapters:
-            self._gather(held := buffer.new_empty(adapters[-1].end), adapters)
+            self._gather(gathered := buffer.new_empty(adapters[-1].end), adapters)
         for entry, a, b in zip(adapted, adapters[::2], adapters[1::2], strict=True):
             for box in slices.cut(entry.box, CHUNK):
                 base, (a_box, b_box) = entry.view(buffer)[slices.within(box, entry.box)], self._lora.adapter_boxes(box)
-                factors = a.view(held)[slices.within(a_box, a.box)], b.view(held)[slices.within(b_box, b.box)]
+                factors = a.view(gathered)[slices.within(a_box, a.box)], b.view(gathered)[slices.within(b_box, b.box)]
                 base.copy_(self._lora.merge(entry.name, box, base, *factors, base.dtype))
         return _checksums_in(buffer, entries)
 

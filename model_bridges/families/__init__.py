@@ -1,4 +1,4 @@
-"""The supported models. A family is a config translation and a weight table; docs/models.md has the steps."""
+"""Each supported model family is a config translation and a weight table. docs/models.md has the steps to add one."""
 
 from model_bridges.families import llama, qwen2, qwen3, qwen3_5, qwen3_5_moe
 from model_bridges.families.common import Family
@@ -12,4 +12,4 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe": qwen3_5_moe.FAMILY,
     "qwen3_5_moe_text": qwen3_5_moe.FAMILY,
 }
-"""By the `model_type` in config.json."""
+"""The families, by the `model_type` in config.json."""

@@ -1,4 +1,4 @@
-"""The parts of a config and a weight table that the Llama line of models has in common."""
+"""The Llama line of models shares these parts of a config translation and a weight table."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ HEAD = "lm_head.weight"
 @dataclass(frozen=True)
 class Family:
     translate: Callable[[Any], Architecture]
-    """From a transformers config."""
+    """Translates a transformers config."""
     table: Callable[[Architecture, Collection[str]], list[Rule]]
-    """Also given the checkpoint's tensor names, for families that have been released under several."""
+    """Builds the weight table. It gets the checkpoint's tensor names, as some families were released under several."""
     passed_through: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Patterns of the tensors that are not trained, and are exported as they came."""
 

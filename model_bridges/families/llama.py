@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and the models that use their architecture, such as SmolLM2."""
+"""This family covers Llama 2 and 3, and the models that use their architecture, such as SmolLM2."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values."""
+"""Qwen2 and Qwen2.5 are Llama with a bias on queries, keys and values."""
 
 from typing import Any
 

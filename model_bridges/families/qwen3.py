@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen3 is Llama with a norm on each query and key head."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 dense: Gated DeltaNet and gated attention, in the released vision-language wrapper or text-only."""
+"""Dense Qwen3.5 mixes Gated DeltaNet and gated attention, in the released vision-language wrapper or text-only."""
 
 from collections.abc import Collection
 from dataclasses import replace

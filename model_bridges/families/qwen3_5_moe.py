@@ -1,4 +1,4 @@
-"""Qwen3.5 with experts: each MLP is routed experts, plus a shared expert behind a gate."""
+"""Qwen3.5 MoE replaces each MLP with routed experts, plus a shared expert behind a gate."""
 
 from collections.abc import Collection
 from dataclasses import replace

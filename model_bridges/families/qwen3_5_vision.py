@@ -1,4 +1,4 @@
-"""The config and the weight table of Qwen3.5's vision tower."""
+"""This module holds the config translation and the weight table of Qwen3.5's vision encoder."""
 
 import math
 from typing import Any

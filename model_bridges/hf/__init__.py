@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints on disk: their configs, tensors, image formats and adapters."""
+"""This package reads and writes Hugging Face checkpoints: their configs, tensors, image formats and adapters."""

@@ -1,4 +1,4 @@
-"""A model on disk, checked against its family's weight table before anything is loaded."""
+"""An `HFCheckpoint` is a model on disk, checked against its family's weight table before anything is loaded."""
 
 import shutil
 from collections.abc import Collection
@@ -25,7 +25,7 @@ OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onn
 
 @dataclass(frozen=True)
 class HFModelSpec:
-    """What a config.json says."""
+    """A model as its config.json describes it, without weights."""
 
     config: Any
     family: Family
@@ -57,27 +57,27 @@ class HFModelSpec:
 
 class HFCheckpoint:
     def __init__(self, folder: Path, stored: Tensors) -> None:
-        """`folder` has the config and the tokenizer."""
+        """`folder` has the config and the tokenizer, and `stored` reads the weights."""
         self.folder, self.stored = folder, stored
         model_spec = HFModelSpec.read(folder)
         self.config, self.architecture = model_spec.config, model_spec.architecture
         self.table = model_spec.table(stored.specs)
         self.shapes = source_shapes(self.table)
-        """The tensors that the model is made of."""
+        """The shapes of the tensors that the model is made of."""
         self.tensors = tensors = Fused(stored, self.shapes)
         embedding = self.table[0].sources[0].name
         self.aliases = {HEAD: embedding} if self.architecture.tied and HEAD in tensors.specs else {}
-        """Some tied checkpoints store the embedding twice."""
+        """Second names of tensors: some tied checkpoints store the embedding twice."""
         self.passed_through = [name for name in tensors.specs if name not in self.shapes and name not in self.aliases]
         self.images: ImageFormat | None = None
         self.tower: list[Rule] = []
-        """Its part of the table. Both wait for `use_images`, so that a run on text pays nothing for the tower."""
+        """The vision encoder's rules. They and `images` wait for `use_images`, so a run on text pays nothing."""
         self._check(model_spec.family)
 
     def use_images(self, need: str) -> ImageFormat:
-        """Make the vision tower part of the model, before anything is built from it. `need` says who asks, and why.
+        """Add the vision encoder to the model, before anything is built from it. `need` says who asks, and why.
 
-        The tower stays among the tensors that are passed through, which is where a checkpoint keeps it while frozen.
+        The encoder stays among the tensors that are passed through, which is where a checkpoint keeps it while frozen.
         """
         if self.images is None:
             if problem := self.why_blind():
@@ -93,6 +93,7 @@ class HFCheckpoint:
         return self.images
 
     def why_blind(self) -> str | None:
+        """Why the model cannot take images, as the rest of a sentence about it; None if it can."""
         model, shape = self.architecture, self.architecture.vision
         if shape is None or not any(name.startswith(qwen3_5_vision.PREFIX) for name in self.stored.specs):
             return "has no vision tower"

@@ -1,4 +1,4 @@
-"""How large a model sees an image, and the numbers that its pixels become. Trainer and engines share this code."""
+"""The trainer and the engines share this code, which sizes images and turns their pixels into patches."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import read_json
 
 LONGEST_SIDE = 4096
-"""In tokens. vLLM's tower has no angles for patches beyond."""
+"""In tokens. vLLM's vision encoder has no angles for patches beyond."""
 
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """The defaults are those of every Qwen3.5 release."""
+    """How a model resizes and normalises images. The defaults are those of every Qwen3.5 release."""
 
     shape: VisionShape
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -30,7 +30,7 @@ class ImageFormat:
 
     @classmethod
     def read(cls, folder: Path, shape: VisionShape) -> "ImageFormat":
-        """transformers has saved the image processor in each of two files, and prefers the newer."""
+        """Read the image processor's settings. transformers has saved them in two files, and prefers the newer."""
         path = folder / "processor_config.json"
         values = read_json(path).get("image_processor") if path.exists() else None
         if values is None:
@@ -70,7 +70,7 @@ class ImageFormat:
         channels = zip(pixels.unbind(-1), self.mean, self.deviation, strict=True)
         values = torch.stack([(channel / 255 - mean) / deviation for channel, mean, deviation in channels])
         values = values.unflatten(2, (-1, merge, patch)).unflatten(1, (-1, merge, patch)).permute(1, 4, 2, 5, 0, 3, 6)
-        # The tower reads video, so it takes a still image as so many equal frames.
+        # The vision encoder reads video, so it takes a still image as so many equal frames.
         return values.flatten(0, 3)[:, :, None].expand(-1, -1, self.shape.frames, -1, -1).flatten(1)
 
 

@@ -1,4 +1,4 @@
-"""LoRA in Hugging Face terms: which tensors get adapters, how those are cut, how they start, and how they merge."""
+"""This module defines LoRA on Hugging Face tensors: which get adapters, and how those are sharded, start and merge."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ def adapter_names(name: str) -> tuple[str, str]:
 
 
 def is_adapted(rule: Rule) -> bool:
-    """Every linear layer of the blocks. Not the embedding, the head, or the small gates that choose experts."""
+    """Whether LoRA adapts it: every linear layer of the blocks, but not the embedding, the head or the MoE gates."""
     return rule.dim is not None and rule.parameter.startswith("decoder.layers.") and rule.parameter.endswith(".weight")
 
 
@@ -34,7 +34,7 @@ class Lora:
         return self.alpha / self.rank
 
     def table(self, base: Iterable[Rule]) -> Iterator[Rule]:
-        """The adapter on the side that is cut is cut with it, and the other is whole."""
+        """The adapters' weight table. The adapter on the side that is cut is cut with it, and the other is whole."""
         kinds = {
             ColumnParallel: (Replicated, ColumnParallel),
             RowParallel: (RowParallel, Replicated),
@@ -47,7 +47,7 @@ class Lora:
             yield b_kind.of(f"{stem}adapter.b", *b)
 
     def merge(self, name: str, box: TensorSlice, base: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        """`base` is the `box` of tensor `name`, and `a` and `b` are the `adapter_boxes` of that."""
+        """`base + scale * b @ a`, where `base` is the `box` of tensor `name`, and `a` and `b` its `adapter_boxes`."""
         merged = (b.float() @ a.float()).mul_(self.scale).add_(base)
         return _round_without_bias(merged, f"{name} {box}") if dtype == torch.bfloat16 else merged.to(dtype)
 
@@ -61,7 +61,7 @@ class Lora:
 
 
 def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """As in PEFT, B is zero and A is uniform within one over the root of its inputs. No layout changes it."""
+    """An adapter's first values, under any layout. As in PEFT, B is zero and A is uniform within 1 / sqrt(inputs)."""
     if name.endswith("lora_B"):
         return torch.zeros(()).expand(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
@@ -69,7 +69,7 @@ def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 def _round_without_bias(values: Tensor, place: str) -> Tensor:
-    """To bf16, upwards with the probability of the dropped fraction.
+    """Round to bf16 stochastically: upwards with the probability of the dropped fraction.
 
     The base weights are already bf16, so rounding to the nearest would undo every change below half a step. The random
     numbers depend only on the place, so the same adapters always give the same weights.

@@ -1,4 +1,4 @@
-"""Untrained weights for any supported config, made when they are read."""
+"""`RandomTensors` makes untrained weights for any supported config, at the moment they are read."""
 
 import zlib
 from pathlib import Path
@@ -16,7 +16,7 @@ from model_bridges.slices import TensorSlice
 
 
 class RandomTensors:
-    """The values depend on the box that is asked for, so `write` them first where layouts must agree."""
+    """Random weights. They depend on the slice that is read, so `write` them first where layouts must agree."""
 
     def __init__(
         self, folder: Path, seed: int = 0, deviation: float = 0.02, dtype: str = "BF16", tower: bool = False

@@ -1,4 +1,4 @@
-"""Checkpoints that store each expert's matrices on their own, seen as if they were fused. The tables know only that."""
+"""`Fused` shows MoE checkpoints that store each expert on its own as fused tensors, which the weight tables expect."""
 
 import re
 from collections.abc import Collection
@@ -16,7 +16,7 @@ _SEPARATE = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def place_in_fused(name: str, shape: tuple[int, ...]) -> Piece | None:
-    """For one expert's matrix: the fused tensor's name, the box that it fills there, and its own."""
+    """Where one expert's matrix lies in the fused tensor; None for any other tensor."""
     if (match := _SEPARATE.fullmatch(name)) is None or len(shape) != 2:
         return None
     expert, first_row = int(match[2]), shape[0] * (match[3] == "up")
@@ -25,7 +25,7 @@ def place_in_fused(name: str, shape: tuple[int, ...]) -> Piece | None:
 
 
 def box_in_fused(piece: Piece, box: TensorSlice) -> TensorSlice:
-    """Where a box of the expert's own matrix lies in the fused tensor."""
+    """Where a slice of the expert's own matrix lies in the fused tensor."""
     return (piece.box[0], *slices.carry(box, piece.local, piece.box[1:]))
 
 

@@ -1,4 +1,4 @@
-"""Read and write a Hugging Face folder's safetensors, a part of a tensor at a time."""
+"""This module reads and writes a Hugging Face folder's safetensors, a slice of a tensor at a time."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from model_bridges.slices import TensorSlice
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 SPEC_FILES = ("config.json", "processor_config.json", "preprocessor_config.json")
-"""All that a `HFModelSpec` reads of a folder."""
+"""All that an `HFModelSpec` reads of a folder."""
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "I64": torch.int64}
 CHUNK = 1 << 24
 """The most elements that are in memory at once when tensors are streamed."""
@@ -46,7 +46,7 @@ class Tensors(Protocol):
     specs: dict[str, TensorSpec]
 
     def read(self, name: str, box: TensorSlice) -> torch.Tensor:
-        """A checkpoint answers with its float32 master weights, whatever type the spec names for an export."""
+        """Read a slice. A training checkpoint gives float32 master weights, whatever type the spec names."""
 
 
 class SafetensorsFolder:
@@ -92,7 +92,7 @@ class SafetensorsFolder:
 
 
 def write_safetensors(folder: Path, specs: Mapping[str, TensorSpec], read: Reader) -> None:
-    """The safetensors library writes only from tensors that are all in memory, so this writes the format itself."""
+    """Write the files a slice at a time. The safetensors library would need all tensors in memory at once."""
     files: dict[str, list[str]] = defaultdict(list)
     # Wide types first keeps every tensor aligned.
     for name in sorted(specs, key=lambda name: (-DTYPES[specs[name].dtype].itemsize, name)):
@@ -123,7 +123,7 @@ def write_safetensors(folder: Path, specs: Mapping[str, TensorSpec], read: Reade
 
 
 def is_file_name(name: object) -> bool:
-    """Names from a checkpoint must not lead out of its folder."""
+    """Whether it is a bare file name. Names from a checkpoint must not lead out of its folder."""
     return isinstance(name, str) and name not in ("", "..") and Path(name).name == name
 
 

@@ -1,4 +1,4 @@
-"""Compile tuned kernels side by side. On first use Triton would compile their hundreds of candidates one by one."""
+"""This module compiles autotuned kernels in parallel. Triton would compile their hundreds of candidates one by one."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def compile_only() -> Iterator[None]:
 
 
 def tune_in_parallel() -> None:
-    """For a process whose launches we cannot rehearse: each kernel's candidates compile when it is first reached."""
+    """Compile a kernel's candidates together when it is first reached, where launches cannot be rehearsed."""
 
     def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         if config is tuner.prune_configs(kwargs)[0]:

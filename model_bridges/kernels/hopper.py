@@ -1,4 +1,4 @@
-"""FLA's fastest launch settings on Hopper for heads of 128, which all Qwen3.5 sizes have.
+"""These are FLA's fastest launch settings on Hopper for heads of 128, which all Qwen3.5 sizes have.
 
 Its tuner would spend minutes compiling the others; elsewhere it is left to do that. The two recurrences take narrow
 blocks, which keep the GPU full when a batch has only a few sequences.
@@ -41,7 +41,7 @@ def suits(shape: DeltaNetShape) -> bool:
 
 
 def fix_settings(settings: Mapping[str, Config] = SETTINGS) -> None:
-    """For the kernels that have been imported. They are found by name, as vLLM moves its copy between versions."""
+    """Pin the settings of the imported kernels. They are found by name, as vLLM moves its copy between versions."""
     for name, module in list(sys.modules.items()):
         if re.match(MODULES, name):
             for title in settings.keys() & vars(module).keys():

@@ -1,4 +1,4 @@
-"""Every kernel in plain torch, for any device. Sums are taken in float32."""
+"""This module defines every kernel in plain torch, for any device. Sums are taken in float32."""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ DELTA_CHUNK = 64
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None) -> Tensor:
-    """`x` and `gate` are `[tokens, heads, dim]`. The offset is added in float32, where small weights survive it."""
+    """RMS norm of `[tokens, heads, dim]`, times SiLU of `gate`. `offset` is added in float32 to keep small weights."""
     normed = F.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps)
     return (normed if gate is None else normed * F.silu(gate.float())).to(x.dtype)
 
@@ -37,12 +37,12 @@ def swiglu_gradient(gate_up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gate(x: Tensor, z: Tensor) -> Tensor:
-    """Both are `[tokens, heads, dim]`."""
+    """`x * sigmoid(z)`, where both are `[tokens, heads, dim]`."""
     return (x.float() * z.float().sigmoid()).to(x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is `[tokens, heads, dim]` and the angles are `[tokens, pairs]`. Channel `i` pairs with `i + pairs`."""
+    """Rotary embedding of `[tokens, heads, dim]` by angles `[tokens, pairs]`. Channel `i` pairs with `i + pairs`."""
     pairs = cos.shape[-1]
     first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     cos, sin = cos[:, None], sin[:, None]
@@ -62,15 +62,15 @@ def convolve(x: Tensor, weight: Tensor, forest: PrefixTreeBatch, normalise: bool
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
-    """All are `[tokens, heads, dim]`, with fewer heads of keys and values."""
+    """Causal attention along the prefix tree. All are `[tokens, heads, dim]`; `k` and `v` may have fewer heads."""
     if forest.context_tokens is not None:
         k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)
     queries = q.transpose(0, 1)[None].split(forest.spans.lengths, dim=2)
     keys, values = (x.transpose(0, 1)[None].split(forest.context.lengths, dim=2) for x in (k, v))
     outputs = []
     for query, key, value in zip(queries, keys, values, strict=True):
-        own, seen = query.shape[2], key.shape[2]
-        mask = None if own == seen else torch.ones(own, seen, dtype=torch.bool, device=q.device).tril(seen - own)
+        n_q, n_kv = query.shape[2], key.shape[2]
+        mask = None if n_q == n_kv else torch.ones(n_q, n_kv, dtype=torch.bool, device=q.device).tril(n_kv - n_q)
         outputs.append(F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True))
     return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
@@ -105,11 +105,11 @@ def delta_rule(
 
 
 def prepare(forest: PrefixTreeBatch) -> None:
-    """Whatever a batch needs from the host, before its first layer."""
+    """Upload what a batch needs from the host, before its first layer. Plain torch needs nothing."""
 
 
 def warm_up(shape: DeltaNetShape, ranks: int) -> None:
-    """Whatever the delta rule would otherwise do on its first use."""
+    """Do ahead of time what the delta rule would do on its first use. Plain torch needs nothing."""
 
 
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -118,18 +118,18 @@ def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Rows `ends[e - 1] : ends[e]` of `x`, times `matrices[e]`."""
+    """Rows `ends[e - 1] : ends[e]` of `x` `[rows, inputs]`, times `matrices[e]` `[inputs, outputs]`."""
     return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(ends[:-1].tolist()), matrices, strict=True)])
 
 
 def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> None:
-    """`total[e] += dy.T @ x` over those rows."""
-    for own, left, right in zip(total, *(y.tensor_split(ends[:-1].tolist()) for y in (dy, x)), strict=True):
-        accumulate_product(own, left.T, right)
+    """`total[e] += dy.T @ x` over expert e's rows, where `total` is `[experts, outputs, inputs]`."""
+    for expert_total, left, right in zip(total, *(y.tensor_split(ends[:-1].tolist()) for y in (dy, x)), strict=True):
+        accumulate_product(expert_total, left.T, right)
 
 
 def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """For each row of `z = scale * logits`: its log-sum-exp, and the mean of `z` under its softmax."""
+    """For each row of `z = scale * logits`, `[rows, vocab]`: its log-sum-exp, and the mean of `z` under its softmax."""
     z = logits.float() * scale
     normaliser = z.logsumexp(-1)
     return normaliser, ((z - normaliser[:, None]).exp() * z).sum(-1)

@@ -1,1 +1,1 @@
-"""The Megatron model: its layers, its pipeline stages, and how it is divided over ranks."""
+"""This package builds the Megatron model: its layers, its pipeline stages, and its division over ranks."""

@@ -1,4 +1,4 @@
-"""How a model is divided over ranks, and which divisions can work."""
+"""A `Layout` says how a model is divided over ranks, and checks that the division can work."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Layout:
         return [range(start, end) for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
     def micro_batches(self, needed: int) -> int:
-        """Megatron interleaves rounds of one micro-batch a rank, and deadlocks on a single round of varied shapes."""
+        """How many to run. A virtual pipeline takes rounds of `pp`, and deadlocks on one round of varied shapes."""
         return needed if self.interleave == 1 else max(2, -(-needed // self.pp)) * self.pp
 
     def check(self, model: Architecture, ranks: int) -> None:
@@ -86,7 +86,7 @@ class Layout:
         ]
 
     def describe(self, instead_of: "Layout | None" = None) -> str:
-        """As overrides, which also undo what the other layout has set."""
+        """The layout as command-line overrides, which also undo what `instead_of` has set."""
         other = instead_of or self
         shown = [name for name in ("cp", "ep", "interleave") if max(getattr(self, name), getattr(other, name)) > 1]
         settings = [f"{name}={getattr(self, name)}" for name in ("tp", "pp", *shown)]

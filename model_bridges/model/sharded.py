@@ -1,4 +1,4 @@
-"""This rank's part of a pretrained model, with each parameter tied to the Hugging Face tensors that it comes from."""
+"""A `ShardedModel` is this rank's part of a model, with each parameter tied to its Hugging Face tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Megatron's HybridModel with our layers, reading a forest."""
+"""A `Stage` is one pipeline stage: Megatron's HybridModel with our layers, reading a `PrefixTreeBatch`."""
 
 import functools
 import re
@@ -69,7 +69,7 @@ class Stage(HybridModel):
         self.tower = Tower(build, images) if images and self.pre_process else None
 
     def forward(self, forest: PrefixTreeBatch, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
-        """This rank's hidden states after the stage. The forest's length must be a multiple of TP x CP."""
+        """This rank's hidden states, `[tokens, 1, hidden]`. The batch's length must be a multiple of TP x CP."""
         cp = self.build.groups.cp
         if self.pre_process:
             assert self.tower or not forest.images
@@ -83,7 +83,7 @@ class Stage(HybridModel):
         return self.decoder(stream, Batch(forest, *self.rotary(own_part(forest.positions, cp)), routes), recompute)
 
     def add_adapters(self, lora: Lora, rules: Mapping[str, Rule]) -> None:
-        """And freeze everything else."""
+        """Give the linear layers their LoRA adapters, and freeze everything else."""
         self.requires_grad_(False)
         layers = {module.weight: module for module in self.modules() if isinstance(module, Adaptable)}
         for name, weight in list(self.global_parameters()):
@@ -97,7 +97,7 @@ class Stage(HybridModel):
         return Head(self.build, weight, hidden, positions, targets, temperature)
 
     def global_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Named as in the weight table, where layers are counted over all stages."""
+        """The parameters under their names in the weight table, where layers are counted over all stages."""
         first = self.decoder.layers[0].layer_number - 1
         for name, parameter in self.named_parameters():
             yield re.sub(r"(?<=^decoder\.layers\.)\d+", lambda match: str(first + int(match[0])), name), parameter
@@ -122,7 +122,7 @@ def arrange_ranks(layout: Layout) -> None:
 
 
 def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype, images: ImageFormat | None) -> list[Stage]:
-    """This rank's stages: one, or several when they are interleaved."""
+    """Build this rank's stages: one, or several in a virtual pipeline."""
     experts = {}
     if shape := model.experts:
         experts = {"num_moe_experts": shape.count, "moe_router_topk": shape.top_k, "moe_ffn_hidden_size": shape.width}

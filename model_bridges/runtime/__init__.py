@@ -1,1 +1,1 @@
-"""A process's set-up: its device and rank, and the libraries that it can use."""
+"""This package sets up a process: its device and rank, and the libraries that it can use."""

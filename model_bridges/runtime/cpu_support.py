@@ -1,4 +1,4 @@
-"""Let Megatron-Core run on a machine without a GPU. These are the only patches of Megatron or torch.
+"""This module lets Megatron-Core run without a GPU. These are the only patches of Megatron or torch.
 
 Megatron names the CUDA device throughout. Its modules are given a stand-in for `torch` that answers with the CPU,
 so that no other library sees a change and no operator pays for one.

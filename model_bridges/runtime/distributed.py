@@ -1,4 +1,4 @@
-"""This process's device, and its place among the ranks that torchrun or Slurm started."""
+"""This module knows the process's device and rank, and lets the ranks that torchrun or Slurm started communicate."""
 
 import asyncio
 import functools
@@ -54,7 +54,7 @@ def device() -> torch.device:
 
 @functools.cache
 def accelerator() -> str:
-    """`cuda`, `npu` or `cpu`. On Ascend, torch_npu then answers the calls to `torch.cuda`, Megatron's and ours."""
+    """The kind of device: `cuda`, `npu` or `cpu`. On Ascend, torch_npu then answers all calls to `torch.cuda`."""
     if torch.cuda.is_available():
         return "cuda"
     if importlib.util.find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
@@ -108,7 +108,7 @@ def barrier() -> None:
 
 @contextmanager
 def sharing_errors() -> Iterator[None]:
-    """All ranks enter. A mistake that one of them meets inside is raised on all, so none is left waiting."""
+    """Raise on all ranks a `UserError` or `RunError` that one meets inside, so none is left waiting. All enter."""
     failure = None
     try:
         yield
@@ -124,17 +124,17 @@ def channel() -> dist.ProcessGroup:
 
 
 def new_channel() -> dist.ProcessGroup:
-    """All ranks call this together."""
+    """A new host-side process group of all ranks, which call this together."""
     return dist.new_group(backend="gloo", timeout=WAIT)
 
 
 def new_team(members: int) -> dist.ProcessGroup:
-    """This rank's, of groups of so many neighbours that meet on the host. All ranks call this together."""
+    """Divide the ranks into host-side groups of `members` neighbours, and return this rank's. All ranks call this."""
     return dist.new_subgroups(members, timeout=WAIT, backend="gloo")[0]
 
 
 def start_thread[T](work: Callable[[], T], own_channel: dist.ProcessGroup | None = None) -> Future[T]:
-    """On this rank's device. Unlike an executor's thread, one that is stuck does not keep the process alive.
+    """Run `work` in a thread on this rank's device. Unlike an executor's, a stuck one does not block the exit.
 
     Without a channel of its own, it must not meet the other ranks while the main thread does.
     """
@@ -155,12 +155,12 @@ def start_thread[T](work: Callable[[], T], own_channel: dist.ProcessGroup | None
 
 
 def in_thread[T](function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    """So that the event loop, and with it the episodes, go on meanwhile."""
+    """Run a function in a thread, so that the event loop, and with it the episodes, go on meanwhile."""
     return asyncio.wrap_future(start_thread(functools.partial(function, *arguments)))
 
 
 def free_host_bytes() -> float:
-    """Within the limit of a container or a Slurm job, where control groups of version 2 set one."""
+    """Free host memory, within the limit of a container or a Slurm job where cgroups v2 set one."""
     free = psutil.virtual_memory().available
     with suppress(OSError):
         group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip("/\n"))
@@ -177,7 +177,7 @@ def synchronize() -> None:
 
 
 def upload(array: Any) -> torch.Tensor:
-    """A host array on the device, without waiting for the kernels that are queued there."""
+    """Copy a host array to the device, without waiting for the kernels that are queued there."""
     tensor = torch.as_tensor(array)
     return tensor.pin_memory().to(device(), non_blocking=True) if torch.cuda.is_available() else tensor
 

@@ -1,4 +1,4 @@
-"""Call a function in a new interpreter. Compiled code that does not fit a machine may crash or hang, not only raise."""
+"""This module calls a function in a new interpreter, since compiled code that does not fit may crash or hang."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ class Outcome:
 
 
 def call_isolated(function: str, *arguments: str, seconds: float) -> Outcome:
-    """`function` is `module:name`, and returns something that JSON can hold."""
+    """Call `function`, given as `module:name`, in a new process. It must return something that JSON can hold."""
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w+", errors="replace") as log:
         result = Path(folder) / "result"
         process = subprocess.Popen(

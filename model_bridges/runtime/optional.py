@@ -1,4 +1,4 @@
-"""Keep optional packages that cannot work from breaking the imports of Megatron, transformers and vLLM."""
+"""This module keeps optional packages that cannot work from breaking the imports of Megatron, transformers and vLLM."""
 
 import gc
 import importlib
@@ -31,14 +31,14 @@ _VERDICT = "MODEL_BRIDGES_BROKEN_PACKAGES"
 
 
 def hide_unusable_packages() -> None:
-    """Call before importing those libraries. They import whatever is installed, and expect only `ImportError`."""
+    """Call before importing Megatron, transformers or vLLM: they import what is there and catch only `ImportError`."""
     from model_bridges.runtime import distributed
 
     # Megatron reports each compiled package that it lacks; the run says which kernels it uses.
     warnings.filterwarnings("ignore", module=r"megatron\.core")
     for noisy in ("megatron.core", "torch.utils.cpp_extension"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
-    # FLA caches its chunk tables by identity, and a pipeline has several forests in flight.
+    # FLA caches its chunk tables by identity, and a pipeline has several micro-batches in flight.
     os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "32")
     # vLLM installs TileLang, and on Hopper FLA would then compile with it and with whichever nvcc it finds. That
     # works around versions of Triton which we refuse anyway.
@@ -53,7 +53,7 @@ def hide_unusable_packages() -> None:
 
 @contextmanager
 def importing(without: Sequence[str]) -> Iterator[None]:
-    """Import those libraries sooner. Meanwhile they do not find these modules, which they load only if they can.
+    """Speed up the imports inside by hiding the modules in `without`, which libraries load only if they can.
 
     They also make millions of lasting objects, which the collector would walk again and again.
     """
@@ -70,7 +70,7 @@ def importing(without: Sequence[str]) -> Iterator[None]:
 
 
 def try_package(name: str, seconds: float = TRIAL_SECONDS) -> Outcome:
-    """Its version, or why it does not work."""
+    """Import a package in a new process, and return its version or why it does not work."""
     return call_isolated(f"{__name__}:_trial", name, seconds=seconds)
 
 

@@ -1,4 +1,4 @@
-"""The kernels of `plain`, for bf16 on a CUDA device.
+"""This package implements the kernels of `plain` for bf16 on a CUDA device.
 
 The Triton kernels here read strided inputs in place and have one fixed configuration. FLA's norms and convolution
 would copy their inputs, and tune themselves again whenever the batch's length changes.

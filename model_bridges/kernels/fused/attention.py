@@ -1,4 +1,4 @@
-"""Fused attention over a forest."""
+"""This kernel runs attention over a prefix tree batch as one variable-length call."""
 
 import inspect
 from typing import Any
@@ -13,6 +13,7 @@ OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signat
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
+    """`plain.attend` on `[tokens, heads, dim]`: each segment's queries against its ancestors' keys and its own."""
     own, seen = forest.spans, forest.context
     if forest.context_tokens is not None:
         k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)

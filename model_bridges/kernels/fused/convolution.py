@@ -1,6 +1,6 @@
 # Triton would evaluate the annotations that its growing tuples need.
 # mypy: disable-error-code="assignment"
-"""Gated DeltaNet's short convolution along the paths of a forest, with its SiLU and L2 norm."""
+"""These kernels run Gated DeltaNet's short convolution along a prefix tree's paths, with its SiLU and L2 norm."""
 
 from typing import Any
 
@@ -74,7 +74,7 @@ def _input_gradient(
     d_total: tl.tensor, weight: tl.tensor, taps: tl.tensor, dx: tl.tensor, tokens: int, CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Covers the readers that lie just behind a token in the batch."""
+    """Writes the input's gradient from the readers just behind a token in the batch. The caller adds `far_taps`."""
     channels, real, factors = _head(weight, WIDTH, DIM, COLUMNS)
     for first in range(0, SPAN, 2 * ROWS):
         rows = (tl.program_id(0) * SPAN + first + tl.arange(0, 2 * ROWS)).to(tl.int64)[:, None]

@@ -1,4 +1,4 @@
-"""FLA's gated delta rule."""
+"""This module runs the gated delta rule with FLA's kernels, and warms them up."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ def delta_rule(
 
 
 def prepare(forest: PrefixTreeBatch) -> None:
-    """FLA uploads its chunk table with a blocking copy and then caches it. On an idle stream that waits for nothing."""
+    """Have FLA cache its chunk tables. It uploads them with a blocking copy, which an idle stream does not hold up."""
     working = torch.cuda.current_stream()
     with torch.cuda.stream(_idle_stream()):
         for level in forest.levels:

@@ -1,4 +1,4 @@
-"""SwiGLU, attention's output gate, and the rotary embedding."""
+"""These Triton kernels compute SwiGLU, attention's output gate and the rotary embedding."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def _launch_swiglu(x: Tensor, y: Tensor, dx: Tensor | None) -> None:
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """Not differentiable: the layer that follows calls `swiglu_gradient`."""
+    """`[..., 2 * width]` -> `[..., width]`. Not differentiable: the layer that follows calls `swiglu_gradient`."""
     y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     _launch_swiglu(gate_up, y, None)
     return y

@@ -1,4 +1,4 @@
-"""Matrix products for experts, on rows that are sorted by expert."""
+"""These kernels compute the MoE's grouped matrix products, on rows that are sorted by expert."""
 
 import torch.nn.functional as F
 import triton
@@ -33,7 +33,7 @@ def _accumulate(
 
 
 def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> None:
-    """An expert sees few tokens, so the time goes into touching its gradient. This touches it once."""
+    """`total[e] += dy.T @ x` over expert e's rows. They are few, so the cost is in touching `total`, done once."""
     experts, outputs, inputs = total.shape
     grid = (-(-inputs // TILE), -(-outputs // TILE), experts)
     if len(x):

@@ -1,4 +1,4 @@
-"""RMS norm, with the residual sum before it or a SiLU gate after it."""
+"""These Triton kernels compute RMS norm, with the residual sum before it or a SiLU gate after it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The output head's two passes over a chunk of logits."""
+"""These Triton kernels make the output head's two passes over a chunk of logits, `[rows, vocab]`."""
 
 import torch
 import triton

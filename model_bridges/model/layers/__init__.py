@@ -1,1 +1,1 @@
-"""The layers that we supply to Megatron's HybridModel. Hidden states are `[tokens, 1, hidden]`."""
+"""This package supplies the layers of Megatron's HybridModel. Hidden states are `[tokens, 1, hidden]`."""

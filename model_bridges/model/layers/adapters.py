@@ -1,4 +1,4 @@
-"""LoRA's two matrices beside a linear layer. Each adapter returns what to add to that layer's own output."""
+"""An adapter holds LoRA's two matrices beside a linear layer, and returns what to add to that layer's output."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from model_bridges.model.layers.experts import grouped_linear
 
 
 class ColumnAdapter(nn.Module):
-    """The layer's rows come from several matrices, each with an A of its own. `a` stacks those."""
+    """A column-parallel layer's adapter. The layer stacks several matrices, and `a` stacks an A for each."""
 
     def __init__(self, build: Build, lora: Lora, weight: Tensor, pieces: Sequence[Piece]) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class ColumnAdapter(nn.Module):
 
 
 class RowAdapter(nn.Module):
-    """Its output is this rank's term of a sum, like the layer's."""
+    """A row-parallel layer's adapter. Its output is this rank's term of a sum, like the layer's."""
 
     def __init__(self, build: Build, lora: Lora, weight: Tensor) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Grouped-query attention over a forest, with Qwen's head norms and output gate."""
+"""This layer is grouped-query attention over a prefix tree batch, with Qwen's head norms and output gate."""
 
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class Attention(nn.Module):
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def _whole_heads(self, x: Tensor) -> Tensor:
-        """With more ranks than key-value heads each rank projects part of a head, so no weight is held twice."""
+        """`[tokens, rows]` -> `[tokens, heads, dim]`. Ranks that each project part of a key-value head gather it."""
         tp, heads = self.groups.tp, self.shape.kv_heads
         if tp.size() > heads:
             channels = gather_from_sequence_parallel_region(x.T.contiguous(), group=tp)

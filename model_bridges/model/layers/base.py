@@ -1,4 +1,4 @@
-"""What every layer is built from, and what it is given for a batch."""
+"""Every layer is constructed from a `Build`, and is given a `Batch` in its forward pass."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -22,7 +22,7 @@ class Build:
     kernels: ModuleType
 
     def parameter(self, *shape: int, dtype: torch.dtype | None = None, cut: bool = False) -> nn.Parameter:
-        """`cut` says that ranks hold different rows, so that each counts in the gradient's norm."""
+        """An empty parameter. `cut` says that ranks hold different rows, so each counts in the gradient's norm."""
         parameter = nn.Parameter(
             torch.empty(shape, dtype=dtype or self.config.params_dtype, device=distributed.device())
         )
@@ -31,7 +31,7 @@ class Build:
         return parameter
 
     def expert_parameter(self, *shape: int) -> nn.Parameter:
-        """Its gradient is reduced only over the ranks that hold the same experts."""
+        """An empty MoE parameter, whose gradient is reduced only over the ranks that hold the same experts."""
         parameter = self.parameter(*shape, cut=True)
         vars(parameter)["allreduce"] = False
         return parameter
@@ -55,4 +55,4 @@ class Batch:
     sin: Tensor
     """`[tokens, pairs]`, for this context-parallel rank's tokens."""
     routes: Tensor | None = None
-    """`[tokens, blocks, top_k]`, for the tokens in this rank's stream: the experts to replay, or -1."""
+    """`[tokens, blocks, top_k]`, for the tokens in this rank's stream: router replay's experts, or -1."""

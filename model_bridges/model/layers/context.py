@@ -1,7 +1,4 @@
-"""Context parallelism. A rank holds a run of the tokens, except inside a mixer, where it holds some of the heads.
-
-Cutting each sequence, as Megatron does, would not suit a forest.
-"""
+"""Context parallelism cuts a batch by token, and a mixer by head. Megatron's cut of each sequence suits no tree."""
 
 import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all

@@ -1,4 +1,4 @@
-"""Gated DeltaNet over a forest: a segment's convolution and recurrent state go on from its parent's."""
+"""This layer is Gated DeltaNet over a prefix tree: a segment's convolution and state go on from its parent's."""
 
 import torch
 import torch.nn.functional as F

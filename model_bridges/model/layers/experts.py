@@ -1,4 +1,4 @@
-"""This rank's routed experts, as grouped matrix products on rows that are sorted by expert."""
+"""This rank's routed MoE experts run as grouped matrix products, on rows that are sorted by expert."""
 
 from typing import Any
 
@@ -49,6 +49,6 @@ class Experts(nn.Module):
         self.down = GroupedLinear(build, count, shape.width, hidden)
 
     def forward(self, rows: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
-        """Each row's share is applied before the last product, where the rows are narrowest."""
+        """`[rows, hidden]` in and out. `shares`, `[rows]`, apply before the last product, where rows are narrowest."""
         ends = counts.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
         return self.down(swiglu(self.gate_up(rows, ends), self.build) * shares[:, None].to(rows.dtype), ends), None

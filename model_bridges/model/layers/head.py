@@ -1,4 +1,4 @@
-"""The output head. Logits exist only for a chunk of the positions that are asked for, and this rank's vocabulary."""
+"""The output head computes log-probs and the loss from a chunk of logits at a time, for this rank's vocabulary."""
 
 from collections.abc import Callable, Iterator
 
@@ -30,6 +30,7 @@ class Head:
         self.own = range(
             self.count * self.cp.rank() // self.cp.size(), self.count * (self.cp.rank() + 1) // self.cp.size()
         )
+        """The predictions that this context-parallel rank makes."""
         self.hidden = hidden.squeeze(1).index_select(0, positions[self.own.start : self.own.stop])
         first_token = self.tp.rank() * len(weight)
         self.parameter = weight
@@ -40,7 +41,7 @@ class Head:
 
     @torch.no_grad()
     def logprobs(self) -> Tensor:
-        """`[predictions]`, the same on every rank."""
+        """The targets' log-probs, `[predictions]`, the same on every rank."""
         logprobs = self.hidden.new_zeros(self.count, dtype=torch.float32)
         for rows, hidden in self._chunks(self.hidden):
             logprobs[rows] = self._softmax(hidden @ self.weight.T, rows)[0]
@@ -79,8 +80,8 @@ class Head:
     def _softmax(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Over the whole vocabulary: the targets' log-probs, the log-sum-exp, and the mean logit."""
         normaliser, mean = self.kernels.softmax_statistics(logits, self.scale)
-        held = self.targets[rows].clamp(0, len(self.weight) - 1)
-        chosen = logits.gather(1, held[:, None]).squeeze(1).float() * self.scale * (held == self.targets[rows])
+        clamped = self.targets[rows].clamp(0, len(self.weight) - 1)
+        chosen = logits.gather(1, clamped[:, None]).squeeze(1).float() * self.scale * (clamped == self.targets[rows])
         if self.tp.size() > 1:
             parts = logits.new_empty(self.tp.size() * 3, len(logits), dtype=torch.float32)
             dist.all_gather_into_tensor(parts, torch.stack([normaliser, mean, chosen]), group=self.tp)

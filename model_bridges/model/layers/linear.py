@@ -1,4 +1,4 @@
-"""Megatron's tensor-parallel layers, adding weight gradients straight into the float32 gradient buffer.
+"""These are Megatron's tensor-parallel layers, but they add weight gradients straight into the float32 buffer.
 
 Megatron does that only with Apex's compiled extension. Without it each gradient is rounded to bf16, stored, and added.
 """
@@ -21,7 +21,7 @@ def _gather_tokens(x: Tensor, group: dist.ProcessGroup, wait: bool) -> tuple[Ten
 
 
 class _Linear(torch.autograd.Function):
-    """`group` is given where the input is whole on each rank, or with `gather`, divided by token."""
+    """`x @ weight.T + change`. `group` is given where `x` is whole on each rank or, with `gather`, divided by token."""
 
     @staticmethod
     def forward(
@@ -156,7 +156,7 @@ def _sum_over_ranks(x: Tensor, build: Build) -> Tensor:
 
 
 class _Lookup(torch.autograd.Function):
-    """torch's own backward pass would make a dense gradient of the whole table for each micro-batch."""
+    """An embedding lookup. torch's backward pass would make a dense gradient of the table for each micro-batch."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
@@ -172,6 +172,6 @@ class _Lookup(torch.autograd.Function):
 def embed(tokens: Tensor, weight: Tensor, build: Build, amend: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Look up `[tokens]` in a table whose rows are cut over tensor-parallel ranks. `amend` changes a rank's term."""
     rows = tokens - build.groups.tp.rank() * len(weight)
-    held = rows.clamp(0, len(weight) - 1)
-    term = _Lookup.apply(held, weight) * (held == rows)[:, None]
+    clamped = rows.clamp(0, len(weight) - 1)
+    term = _Lookup.apply(clamped, weight) * (clamped == rows)[:, None]
     return _sum_over_ranks((amend(term) if amend else term)[:, None], build)

@@ -1,4 +1,4 @@
-"""The SwiGLU feed-forward layer."""
+"""The MLP is a SwiGLU feed-forward layer, which also serves as the MoE's shared expert."""
 
 from torch import Tensor, nn
 

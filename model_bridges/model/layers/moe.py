@@ -1,4 +1,4 @@
-"""Megatron's mixture-of-experts layer, with Qwen3.5's router and gated shared expert."""
+"""This is Megatron's MoE layer, with Qwen3.5's router and gated shared expert."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ from model_bridges.model.layers.mlp import MLP
 
 
 class Router(nn.Module):
-    """There is no load-balancing loss: the configs' 0.001 harms RL."""
+    """The MoE's top-k router. There is no load-balancing loss: the configs' 0.001 harms RL."""
 
     def __init__(self, build: Build, **_megatron: object) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Router(nn.Module):
         self.block = number // 2 - 1
 
     def forward(self, hidden: Tensor, routes: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their shares, `[tokens, top_k]`. Replayed routes still get our own shares."""
+        """Each token's experts and their shares, `[tokens, top_k]`. Router replay fixes only the experts."""
         logits = F.linear(hidden, self.weight).float()
         chosen = logits.detach().topk(self.top_k).indices
         if routes is not None:
@@ -52,7 +52,7 @@ class MixtureOfExperts(MoELayer):
         return self.postprocess(self.combine(self.routed_experts_compute(*sent)[0]), None)
 
     def _on_this_rank(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """With nothing to exchange, the dispatcher would only add copies and a wait for the host."""
+        """Run the experts without the dispatcher, which on one rank only adds copies and a wait for the host."""
         experts, order = chosen.flatten().sort(stable=True)
         counts = experts.new_zeros(self.num_local_experts).index_add_(0, experts, torch.ones_like(experts))
         tokens, rows = order // chosen.shape[1], order.argsort().view_as(chosen)
@@ -62,7 +62,7 @@ class MixtureOfExperts(MoELayer):
 
 
 class _Move(torch.autograd.Function):
-    """Tokens to their experts' rows, or back. Either way's gradient is the other way, so nothing is scattered."""
+    """Moves tokens to their experts' rows, or back. Each way's gradient is the other way, so nothing is scattered."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sources: Tensor, inverse: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""RMS norms. They differ in whose gradients must be summed over tensor-parallel ranks."""
+"""The two RMS norms differ in when their gradients must be summed over tensor-parallel ranks."""
 
 import torch
 from torch import Tensor, nn

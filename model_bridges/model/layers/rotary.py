@@ -1,4 +1,4 @@
-"""Rotary angles from position ids, which in a packed batch are not the tokens' indices."""
+"""`Rotary` computes rotary angles from position ids, which in a packed batch are not the tokens' indices."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""One pipeline stage's layers around the residual stream."""
+"""A `Stack` runs one pipeline stage's layers around the residual stream."""
 
 from collections.abc import Callable
 
@@ -18,14 +18,14 @@ class Layer(nn.Module):
         self.body = body(layer_number)
 
     def forward(self, stream: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The update is left for the next layer's norm to add, which saves a pass over the stream."""
+        """The stream and this layer's update. The next layer's norm adds them, which saves a pass over the stream."""
         normed, stream = self.norm(stream, update)
         return stream, self.body(normed, batch)
 
 
 class Stack(HybridStack):
     def forward(self, stream: Tensor, batch: Batch, recompute: int) -> Tensor:
-        """The first `recompute` layers keep only their input, and run again in the backward pass."""
+        """Run the layers. The first `recompute` keep only their input, and run again in the backward pass."""
         update = None
         for index, layer in enumerate(self.layers):
             if index < recompute:

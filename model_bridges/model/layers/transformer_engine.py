@@ -1,7 +1,4 @@
-"""Transformer Engine's linear layers, and with them FP8, in the place of our matrix products.
-
-They are handed our parameters, so names, weight tables and checkpoints stay as they are.
-"""
+"""Transformer Engine's linear layers, and so FP8, replace our matrix products here, but use our parameters."""
 
 import functools
 import importlib
@@ -18,7 +15,7 @@ FP8_MULTIPLE = 16
 
 
 def use_in(model: nn.Module, fp8: bool) -> None:
-    """For attention, Gated DeltaNet and the MLPs. The head, routed experts and a vision tower stay as they are."""
+    """Switch attention, Gated DeltaNet and the MLPs over. The head, routed experts and vision encoder stay."""
     try:
         engine = importlib.import_module("transformer_engine.pytorch")
         recipes = importlib.import_module("transformer_engine.common.recipe")
@@ -44,7 +41,7 @@ def _product(engine: Any, weight: nn.Parameter, precision: Callable[[], Any]) ->
     linear.weight = weight
 
     def product(x: Tensor) -> Tensor:
-        """`[tokens, 1, inputs]`, for any number of tokens."""
+        """`[tokens, 1, inputs]` -> `[tokens, 1, outputs]`, for any number of tokens."""
         padding = -len(x) % FP8_MULTIPLE
         with precision():
             return linear(F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x)[: len(x)]

@@ -1,4 +1,4 @@
-"""The vision tower. Its parameters have the checkpoint's own names, and every rank of the first stage holds all."""
+"""`Tower` is the vision encoder. It keeps the checkpoint's names, and each rank of the first stage holds all of it."""
 
 import itertools
 from collections.abc import Sequence
@@ -98,16 +98,16 @@ class Tower(nn.Module):
         if images:
             covered = torch.cat([torch.arange(image.start, image.stop) for image in images]) - first
             embedded = embedded.index_fill(0, distributed.upload(covered[(covered >= 0) & (covered < length)]), 0)
-        if own := sorted(images[tp.rank() :: tp.size()], key=lambda image: (image.rows, image.columns)):
-            rows = torch.cat([torch.arange(image.start, image.stop) for image in own]) - first
+        if share := sorted(images[tp.rank() :: tp.size()], key=lambda image: (image.rows, image.columns)):
+            rows = torch.cat([torch.arange(image.start, image.stop) for image in share]) - first
             inside = ((rows >= 0) & (rows < length)).nonzero()[:, 0]
-            features = self(own).index_select(0, distributed.upload(inside))
+            features = self(share).index_select(0, distributed.upload(inside))
             embedded = embedded.index_copy(0, distributed.upload(rows[inside]), features)
         # Under LoRA a rank without an image would leave out the backward collectives that the others wait in.
         return embedded.requires_grad_() if self.trains else embedded
 
     def forward(self, images: Sequence[Grid]) -> Tensor:
-        """`[the images' tokens, output]`."""
+        """Encode the images into `[their tokens, output]`."""
         dtype, runs, patches, places, angles = self.pos_embed["weight"].dtype, [], [], [], []
         for (rows, columns), run in itertools.groupby(images, lambda image: (image.rows, image.columns)):
             pixels = [torch.tensor(image.pixels) for image in run]
@@ -119,10 +119,10 @@ class Tower(nn.Module):
             runs.append((len(pixels), len(place)))
         x = self.patch_embed["proj"](torch.cat(patches)) + torch.cat(places)
         turns = torch.cat(angles)[:, None]
-        given = turns.cos(), turns.sin(), runs
+        shared = turns.cos(), turns.sin(), runs
         for block in self.blocks:
             # With four patches to a token, its activations would outgrow the language model's.
-            x = checkpoint(block, x, *given, use_reentrant=False) if self.trains else block(x, *given)
+            x = checkpoint(block, x, *shared, use_reentrant=False) if self.trains else block(x, *shared)
         x = self.merger["norm"](x).view(-1, self.shape.hidden * self.shape.merge**2)
         return self.merger["linear_fc2"](F.gelu(self.merger["linear_fc1"](x)))
 
