@@ -1,1 +1,1 @@
-"""Save, resume and export. docs/checkpoints.md describes the format."""
+"""This package saves, resumes and exports checkpoints. docs/checkpoints.md describes the format."""

@@ -1,4 +1,4 @@
-"""A LoRA checkpoint as merged weights, or as a folder that PEFT loads."""
+"""This module exports a LoRA checkpoint as merged weights, or as a folder that PEFT loads."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class Merged:
 
 def write_peft(folder: Path, base: HFCheckpoint, lora: Lora, read_adapter: Reader, base_name: str) -> None:
     shapes = source_shapes(lora.table(base.table))
-    ours = {_peft_name(name): name for name in shapes}
+    our_names = {_peft_name(name): name for name in shapes}
 
     def whole(name: str) -> Tensor:
         tensor = read_adapter(name, slices.whole(shapes[name]))
@@ -43,10 +43,10 @@ def write_peft(folder: Path, base: HFCheckpoint, lora: Lora, read_adapter: Reade
         # PEFT stacks the experts' A, and interleaves their B.
         return tensor.flatten(0, 1) if name.endswith("A") else tensor.permute(1, 2, 0).flatten(1)
 
-    specs = {name: TensorSpec(tuple(whole(own).shape), "F32", WEIGHTS) for name, own in ours.items()}
-    write_safetensors(folder, specs, lambda name, box: whole(ours[name])[slices.slices(box)])
+    specs = {name: TensorSpec(tuple(whole(adapter).shape), "F32", WEIGHTS) for name, adapter in our_names.items()}
+    write_safetensors(folder, specs, lambda name, box: whole(our_names[name])[slices.slices(box)])
     (folder / INDEX).unlink()
-    # By the path inside a block, which the vision tower's layers do not share.
+    # By the path inside a block, which the vision encoder's layers do not share.
     targets = sorted({re.sub(r".*\.layers\.\d+\.|\.lora_[AB]$", "", name) for name in shapes})
     config = {
         "peft_type": "LORA",

@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all."""
+"""This module writes folders atomically, so that each appears whole or not at all."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ def require_unused(folder: Path) -> None:
 
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """All ranks write into the folder that this yields, which then takes the place of `folder`."""
+    """Yield a temporary folder for all ranks to write into, which then takes the place of `folder`."""
     folder = folder.resolve()
     partial, replaced = folder.with_name(f"{folder.name}.partial"), folder.with_name(f"{folder.name}.replaced")
     with _agreeing(folder, partial):

@@ -1,4 +1,4 @@
-"""`checkpoint.json`: what a checkpoint holds and where. It is written last, so a folder that has one is whole."""
+"""`checkpoint.json` says what a checkpoint holds and where. It is written last, so a folder that has one is whole."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""A checkpoint of any layout -> a Hugging Face folder like the one that it came from."""
+"""This module exports a checkpoint of any layout as a Hugging Face folder like the one that it came from."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from model_bridges.runtime import distributed
 
 
 def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
-    """Rank 0 does the work, a piece of a tensor at a time."""
+    """Write the model, or only its LoRA adapter, to `folder`. Rank 0 does the work, a slice of a tensor at a time."""
     lora = checkpoint.manifest.lora
     if adapter and lora is None:
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter. Leave out --adapter.")

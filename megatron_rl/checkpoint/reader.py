@@ -1,4 +1,4 @@
-"""Read any part of any tensor of a checkpoint, in one process and without running code from it."""
+"""A `Checkpoint` reads any slice of any saved tensor, in one process and without running code from the files."""
 
 import functools
 import io
@@ -27,7 +27,7 @@ class Checkpoint:
         self._load = functools.lru_cache(maxsize=2)(self._load_chunk)
 
     def model(self) -> HFCheckpoint:
-        """Without adapters."""
+        """The saved model, without its LoRA adapters."""
         return HFCheckpoint(self.folder / manifest.SOURCE, self)
 
     def merged_model(self) -> HFCheckpoint:
@@ -43,11 +43,11 @@ class Checkpoint:
             return self._untrained.read(name, box)
         result, filled = None, 0
         for index, chunk in enumerate(self.manifest.chunks.get(key, ())):
-            held = tuple(range(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True))
-            if common := slices.overlap(held, box):
+            chunk_box = tuple(range(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True))
+            if common := slices.overlap(chunk_box, box):
                 values = self._load(key, index)
                 result = values.new_empty(slices.shape_of(box)) if result is None else result
-                result[slices.within(common, box)] = values[slices.within(common, held)]
+                result[slices.within(common, box)] = values[slices.within(common, chunk_box)]
                 filled += slices.volume(common)
         if result is None or filled != result.numel():
             raise DamagedCheckpoint(f"{self.folder} lacks part of {key}. Use another checkpoint.")
@@ -74,7 +74,7 @@ class Checkpoint:
 
 
 def saved_steps(checkpoints: Path) -> list[Path]:
-    """Oldest first."""
+    """The `step_N` folders, oldest first."""
     found = [path for path in checkpoints.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
@@ -88,7 +88,7 @@ def find_checkpoint(path: Path) -> Path | None:
 
 
 def open_model(name: str) -> HFCheckpoint:
-    """A Hugging Face folder or hub id, or one of our checkpoints."""
+    """Open a Hugging Face folder or hub id, or one of our checkpoints with its adapters merged in."""
     folder = locate(name)
     if checkpoint := find_checkpoint(folder):
         return Checkpoint(checkpoint).merged_model()

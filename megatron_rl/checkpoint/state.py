@@ -1,4 +1,4 @@
-"""A trainer's master weights and Adam's moments, to and from a checkpoint."""
+"""This module saves a trainer's master weights and Adam's moments to a checkpoint, and restores them."""
 
 import functools
 import logging
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class Saver:
-    """All ranks call each method together. One checkpoint is written at a time, and `then` runs once it is whole."""
+    """Writes one checkpoint at a time, and runs `then` once it is whole. All ranks call each method together."""
 
     def __init__(self, trainer: Trainer, then: Callable[[], None] = lambda: None) -> None:
         self._trainer, self._then, self._channel = trainer, then, distributed.new_channel()
@@ -29,7 +29,7 @@ class Saver:
         self._warned = False
 
     def save(self, folder: Path, progress: Progress, previous: Path | None, background: bool = False) -> None:
-        """In the background it is written from a copy in host memory, and training waits only for that copy."""
+        """Write a checkpoint. With `background`, training waits only for a copy to host memory."""
         self.wait()
         model, optimizer = self._trainer.model, self._trainer.optimizer
         progress = progress.model_copy(update={"updates": optimizer.updates})
@@ -72,7 +72,7 @@ class Saver:
 
 
 def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """For a trainer that was built from this checkpoint, and so has its weights but for any adapters."""
+    """Load Adam's state and any adapters into a trainer that was built from this checkpoint's other weights."""
     if (saved := checkpoint.manifest.lora) != trainer.model.lora:
         settings = f"model.lora_rank={saved.rank} model.lora_alpha={saved.alpha}" if saved else "model.lora_rank=0"
         raise UserError(

@@ -1,4 +1,4 @@
-"""Write a Megatron distributed checkpoint whose tensors have Hugging Face names and shapes, so any layout reads it."""
+"""This module writes Megatron distributed checkpoints under Hugging Face names and shapes, so any layout reads them."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ from model_bridges.runtime import distributed
 from model_bridges.slices import TensorSlice
 
 type Part = tuple[str, str, TensorSlice, Tensor]
-"""A state such as `weights`, a tensor's name, a box of it, and the values there."""
+"""A state such as `weights`, a tensor's name, a slice of it, and the values there."""
 
 
 def write_checkpoint(
@@ -37,7 +37,7 @@ def write_checkpoint(
     previous: Path | None = None,
     lora: Lora | None = None,
 ) -> None:
-    """All ranks call this together, and each element is in one rank's parts. `previous` is from the same source."""
+    """Write all ranks' `parts`, which hold each element once. All ranks call this. `previous` has the same source."""
     shapes = source.shapes | (source_shapes(lora.table(source.table)) if lora else {})
     with building(folder) as partial:
         try:
@@ -76,7 +76,7 @@ def import_model(source: HFCheckpoint, folder: Path) -> None:
 
 
 def _save(tensors: Iterable[dist_checkpointing.ShardedTensor], folder: Path) -> None:
-    """What `dist_checkpointing.save` writes. That uses the default process group, which a thread must leave alone."""
+    """Write as `dist_checkpointing.save` does, but without the default process group, which a thread must not use."""
     state: dict[str, list[Any]] = {}
     common = [ShardedObject("common_state", {}, (1,), (0,))] if distributed.rank() == 0 else []
     for part in (*tensors, *common):
@@ -99,7 +99,7 @@ def _sharded(
 
 
 def _own_storage(view: Tensor) -> Tensor:
-    """The same memory. torch's writer would clone a view of a larger host tensor, and keep the clone to the end."""
+    """The same memory as a tensor of its own. torch's writer would clone a view, and keep the clone to the end."""
     if not view.is_cpu or not view.is_contiguous():
         return view
     return torch.from_numpy(view.view(torch.uint8).numpy()).view(view.dtype)

@@ -1,4 +1,4 @@
-"""Files and hub sets as tasks. docs/data.md lists the formats and shapes."""
+"""This package reads files and hub data sets as tasks. docs/data.md lists the formats and shapes."""
 
 from megatron_rl.data.order import draw
 from megatron_rl.data.tasks import TaskSet, data_warnings, load_tasks

@@ -1,4 +1,4 @@
-"""What a row means to `sft`: a conversation with replies, and the tools that were on offer."""
+"""This module reads a row for SFT: a conversation with replies, and the tools that were on offer."""
 
 import json
 import re
@@ -64,7 +64,7 @@ def _replies(row: Row, key: str | None) -> list[Message]:
 
 
 def _parsed(value: Any, what: str) -> Any:
-    """The OpenAI API and flat files hold these as JSON text, and chat templates want the values."""
+    """Parse JSON text. The OpenAI API and flat files hold tools and calls so, and chat templates want the values."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -108,7 +108,7 @@ def _without_instructions(prompt: str) -> str:
 
 
 def _from_retool(question: str, reply: str) -> list[Message]:
-    """ReTool's blocks become the model's own tool calls, so the prompt's instructions for those blocks go."""
+    """Turn ReTool's code blocks into the model's own tool calls, and drop the prompt's instructions for them."""
     messages: list[Message] = [{"role": "user", "content": _untagged(_without_instructions(question))}]
     while found := _RETOOL_ROUND.search(reply):
         text, opened, code = reply[: found.start()].rpartition("<code>")

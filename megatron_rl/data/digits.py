@@ -1,4 +1,4 @@
-"""Pictures of handwritten digits to read or to add, after the digit tasks of groundlight's r1_vlm."""
+"""The built-in digit tasks show handwritten digits to read or to add, after those of groundlight's r1_vlm."""
 
 import functools
 import random
@@ -29,7 +29,7 @@ TASKS: dict[str, tuple[str, Callable[[list[str]], str]]] = {
 
 
 def digit_table(name: str, split: str, config: DataConfig, glyphs: list[Glyph]) -> Table:
-    """A fifth of the glyphs is held out, so no stroke that is evaluated was trained on."""
+    """One split of a digit task. A fifth of the glyphs is held out, so no evaluated stroke was trained on."""
     settings, (question, solve) = config.digits, TASKS[name]
     if len(glyphs) < 5:
         raise UserError(f"data.digits.source: {settings.source} has {len(glyphs)} digit(s). It needs at least 5.")
@@ -89,7 +89,7 @@ def _load(value: object, origin: str, config: DataConfig, folder: Path) -> Image
 
 
 def _drawn(glyphs: list[Glyph], side: int, size: tuple[int, int], corner: tuple[int, int]) -> Image.Image:
-    """In a row from `corner` on. The rest takes the colour of the first glyph's own corner."""
+    """Draw the glyphs in a row from `corner` on. The background takes the colour of the first glyph's corner."""
     squares = [load().convert("RGB").resize((side, side), Image.Resampling.BICUBIC) for _, load in glyphs]
     image = Image.new("RGB", size, squares[0].getpixel((0, 0)) if squares else "white")
     for index, square in enumerate(squares):

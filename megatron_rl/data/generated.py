@@ -1,4 +1,4 @@
-"""Small tasks that are made on the spot, for quickstarts and tests."""
+"""These small built-in tasks are generated on the spot, for quickstarts and tests."""
 
 import random
 from collections.abc import Callable

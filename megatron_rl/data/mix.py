@@ -1,4 +1,4 @@
-"""Several data sets in one run: each one's own settings, and the order in which they take turns."""
+"""This module mixes several data sets in one run: it gives each its settings, and orders their turns."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,9 @@ def set_configs(config: Config) -> list[tuple[str, float, Config]]:
     """Each set's name and weight, and the config of a run that had only that set."""
     sets = []
     for name, entry in config.data.mix.items():
-        own = {key: value for key, value in entry if value is not None and key != "weight"}
-        sections = {key: own.pop(key) for key in ("env", "rewards") if key in own}
-        data = config.data.model_copy(update=own | {"mix": {}})
+        settings = {key: value for key, value in entry if value is not None and key != "weight"}
+        sections = {key: settings.pop(key) for key in ("env", "rewards") if key in settings}
+        data = config.data.model_copy(update=settings | {"mix": {}})
         sets.append((name, entry.weight, config.model_copy(update=sections | {"data": data})))
     return sets or [("", 1.0, config)]
 
@@ -21,7 +21,7 @@ def set_configs(config: Config) -> list[tuple[str, float, Config]]:
 def draw_mixed(
     sizes: Sequence[int], weights: Sequence[float], position: int, seed: int, shuffle: bool
 ) -> Iterator[tuple[int, int]]:
-    """A set's index and a row of it, without end, from the `position`th of the stream on.
+    """Yield a set's index and a row of it, without end, from the `position`th of the stream on.
 
     A set's nth row is due at the time `(n + 1/2) / weight`, so every stretch of the stream has the weights' shares.
     """

@@ -1,4 +1,4 @@
-"""The order in which rows are trained on."""
+"""This module decides the order in which rows are trained on."""
 
 import itertools
 from collections.abc import Iterator

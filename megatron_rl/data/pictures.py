@@ -1,4 +1,4 @@
-"""An image as it was given: a path, an address, bytes or pixels. Only its header is read until it is needed."""
+"""A `Picture` is an image given as a path, a URL, bytes or pixels. Only its header is read until it is needed."""
 
 import base64
 import contextlib
@@ -65,7 +65,7 @@ class Picture:
 
     @property
     def identity(self) -> int:
-        """Equal for two mentions of one image, within this process."""
+        """A hash that is equal for two mentions of one image, within this process."""
         return hash(self._source.tobytes() if isinstance(self._source, Image.Image) else self._source)
 
     @functools.cached_property
@@ -81,7 +81,7 @@ class Picture:
         return self._decode()
 
     def resized(self, grid_of: Callable[[int, int], tuple[int, int]], cell: int) -> PlacedImage:
-        """`grid_of(height, width)` gives its rows and columns of tokens. Only the result stays in memory."""
+        """The image resized to `grid_of(height, width)` rows and columns of tokens. Only the result is kept."""
         if self._resized is None:
             image = vars(self).get("full") or self._decode()
             rows, columns = grid_of(image.height, image.width)
@@ -161,13 +161,13 @@ class Picture:
 
 
 def placed(pixels: NDArray[np.uint8], cell: int) -> PlacedImage:
-    """At the start of a sequence. The sides must be multiples of `cell`."""
+    """Place `[height, width, 3]` pixels at the start of a sequence. The sides must be multiples of `cell`."""
     digest = hashlib.sha256(f"{pixels.shape}".encode() + pixels.tobytes()).hexdigest()[:32]
     return PlacedImage(0, len(pixels) // cell, pixels.shape[1] // cell, _in_use.setdefault(digest, pixels), digest)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, and on white where it is transparent."""
+    """The image upright, in 8-bit RGB, and on white where it is transparent."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow would clip these at 255, which leaves a 16-bit image all but white.

@@ -1,7 +1,4 @@
-"""Measure a large table's prompts a column at a time, where all are plain text. Row by row takes five times longer.
-
-This never refuses anything. It declines a table with one unusual row, and the check of each row then has the word.
-"""
+"""This fast path measures plain prompts by column, five times faster. It leaves odd tables to the check by row."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -30,7 +27,7 @@ class PlainPrompts:
 
 
 def plain_prompts(table: Table, key: str, system_length: int, without: Collection[str] = ()) -> PlainPrompts | None:
-    """`system_length` counts for rows with no system message. No row may have a column that is named in `without`."""
+    """Measure column `key`, counting `system_length` for a missing system message. Columns in `without` give None."""
     if len(table) < MIN_ROWS or key not in (first := table.row(0)) or set(map(fold, without)) & set(map(fold, first)):
         return None
     kind = _MESSAGES if isinstance(first[key], list) else pa.string()
@@ -40,12 +37,12 @@ def plain_prompts(table: Table, key: str, system_length: int, without: Collectio
     for batch in pa.table([column], [key]).to_batches(max_chunksize=1 << 16):
         if (found := _split(batch[0], system_length)) is None:
             return None
-        texts, own = found[0], found[1] + pc.utf8_length(found[0]).to_numpy()
+        texts, sizes = found[0], found[1] + pc.utf8_length(found[0]).to_numpy()
         # Blank text, messages that are written as text, and an image's marker.
         unusual = pc.or_(pc.utf8_is_space(texts), pc.match_substring_regex(texts, r"^$|^\[\s*\{|<image>"))
-        if pc.any(unusual).as_py() or own.max(initial=0) > MAX_ROW_CHARS:
+        if pc.any(unusual).as_py() or sizes.max(initial=0) > MAX_ROW_CHARS:
             return None
-        lengths += own.tolist()
+        lengths += sizes.tolist()
         chunks.append(texts)
     return PlainPrompts(lengths, chunks)
 

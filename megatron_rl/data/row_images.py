@@ -1,4 +1,4 @@
-"""Where a row's images are, and where they go in its messages. docs/vision.md lists the forms."""
+"""This module finds a row's images and places them in its messages. docs/vision.md lists the forms."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ _HOLDERS = ("bytes", "image", "image_url", "path", "url")
 
 
 def image_column(names: Iterable[str], config: DataConfig) -> str | None:
-    """Of several, the one whose name comes first in `IMAGE_NAMES`: sets keep the image's old path beside it."""
+    """The column with the images. Of several, the first in `IMAGE_NAMES`: sets keep an image's old path beside it."""
     if config.image_key is not None:
         return config.image_key or None
     found = {fold(name): name for name in names}
@@ -26,7 +26,7 @@ def image_column(names: Iterable[str], config: DataConfig) -> str | None:
 
 
 def folder_of(table: Table) -> Path:
-    """Where its images' relative paths start. A table's place is its file's path, or a set's name, and one word."""
+    """The folder where a table's relative image paths start. Its `place` is a path or a set's name, and one word."""
     path = Path(table.place.rpartition(" ")[0])
     return path.parent if path.is_file() else path if path.is_dir() else Path()
 
@@ -40,7 +40,7 @@ def listed_images(row: Row, column: str | None) -> list[Any]:
 
 
 def with_images(messages: list[Message], listed: list[Any], picture: Callable[[Any], Picture]) -> list[Message]:
-    """Each image becomes a part `{"type": "image", "image": Picture}`.
+    """The messages with each image as a part `{"type": "image", "image": Picture}`.
 
     The listed ones fill the markers and the empty image parts in order. Without any such place they open the first
     user message.

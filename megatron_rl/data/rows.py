@@ -1,4 +1,4 @@
-"""What a row means: which column is its prompt, and which its answer."""
+"""This module interprets a row: it finds the prompt's and the answer's columns, and reads their values."""
 
 import ast
 import json
@@ -135,7 +135,7 @@ def as_text(value: Any) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every message the keys of all others, and chat templates test whether a key is there."""
+    """Drop null keys. Parquet gives every message the keys of all others, and chat templates test for a key."""
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
     if isinstance(value, dict):
@@ -144,7 +144,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def from_text(cell: str) -> Any:
-    """A nested value in a flat file: JSON, or the Python literal that pandas writes."""
+    """Parse a nested value in a flat file: JSON, or the Python literal that pandas writes."""
     try:
         return json.loads(cell)
     except (ValueError, RecursionError):

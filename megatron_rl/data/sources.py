@@ -1,4 +1,4 @@
-"""What `data.train` or `data.eval` names: a file, a folder or a hub set."""
+"""This module opens what `data.train` or `data.eval` names: a file, a folder, a hub set or a built-in one."""
 
 import re
 from collections.abc import Collection
@@ -66,7 +66,7 @@ def _default_split(names: Collection[str], split: Split) -> str | None:
 
 
 def _files_in(folder: Path, split: Split) -> list[Path]:
-    """Where file names tell the splits apart, only the split's own: reading all would train on the test set."""
+    """A folder's data files; only the split's if names tell splits apart, so as not to train on the test set."""
     words = {
         file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
         for file in sorted(folder.rglob("*"))

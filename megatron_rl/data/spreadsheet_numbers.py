@@ -1,4 +1,4 @@
-"""A CSV column of numbers as spreadsheets and pandas write them, spelled as a JSON file's numbers would be."""
+"""This module respells a CSV column of numbers, as spreadsheets and pandas write them, the way JSON would."""
 
 import re
 from collections.abc import Collection
@@ -12,7 +12,7 @@ _EITHER = re.compile(rf"[-{_MINUS}]?[1-9]\d{{0,2}}[.,]\d{{3}}")
 
 
 def respellings(cells: Collection[str], decimal_commas: bool) -> dict[str, str]:
-    """For the cells that change. Only a column that holds nothing but numbers does, as `0,5` may also be a pair.
+    """New spellings for the cells that change. Only a column of nothing but numbers does, as `0,5` may be a pair.
 
     `decimal_commas` says that the file may have them, which is why spreadsheets separate by `;`.
     """
@@ -24,7 +24,7 @@ def respellings(cells: Collection[str], decimal_commas: bool) -> dict[str, str]:
 
 
 def is_ambiguous(cell: str) -> bool:
-    """In a file that may have decimal commas."""
+    """Whether the cell's mark may or may not be a decimal point, in a file that may have decimal commas."""
     return bool(_EITHER.fullmatch(cell) or re.fullmatch(r"-?\d+,\d+", cell))
 
 
@@ -33,6 +33,6 @@ def _all_match(number: re.Pattern[str], cells: Collection[str]) -> bool:
 
 
 def _plain(number: str) -> str:
-    """One gap in a column makes pandas write 18 as 18.0. Other zeros, as in 007 or 3.10, may be meant."""
+    """The number without an exponent or pandas' `.0`. Other zeros, as in 007 or 3.10, may be meant."""
     number = number.replace(_MINUS, "-")
     return format(Decimal(number).normalize(), "f") if "e" in number.lower() else number.removesuffix(".0")

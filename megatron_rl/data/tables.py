@@ -1,4 +1,4 @@
-"""One file, in any of the formats, as numbered rows."""
+"""This module reads one JSON, JSONL, Parquet, CSV or TSV file as a `Table` of numbered rows."""
 
 import csv
 import itertools
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Table:
-    """Rows stay in their compact form, and become dicts when they are asked for."""
+    """Numbered rows, which stay in their compact form and become dicts when they are asked for."""
 
     place: str
     """What precedes a row's number in messages: `train.jsonl line`."""
@@ -90,7 +90,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _read_json(path: Path, prompt_key: str | None) -> Table:
-    """The content decides between JSON and JSONL, as each is often saved under the other's name."""
+    """Read JSON or JSONL. The content decides which, as each is often saved under the other's name."""
     with path.open(encoding=_encoding(path)) as file:
         start = file.read(MAX_ROW_CHARS).lstrip()
     first, _, rest = start.partition("\n")
@@ -170,16 +170,16 @@ def _read_csv(path: Path, prompt_key: str | None) -> Table:
             f'{delimiter!r} or " in double quotes, and write each " inside it twice.'
         ) from None
     columns = {name: [cells[index] for cells in rows] for index, name in enumerate(header) if name}
-    for name, own in columns.items():
+    for name, column in columns.items():
         if fold(name) not in _prompt_names(prompt_key):
-            if changes := _respellings(path, name, own, numbers, delimiter):
-                columns[name] = [changes.get(cell, cell) for cell in own]
-        elif own and fold(own[-1]).rstrip(":") in ("total", "totals", "grand_total"):
+            if changes := _respellings(path, name, column, numbers, delimiter):
+                columns[name] = [changes.get(cell, cell) for cell in column]
+        elif column and fold(column[-1]).rstrip(":") in ("total", "totals", "grand_total"):
             raise UserError(f"{path} line {numbers[-1]} looks like a row of totals, and not like a task. Remove it.")
     return Table(
         f"{path} line",
         numbers,
-        lambda index: {name: own[index] or None for name, own in columns.items()},
+        lambda index: {name: column[index] or None for name, column in columns.items()},
         read_column=lambda name, kind, _: pa.chunked_array([pa.array(columns[name], kind)]),
     )
 

@@ -1,4 +1,4 @@
-"""A data set as a sequence of tasks, checked in one pass and otherwise lazy."""
+"""A `TaskSet` is a data set as a sequence of tasks, checked in one pass and otherwise lazy."""
 
 import bisect
 import functools
@@ -34,7 +34,7 @@ CHARACTERS_PER_TOKEN = 4
 
 
 class TaskSet(Sequence[Task]):
-    """Every prompt is checked here, so that a bad row stops the run at its start and not hours in."""
+    """A data set's tasks. Every prompt is checked here, so a bad row stops the run at its start and not hours in."""
 
     def __init__(self, source: str, tables: Sequence[Table], config: DataConfig) -> None:
         self.source = source
@@ -43,7 +43,7 @@ class TaskSet(Sequence[Task]):
         self._starts = [0, *itertools.accumulate(map(len, tables))]
         self._lengths = array("q")
         self.prompt_hashes = array("q")
-        """Of each prompt without its system message. Comparable only within this process."""
+        """A hash of each prompt without its system message. Comparable only within this process."""
         self.first_with_image: str | None = None
         self.first_lone_marker: str | None = None
         """The origins of the first row with an image, and of the first with `<image>` in its text and no image."""
@@ -106,7 +106,7 @@ class TaskSet(Sequence[Task]):
                 if len(text) + len(system) > MAX_ROW_CHARS:
                     raise RowError(f"has a prompt over the limit of {MAX_ROW_CHARS:,} characters. Shorten it.")
                 if listed or any(isinstance(message.get("content"), list) for message in messages):
-                    pictures = [own["image"] for own in image_parts(self._with_images(messages, listed, part, index))]
+                    pictures = [item["image"] for item in image_parts(self._with_images(messages, listed, part, index))]
                 if pictures:
                     self.first_with_image = self.first_with_image or table.origin(index)
                 elif "<image>" in text:
@@ -151,7 +151,7 @@ def load_tasks(source: str, config: DataConfig, split: Split) -> TaskSet:
 
 
 def data_warnings(train: TaskSet, eval: TaskSet | None) -> list[str]:
-    """What is legal in the data but probably not meant."""
+    """Warnings about what is legal in the data but probably not meant."""
     warnings = []
     for tasks, effect in (
         (train, "An epoch shows a prompt that often, so set the run's length with train.steps, not train.epochs."),

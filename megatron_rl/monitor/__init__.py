@@ -1,4 +1,4 @@
-"""What a run shows and records: the console, the metrics files, wandb and TensorBoard."""
+"""This package shows and records a run: on the console, in the metrics files, and in wandb and TensorBoard."""
 
 from megatron_rl.monitor.monitor import Monitor
 

@@ -1,4 +1,4 @@
-"""Log messages and progress. They share one console, which prints messages above the bar."""
+"""Log messages and the progress bar share one console, which prints messages above the bar."""
 
 import logging
 import sys
@@ -62,7 +62,7 @@ _screen = _Screen()
 
 
 class StepDisplay:
-    """A bar on a terminal; in a log file, a line a step."""
+    """Shows training progress: a bar on a terminal, and a line for each step in a log file."""
 
     def __init__(self, total_steps: int, done_steps: int) -> None:
         from rich.progress import BarColumn, Progress, TextColumn  # Only training needs it, and it is slow to import.
@@ -104,7 +104,7 @@ class StepDisplay:
             self._bar.stop()
 
     def _timing(self, step: int) -> str:
-        """The first step compiles kernels and follows an evaluation, so it says nothing of the others."""
+        """The pace and the ETA. The first step is left out, as it compiles kernels and follows an evaluation."""
         self._ends.append((step, now := time.monotonic()))
         first, start = self._ends[0]
         if step == first:

@@ -1,4 +1,4 @@
-"""Why a step teaches the model little, in plain words."""
+"""This module says in plain words why a step teaches the model little."""
 
 from __future__ import annotations
 

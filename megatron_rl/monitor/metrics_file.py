@@ -1,4 +1,4 @@
-"""A JSONL file in which each step stands once, whatever crashes and resumes came before."""
+"""A `MetricsFile` is a JSONL file in which each step stands once, whatever crashes and resumes came before."""
 
 import json
 import os

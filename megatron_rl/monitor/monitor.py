@@ -1,4 +1,4 @@
-"""Send each step's metrics to every place that shows them."""
+"""The `Monitor` sends each step's metrics to every place that shows them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    """For rank 0. What an earlier run recorded after `done_steps` is set aside, as those steps will be taken again."""
+    """Records metrics on rank 0. An earlier run's steps after `done_steps` are set aside, as they are taken again."""
 
     def __init__(self, config: Config, total_steps: int, done_steps: int) -> None:
         config.output_dir.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class Monitor:
 
 
 def _json_number(value: float | None) -> float | None:
-    """JSON has no NaN or infinity, and `json` knows no NumPy scalar."""
+    """A plain number, or None if it is not finite: JSON has no NaN or infinity, and `json` knows no NumPy scalar."""
     if value is None or not math.isfinite(value):
         return None
     return value if isinstance(value, int) else float(value)

@@ -1,4 +1,4 @@
-"""The metrics that describe sampled groups. Means are over episodes, however many sequences each has."""
+"""These metrics describe sampled groups. Means are over episodes, however many sequences each has."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -31,4 +31,4 @@ def describe_rewards(groups: Sequence[Group]) -> dict[str, float]:
                 named[f"{group.data_set}/reward_mean"] = attempt.reward
             for name, value in named.items():
                 values.setdefault(name, []).append(value)
-    return {name: fmean(own) for name, own in values.items()}
+    return {name: fmean(rewards) for name, rewards in values.items()}

@@ -1,4 +1,4 @@
-"""wandb and TensorBoard. Each is imported only when it is switched on."""
+"""These trackers send metrics to wandb and TensorBoard. Each library is imported only when it is switched on."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Wandb:
-    """Its first failure is a warning and switches it off: a dashboard is not worth a run."""
+    """Logs to wandb. Its first failure is a warning and switches it off: a dashboard is not worth a run."""
 
     def __init__(self, config: Config) -> None:
         self._run: Any = None

@@ -1,4 +1,4 @@
-"""What a reward function is called with. Its parameters' names tell our convention from verl's and TRL's."""
+"""This module builds a reward function's arguments. Its parameters' names tell our convention from verl's and TRL's."""
 
 import inspect
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class Convention:
 
 
 def _verl_arguments(task: Task, conversation: list[Message]) -> dict[str, Any]:
-    """verl's `ground_truth` may be a list or a dict, so it is passed as it was read."""
+    """The arguments of a verl reward. Its `ground_truth` may be a list or a dict, so it is passed as it was read."""
     model = task.columns.get("reward_model")
     truth = model.get("ground_truth", task.answer) if isinstance(model, dict) else task.answer
     extra = task.columns.get("extra_info") or {}
@@ -69,7 +69,7 @@ def _verl_arguments(task: Task, conversation: list[Message]) -> dict[str, Any]:
 
 
 def _trl_arguments(task: Task, columns: dict[str, Any], trajectories: list[Trajectory]) -> dict[str, Any]:
-    """As in TRL, prompts and completions are conversations where the row's prompt is one, and otherwise text."""
+    """The arguments of a TRL reward. Prompts and completions are conversations if the row's prompt is, else text."""
     chat = any(
         isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value)
         for value in columns.values()
@@ -82,7 +82,7 @@ def _trl_arguments(task: Task, columns: dict[str, Any], trajectories: list[Traje
 
 
 def _without_pixels(messages: list[Message]) -> list[Message]:
-    """TRL's prompts only mark where an image goes."""
+    """The messages with only a mark where each image goes, as in TRL's prompts."""
     return [
         m | {"content": [{"type": "image"} if part.get("type") == "image" else part for part in m["content"]]}
         if image_parts([m])

@@ -1,4 +1,4 @@
-"""The built-in rewards. They are `async`, which runs them on the event loop: each takes microseconds there."""
+"""The built-in rewards are `async`, which runs them on the event loop: each takes microseconds there."""
 
 import difflib
 import itertools
@@ -112,7 +112,7 @@ def _inside_braces(text: str) -> str:
 
 
 def _trim(line: str) -> str:
-    """Without the full stop, bold marks and math delimiters around an answer."""
+    """An answer without the full stop, bold marks and math delimiters around it."""
     line = line.strip().rstrip(".*$ ").lstrip("*$ ")
     return line[2:-2].strip() if line.startswith(("\\(", "\\[")) and line.endswith(("\\)", "\\]")) else line
 

@@ -25,7 +25,7 @@ print("\\n{mark}" + __import__("json").dumps(_value))
 
 @dataclass(frozen=True)
 class Case:
-    """A program's input and output; a function's arguments and value; or, with neither, statements that must pass."""
+    """One test: a program's input and output, a function's arguments and value, or statements that must pass."""
 
     given: Any = ""
     expected: Any = None
@@ -71,7 +71,7 @@ def read_cases(answer: str) -> list[Case]:
 
 
 async def first_failure(program: str | None, cases: list[Case], sandbox: Sandbox) -> str | None:
-    """In words for the model. Expected values are compared out here, where the program cannot reach them."""
+    """The first failed test in words for the model, or None. Values are compared here, out of the program's reach."""
     if program is None:
         return "There was no ```python block in your reply."
     for case in cases:
@@ -99,7 +99,7 @@ async def first_failure(program: str | None, cases: list[Case], sandbox: Sandbox
 
 
 def shorten(text: str, limit: int) -> str:
-    """Keeps both ends, since an error's cause comes last."""
+    """Cut the middle out of a text over `limit`. Both ends stay, since an error's cause comes last."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[{len(text) - limit} characters cut]\n{text[len(text) - (limit + 1) // 2 :]}"
@@ -123,7 +123,7 @@ def _lines(text: str) -> list[list[str]]:
 
 
 def _same_value(printed: str, expected: Any) -> bool:
-    """APPS wraps most expected values in a list of one."""
+    """Whether the printed JSON is the expected value, which APPS mostly wraps in a list of one."""
     try:
         value = json.loads(printed)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The numbers that users' rewards and environments return."""
+"""This module reads the numbers that users' rewards and environments return."""
 
 import math
 from collections.abc import Mapping

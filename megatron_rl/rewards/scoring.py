@@ -1,4 +1,4 @@
-"""Score trajectories with the configured rewards, and check what they return. See docs/rewards.md."""
+"""`Rewards` scores trajectories with the configured rewards, and checks what they return. See docs/rewards.md."""
 
 import asyncio
 import inspect

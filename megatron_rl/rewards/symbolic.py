@@ -1,4 +1,4 @@
-"""math-verify under limits that end the process. Only the `math` reward's worker imports this."""
+"""This module runs math-verify under limits that end the process. Only the `math` reward's worker imports it."""
 
 import logging
 import resource

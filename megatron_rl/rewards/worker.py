@@ -1,4 +1,4 @@
-"""A plain function in a process of its own, awaited from an event loop.
+"""A `Worker` runs a plain function in a process of its own, and is awaited from an event loop.
 
 A thread would not do: it cannot be killed, `signal.alarm` fails in it, and it holds up the loop through the GIL.
 Nor would `multiprocessing`, which either forks a process that holds CUDA or imports its `__main__` again.
@@ -33,7 +33,7 @@ class WorkerDied(CallFailed):
 
 
 class Worker:
-    """Calls run one at a time, on the process's main thread. It starts on the first call, and again after a death."""
+    """A process that runs calls one at a time on its main thread. It starts on the first call, and after a death."""
 
     def __init__(self, spec: str) -> None:
         self._spec = spec

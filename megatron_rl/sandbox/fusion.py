@@ -1,4 +1,4 @@
-"""A client of a SandboxFusion server."""
+"""`Fusion` runs programs on a SandboxFusion server."""
 
 import json
 from typing import Literal
@@ -11,7 +11,7 @@ from megatron_rl.sandbox.result import Result, Unavailable
 from model_bridges.errors import UserError
 
 PATIENCE_SECONDS = 30
-"""Beyond the program's own time."""
+"""How long to wait for the server beyond the program's own time."""
 
 
 class _Run(BaseModel):
@@ -71,7 +71,7 @@ class Fusion:
         return Result("ok" if reply.status == "Success" else "error", stdout, stderr)
 
     async def _post(self, request: dict[str, object]) -> bytes | None:
-        """None if the reply is larger than two full streams can be, at six bytes for an escaped character."""
+        """The reply's body, or None if it is larger than two full streams, at six bytes for an escaped character."""
         body, most = bytearray(), 12 * self._config.max_output_bytes + (1 << 16)
         try:
             async with (

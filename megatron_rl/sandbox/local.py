@@ -1,4 +1,4 @@
-"""Programs on this machine: under bubblewrap, or, where the user has asked for that, under limits alone."""
+"""`Local` runs programs on this machine: under bubblewrap or, where the user has asked for that, under limits alone."""
 
 import asyncio
 import contextlib
@@ -160,6 +160,6 @@ async def _within(event: asyncio.Event, seconds: float) -> bool:
 
 
 def _is_real_root() -> bool:
-    """Root of a rootless container is an ordinary user to the kernel."""
+    """Whether the kernel takes this process for root. Root of a rootless container is an ordinary user to it."""
     users = Path("/proc/self/uid_map")
     return os.getuid() == 0 and (not users.exists() or users.read_text().split()[:2] == ["0", "0"])

@@ -1,4 +1,4 @@
-"""The two ways in which running a program can end: the program's own result, or the sandbox's failure."""
+"""Running a program ends either in the program's own `Result`, or in `Unavailable`, the sandbox's failure."""
 
 from dataclasses import dataclass
 from typing import Literal

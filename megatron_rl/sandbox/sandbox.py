@@ -1,4 +1,4 @@
-"""The sandbox as environments, tools and rewards see it: a bounded queue, retries, and outages that stop the run."""
+"""Environments, tools and rewards use the `Sandbox`, which queues programs, retries, and stops the run at an outage."""
 
 import asyncio
 import logging
@@ -44,7 +44,7 @@ class Sandbox:
                     raise self._outage from None
 
     def _raise_outage(self) -> None:
-        """Also called after each group is scored, since a user's `except Exception` could have hidden one."""
+        """Raise any outage. This is repeated after each group, as a user's `except Exception` could hide one."""
         if self._outage:
             raise self._outage
 

@@ -1,4 +1,4 @@
-"""What an environment, a tool or a reward gets by naming a parameter: so far, `sandbox`."""
+"""A service is what an environment, a tool or a reward gets by naming a parameter. `sandbox` is the only one."""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from model_bridges.errors import UserError
 
 
 class Services:
-    """One for a rank, so that all who use the sandbox share its queue. It is set up only if someone asks."""
+    """A rank's services, so that all who use the sandbox share its queue. It is set up only if someone asks."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of training."""
+"""These small helpers know nothing of training."""

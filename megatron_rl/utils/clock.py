@@ -1,4 +1,4 @@
-"""Time limits that stand still while the engine or the sandbox is awaited, so that their load changes no score."""
+"""These time limits stand still while the engine or the sandbox is awaited, so that their load changes no score."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ class Limit:
         return self._timeout.expired()
 
     def _pause(self, change: int) -> None:
-        """Pauses are counted, as an episode may wait for several things at once."""
+        """Start (+1) or end (-1) a pause. They are counted, as an episode may wait for several things at once."""
         self._pauses += change
         if self._open and not self.expired:
             now, deadline = asyncio.get_running_loop().time(), self._timeout.when()
@@ -29,26 +29,26 @@ _limits: ContextVar[tuple[Limit, ...]] = ContextVar("limits", default=())
 @contextlib.asynccontextmanager
 async def limit(seconds: float) -> AsyncIterator[Limit]:
     """Cancels the block when its time is up, and goes on after it. The caller then looks at `expired`."""
-    own = Limit(timeout := asyncio.timeout(seconds), seconds)
-    token = _limits.set((*_limits.get(), own))
+    time_limit = Limit(timeout := asyncio.timeout(seconds), seconds)
+    token = _limits.set((*_limits.get(), time_limit))
     try:
         async with timeout:
-            yield own
+            yield time_limit
     except TimeoutError:
-        if not own.expired:
+        if not time_limit.expired:
             raise
     finally:
-        own._open = False
+        time_limit._open = False
         _limits.reset(token)
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     limits = _limits.get()
-    for own in limits:
-        own._pause(1)
+    for time_limit in limits:
+        time_limit._pause(1)
     try:
         yield
     finally:
-        for own in limits:
-            own._pause(-1)
+        for time_limit in limits:
+            time_limit._pause(-1)

@@ -1,4 +1,4 @@
-"""Where Triton, torch.compile and vLLM keep what they compile.
+"""This module chooses the folders where Triton, torch.compile and vLLM keep what they compile.
 
 They replace files in place, which on a shared file system breaks a reader on another machine. So a machine leases a
 numbered folder for as long as it runs. A later job takes the same folders, on whichever machines it gets.
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def use() -> None:
-    """For this process and those that it starts. A variable that the user has set stays."""
+    """Set the cache folders for this process and those that it starts. A variable that the user has set stays."""
     if os.environ.keys() >= FOLDERS.keys():
         return
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-rl")
@@ -47,7 +47,7 @@ def lease(root: Path, machine: str) -> Path:
 
 
 def _holder(descriptor: int, machine: str) -> str:
-    """All of the holder's processes share a lock. Whoever can have it alone writes its machine's name."""
+    """The machine that holds a lease. Its processes share a lock; whoever can have it alone writes its name."""
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         os.ftruncate(descriptor, os.pwrite(descriptor, machine.encode(), 0))

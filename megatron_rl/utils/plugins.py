@@ -1,4 +1,4 @@
-"""Find a user's function by `file.py:name` or `module:name`."""
+"""This module finds a user's function by `file.py:name` or `module:name`."""
 
 import difflib
 import functools
@@ -17,7 +17,7 @@ from model_bridges.errors import UserError
 
 
 def resolve(spec: str, kind: str, builtins: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    """`kind` is the word for the function in messages, such as `reward`."""
+    """The built-in or user's function that `spec` names. `kind` is the word for it in messages, such as `reward`."""
     if spec in builtins:
         return builtins[spec]
     place, colon, name = spec.rpartition(":")
@@ -44,8 +44,8 @@ def is_async(function: Callable[..., Any]) -> bool:
 def describe(error: BaseException) -> str:
     """An exception from a user's code in one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(("<", sys.prefix, sys.base_prefix, _PACKAGE))]
-    place = f" ({own[-1].filename} line {own[-1].lineno})" if own else ""
+    users = [frame for frame in frames if not frame.filename.startswith(("<", sys.prefix, sys.base_prefix, _PACKAGE))]
+    place = f" ({users[-1].filename} line {users[-1].lineno})" if users else ""
     return f"{type(error).__name__}: {error}{place}"
 
 

@@ -1,4 +1,4 @@
-"""Stop at the end of a step, with a checkpoint, when a scheduler asks.
+"""This module lets a run stop at the end of a step, with a checkpoint, when a scheduler asks.
 
 The signals are blocked and polled, not handled. Child processes inherit the block, and so the engines survive a signal
 that Slurm sends to every process of the job.
@@ -13,12 +13,12 @@ REQUEUE = "MEGATRON_RL_REQUEUE"
 
 
 def defer_signals() -> None:
-    """Call before any thread starts. Outside our Slurm script, SIGTERM still ends a run at once."""
+    """Block the stop signals, before any thread starts. Outside our Slurm script, SIGTERM still ends a run at once."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _warnings())
 
 
 def ignore_signals() -> None:
-    """For a server, which the trainer needs until it has saved."""
+    """Ignore the stop signals in a server, which the trainer needs until it has saved."""
     for number in _warnings():
         signal.signal(number, signal.SIG_IGN)
 
@@ -32,6 +32,6 @@ def is_asked() -> bool:
 
 
 def ask_for_requeue() -> None:
-    """Also when preempted: Slurm takes a job that ends within its grace time for finished."""
+    """Ask for a requeue, even when preempted: Slurm takes a job that ends within its grace time for finished."""
     if REQUEUE in os.environ:
         Path(os.environ[REQUEUE]).touch()

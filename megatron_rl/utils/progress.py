@@ -1,4 +1,4 @@
-"""What a command is doing and for how long, so that it is never silent for long."""
+"""This module reports what a command is doing and for how long, so that it is never silent for long."""
 
 import functools
 import logging
@@ -28,36 +28,36 @@ class _Phase:
 
 
 _under_way: list[_Phase] = []
-"""Of all threads."""
+"""The open phases of all threads."""
 _innermost = ContextVar[_Phase | None]("phase", default=None)
 
 
 @contextmanager
 def phase(name: str, announce: bool = True, detail: Callable[[], str] = str) -> Iterator[None]:
-    """One that is announced gets a line as it starts and as it ends."""
-    own = _Phase(name, time.monotonic(), detail)
+    """Mark a block as a named phase of work. One that is announced logs a line as it starts and as it ends."""
+    current = _Phase(name, time.monotonic(), detail)
     if announce:
         logger.info("%s ...", name)
-    _under_way.append(own)
-    token = _innermost.set(own)
+    _under_way.append(current)
+    token = _innermost.set(current)
     try:
         yield
     finally:
         _innermost.reset(token)
-        _under_way.remove(own)
+        _under_way.remove(current)
     if announce:
-        logger.info("%s took %.1f s.", name, time.monotonic() - own.start)
+        logger.info("%s took %.1f s.", name, time.monotonic() - current.start)
 
 
 def report(detail: str) -> None:
-    """How far the caller's phase has come."""
-    if own := _innermost.get():
-        own.detail = lambda: detail
+    """Say how far the caller's phase has come."""
+    if current := _innermost.get():
+        current.detail = lambda: detail
 
 
 @functools.cache
 def milestone(name: str) -> None:
-    """Said the first time only."""
+    """Log how long after the command's start `name` was reached, the first time only."""
     logger.info("%s %.0f s after the command started.", name, _age())
 
 

@@ -1,4 +1,4 @@
-"""The recipes, examples and launch scripts that an installed package carries."""
+"""This module finds and copies the recipes, examples and launch scripts that an installed package carries."""
 
 import logging
 import shutil
@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def locate(path: Path) -> Path:
-    """Outside a checkout, `configs/quickstart.yaml` is the package's, so that the manual's commands work anywhere."""
+    """`path`, or the package's copy of a missing `configs/quickstart.yaml`, so the manual's commands work anywhere."""
     try:
         if path.parts[:1] and path.parts[0] in FOLDERS and not path.exists() and (_PACKAGE / path).is_file():
             logger.info("There is no %s here, so the package's own is used.", path)
@@ -28,7 +28,7 @@ def files() -> list[Path]:
 
 
 def copy_to(folder: Path) -> None:
-    """A file that the user has changed is never overwritten."""
+    """Copy the shipped files into `folder`. A file that the user has changed is never overwritten."""
     try:
         for name in files():
             if (folder / name).exists() and (folder / name).read_bytes() != (_PACKAGE / name).read_bytes():

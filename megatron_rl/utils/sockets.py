@@ -1,4 +1,4 @@
-"""Listening sockets for IPv4 and IPv6 addresses alike."""
+"""This module opens listening sockets for IPv4 and IPv6 addresses alike."""
 
 import socket
 

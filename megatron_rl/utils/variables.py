@@ -1,4 +1,4 @@
-"""The environment variables that an engine's process inherits from a rank."""
+"""This module decides which environment variables an engine's process inherits from a rank."""
 
 import os
 import re

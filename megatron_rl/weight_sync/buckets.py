@@ -1,4 +1,4 @@
-"""The buckets in which a model's weights travel."""
+"""This module divides a model's weights into the buckets in which they travel."""
 
 from model_bridges import slices
 from model_bridges.mapping import is_experts
@@ -8,7 +8,7 @@ BUCKET_BYTES = 1 << 29
 
 
 def divide(weights: Weights) -> list[list[Entry]]:
-    """Experts go a few at a time; any other tensor goes whole, however large."""
+    """Pack the weights into buckets. MoE experts go a few at a time; any other tensor goes whole, however large."""
     buckets: list[list[Entry]] = []
     for name in sorted(weights.shapes, key=is_experts):
         dtype, whole = weights.dtype(name), slices.whole(weights.shapes[name])

@@ -1,4 +1,4 @@
-"""Check that each of an engine's parameters holds what it should, in the right place, however it is fused and cut.
+"""This module checks by checksums that an engine holds each weight in the right place, however it is fused and cut.
 
 Where a tensor belongs is worked out here from shapes, and never asked of the engine's loaders.
 """
@@ -39,7 +39,7 @@ class Section:
 
 @dataclass
 class Holdings:
-    """What one of an engine's ranks has."""
+    """The checksums of what one of an engine's ranks holds, and the parameters that nothing sent explains."""
 
     sums: dict[tuple[str, TensorSlice], int] = field(default_factory=dict)
     """The checksum of each part of a tensor."""
@@ -47,7 +47,7 @@ class Holdings:
 
 
 def bare_name(name: str) -> str:
-    """Without the wrappers, which each library names in its own way."""
+    """A tensor's name without the wrappers' prefixes, which each library spells in its own way."""
     return re.sub(r"^((model|language_model)\.)+", "", name)
 
 
@@ -58,15 +58,15 @@ def source_name(name: str) -> str:
 
 
 def sections(table: Sequence[Rule], model: Architecture) -> dict[str, list[Section]]:
-    """Of each tensor, by its bare name."""
+    """The sections of each tensor, by its bare name."""
     found: dict[str, list[Section]] = {}
     for source in (source for rule in table if not rule.duplicate for source in rule.sources):
         name, box = bare_name(source.name), source.box
         dim, count = next((cut for pattern, cut in EQUAL_SECTIONS.items() if re.search(pattern, name)), (0, 1))
         least, size = model.attention.head_dim if re.search(r"\.[kv]_proj\.", name) else 1, len(box[dim]) // count
         for start in range(0, len(box[dim]), size):
-            own = slices.with_side(box, dim, box[dim][start : start + size])
-            found.setdefault(name, []).append(Section(name, own, least))
+            section_box = slices.with_side(box, dim, box[dim][start : start + size])
+            found.setdefault(name, []).append(Section(name, section_box, least))
     return found
 
 
@@ -79,7 +79,7 @@ def holdings(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], ran
         sources = [name.replace(fused, part) for part in FUSED[fused]] if fused else [name]
         if not known.keys() >= set(sources):
             held.unexplained.append(f"{name} (nothing was sent for it)")
-        elif found := _locate(parameter, [own for source in sources for own in known[source]], rank, ranks):
+        elif found := _locate(parameter, [section for source in sources for section in known[source]], rank, ranks):
             parts |= found
         else:
             held.unexplained.append(f"{name} (its shape is {list(parameter.shape)})")
@@ -88,7 +88,7 @@ def holdings(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], ran
 
 
 def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[str]:
-    """The copies of each part must agree, and the parts must add up to the trainer's checksum."""
+    """The tensors that are wrong. The copies of each part must agree, and the parts add up to the trainer's sum."""
     copies: dict[str, dict[TensorSlice, set[int]]] = {}
     for rank in ranks:
         for (name, box), value in rank.sums.items():
@@ -96,7 +96,7 @@ def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[s
     wrong = list(dict.fromkeys(name for rank in ranks for name in rank.unexplained))
     expected = {bare_name(name): value for name, value in expected.items()}
     for name, parts in copies.items():
-        values = [value for own in parts.values() for value in own]
+        values = [value for sums in parts.values() for value in sums]
         if name not in expected:
             wrong.append(f"{name} (nothing was sent for it)")
         elif len(values) > len(parts) or (sum(values) - expected[name]) % MODULUS:
@@ -115,12 +115,12 @@ def _locate(
         shape[axis] = sum(sizes)
         if list(parameter.shape) == shape:
             views = parameter.split(sizes, axis)
-            return {(own.name, box): view for own, box, view in zip(stacked, parts, views, strict=True)}
+            return {(section.name, box): view for section, box, view in zip(stacked, parts, views, strict=True)}
     return {}
 
 
 def _cuts(stacked: Sequence[Section], rank: int, ranks: int, rows: int) -> Iterator[list[TensorSlice]]:
-    """A rank's box of each section: as `rows` of a vocabulary with its padding, or whole, or cut in one dimension."""
+    """A rank's slice of each section: as `rows` of a vocabulary with its padding, or whole, or cut in one dimension."""
     if re.match(r"(embed_tokens|lm_head)\.", stacked[0].name):
         yield [slices.with_side(stacked[0].box, 0, range(rank * rows, (rank + 1) * rows))]
     yield [section.box for section in stacked]

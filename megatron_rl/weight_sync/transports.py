@@ -1,4 +1,4 @@
-"""How a bucket of weights reaches an engine: in shared memory, by a broadcast, or through a shared folder."""
+"""A transport brings a bucket of weights to an engine: in shared memory, by a broadcast, or through a shared folder."""
 
 import os
 import weakref
@@ -50,7 +50,7 @@ class ByFolder:
 
 
 def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
-    """And how a process on this machine opens it: by CUDA IPC on a GPU, as a memory file elsewhere."""
+    """A buffer, and the handle by which a process on this machine opens it: CUDA IPC, or else a memory file."""
     if distributed.device().type == "cuda":
         with _plain_segments():
             buffer = torch.empty(size, dtype=torch.uint8, device=distributed.device())
@@ -66,7 +66,7 @@ def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
 
 @contextmanager
 def _plain_segments() -> Iterator[None]:
-    """To share an expandable segment takes `pidfd_getfd`, which containers often forbid."""
+    """Allocate without expandable segments: sharing one takes `pidfd_getfd`, which containers often forbid."""
     settings = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), "")
     if expandable := "expandable_segments" in settings:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
@@ -107,7 +107,7 @@ class Broadcast:
         return ByBroadcast(self._store.host, self._store.port, first_rank, self._size)
 
     def exchange(self, bucket: Tensor) -> Tensor:
-        """Blocks until the bucket has gone or come. Raises `RuntimeError` if a member is missing."""
+        """Send or receive a bucket, and block until that is done. Raises `RuntimeError` if a member is missing."""
         try:
             # While a group forms, NCCL has no timeout.
             return distributed.start_thread(lambda: self._exchange(bucket)).result(BUCKET_TIMEOUT.total_seconds())
@@ -132,7 +132,7 @@ class Broadcast:
 
 
 def _unwatched_nccl_group(store: dist.TCPStore, rank: int, size: int) -> Any:
-    """A group that waits by blocking has no watchdog, so its failure is only an exception.
+    """An NCCL group that waits by blocking. It has no watchdog, so its failure is only an exception.
 
     A watchdog that sees one sets a flag for the whole process, and the trainer's own group aborts it 8 minutes later.
     """
@@ -149,7 +149,7 @@ def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:
 
 
 def receiver(handle: Any, worker: int) -> Receive:
-    """`worker` is the tensor-parallel rank in the engine. Shared memory comes as a list, with an item for each."""
+    """The receiving end for an engine's tensor-parallel rank `worker`. Shared memory has one handle for each rank."""
     device = torch.device("cuda", torch.cuda.current_device()) if place() else torch.device("cpu")
     if isinstance(handle, ByBroadcast):
         store = dist.TCPStore(handle.host, handle.port, timeout=BUCKET_TIMEOUT)

@@ -1,4 +1,4 @@
-"""The parts that `doctor` examines, and what a probe's failure means."""
+"""This module lists the parts that `doctor` examines, and explains what a probe's failure means."""
 
 import importlib.util
 import re

@@ -1,4 +1,4 @@
-"""Run the checks, and print each finding as soon as those above it are known."""
+"""This module runs the checks, and prints each finding as soon as those above it are known."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""The GPU's delta rule against its definition. A miscompiled backward pass raises nothing, and only learns badly."""
+"""This probe compares the GPU's delta rule with plain torch, since a miscompiled backward pass raises nothing."""
 
 from collections.abc import Callable
 

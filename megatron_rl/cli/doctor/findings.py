@@ -1,4 +1,4 @@
-"""What a check finds, and the commands that findings recommend."""
+"""This module defines what a check finds, and builds the commands that findings recommend."""
 
 import importlib.metadata
 import importlib.util
@@ -29,7 +29,7 @@ class Finding:
 
 
 def pip(verb: Literal["install", "uninstall"], arguments: str) -> str:
-    """For this interpreter. An environment from uv has no pip, and the one on the PATH would change another."""
+    """A pip command for this interpreter. uv's environments have no pip, and the PATH's would change another."""
     has_pip = importlib.util.find_spec("pip") is not None
     if not has_pip and shutil.which("uv"):
         return f"uv pip {verb} --python {PYTHON} {arguments}"
@@ -45,13 +45,13 @@ def install(distribution: str) -> str:
 
 
 def reinstall(*distributions: str) -> str:
-    """Without their dependencies, which would bring back the Triton that torch asks for."""
+    """The command that reinstalls them without dependencies, which would bring back the Triton that torch asks for."""
     return pip("install", f"--force-reinstall --no-deps {' '.join(map(pin, distributions))}")
 
 
 def install_transformer_engine() -> str:
-    """Against the CUDA of the installed torch, whose wheels have the headers of cuDNN and NCCL."""
-    required = " ".join(own for found in importlib.metadata.distributions(name="torch") for own in found.requires or ())
+    """The command that builds it for the installed torch's CUDA, whose wheels have the headers of cuDNN and NCCL."""
+    required = " ".join(req for found in importlib.metadata.distributions(name="torch") for req in found.requires or ())
     cuda = next(iter(re.findall(r"nvidia-cudnn-cu(\d+)", required)), "13")
     wheels = getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", ())
     headers = sorted(str(path) for folder in wheels for path in Path(folder).glob("*/include"))
@@ -61,7 +61,7 @@ def install_transformer_engine() -> str:
 
 
 def build(packages: str, variables: str) -> str:
-    """From source, against the installed torch."""
+    """The command that builds packages from source, against the installed torch."""
     *preparation, command = pip("install", f"{_FROM_SOURCE} {packages}").split(" && ")
     return " && ".join([*preparation, f"{variables} {command}"])
 

@@ -1,4 +1,4 @@
-"""A probe for each required part. Each runs in a process of its own, and imports there what it examines.
+"""Each probe examines one required part. It runs in a process of its own, and imports there what it examines.
 
 Versions come from the modules, since a package that was copied into place has no metadata.
 """
@@ -129,7 +129,7 @@ def vllm_engine() -> Finding:
 
 
 def cuda_compiler() -> Finding:
-    """FlashInfer builds its kernels with it, and looks only in these places."""
+    """Look for nvcc in the places where FlashInfer, which builds its kernels with it, does."""
     import torch
 
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")

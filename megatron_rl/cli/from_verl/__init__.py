@@ -1,1 +1,1 @@
-"""`from-verl`: the flags of a verl or rLLM job as a config, with an account of each flag. See docs/verl.md."""
+"""The `from-verl` command turns a verl or rLLM job's flags into a config, and accounts for each. See docs/verl.md."""

@@ -1,4 +1,4 @@
-"""Run every part of the translation, and check that the result is a valid config."""
+"""This module runs every part of the translation, and checks that the result is a valid config."""
 
 import logging
 from collections.abc import Sequence

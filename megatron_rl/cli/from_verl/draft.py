@@ -1,4 +1,4 @@
-"""The config as it takes shape, and what became of each flag."""
+"""A `Draft` is the config as it takes shape, with a record of what became of each flag."""
 
 import json
 import textwrap
@@ -14,7 +14,7 @@ from model_bridges.errors import UserError
 
 
 class Draft:
-    """Every flag ends up as the source of a key, as a difference, or as dropped."""
+    """A config in the making. Every flag ends up as the source of a key, as a difference, or as dropped."""
 
     def __init__(self, flags: Flags) -> None:
         self.flags = flags
@@ -28,7 +28,7 @@ class Draft:
         self._values[key] = value, [name for name in sources if name in self.flags.written]
 
     def carry[T](self, key: str, name: str, default: T) -> T:
-        """For a setting that means the same here. verl's `default` is written out, as ours may be another."""
+        """Copy a flag that means the same here to `key`. verl's `default` is written out, as ours may be another."""
         self.put(key, value := self.flags.get(name, default), name)
         return value
 
@@ -78,6 +78,6 @@ class Draft:
 
 
 def _flow(value: Any) -> str:
-    """On one line. The JSON round trip leaves no object twice, which YAML would write as an alias."""
+    """A value as one line of YAML. The JSON round trip leaves no object twice, which YAML would write as an alias."""
     text = yaml.safe_dump([json.loads(json.dumps(value))], default_flow_style=True, sort_keys=False, width=1 << 30)
     return text.strip()[1:-1]

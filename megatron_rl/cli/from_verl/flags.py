@@ -1,4 +1,4 @@
-"""A job's `key=value` flags, as Hydra would read them."""
+"""`Flags` reads a job's `key=value` flags as Hydra would."""
 
 import itertools
 import math
@@ -53,7 +53,7 @@ class Flags:
         return [name for name in self.written if name.startswith(prefix)]
 
     def get[T](self, name: str, default: T) -> T:
-        """Its value, of the same type as `default`."""
+        """A flag's value, of the same type as `default`."""
         if name not in self:
             return default
         kind, value = type(default), self.value(name)
@@ -93,14 +93,14 @@ class Flags:
 
 
 def _words(arguments: Sequence[str]) -> Iterator[str]:
-    """Hydra's own options may have their value in the next word."""
+    """One word for each flag. Hydra's own options may have their value in the next word, which is joined on."""
     words = (word for argument in arguments for word in _expand(argument))
     for word in words:
         yield f"{word}={next(words, '')}" if word.startswith("--config") and "=" not in word else word
 
 
 def _expand(argument: str) -> list[str]:
-    """A file's flags are split as a shell would, without the command before them or a redirection after."""
+    """The argument, or the flags in the file it names: split as by a shell, without the command or a redirection."""
     if "=" in argument or not Path(argument).is_file():
         return [argument]
     try:

@@ -1,4 +1,4 @@
-"""The settings that decide what is learned from a step's samples: batches, the loss and the optimizer."""
+"""This module translates the settings that decide what is learned: batches, the loss and the optimizer."""
 
 import math
 

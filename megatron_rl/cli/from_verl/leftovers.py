@@ -1,4 +1,4 @@
-"""The flags that become no key. Only those that are known to be harmless are called so."""
+"""This module accounts for the flags that become no key. Only those that are known to be harmless are called so."""
 
 import re
 

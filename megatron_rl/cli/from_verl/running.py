@@ -1,4 +1,4 @@
-"""The settings for how the job runs: its model, layout, engine, length and records."""
+"""This module translates the settings for how the job runs: its model, layout, engine, length and records."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The settings for what the model is asked to do: data, sampling, rewards and agents."""
+"""This module translates the settings for what the model is asked to do: data, sampling, rewards and agents."""
 
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ def data(draft: Draft) -> None:
 
 
 def _mix(draft: Draft, train: list[str], held_out: list[str]) -> dict[str, Any]:
-    """verl joins the files, so each one's share of the prompts is its share of the rows."""
+    """The `data.mix` for several files. verl joins them, so each one's weight is its number of rows."""
     from megatron_rl.data.tables import read_table  # It loads pyarrow.
 
     paths, key = [Path(file).expanduser() for file in train], draft.flags.get("data.prompt_key", "prompt")

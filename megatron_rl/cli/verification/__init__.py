@@ -1,1 +1,1 @@
-"""The `verify` command: our model under a layout against transformers' in one piece."""
+"""The `verify` command compares our model, under a parallel layout, with transformers' unsharded one."""

@@ -1,4 +1,4 @@
-"""What `verify` runs, and what counts as agreeing."""
+"""This module runs `verify`, and defines what counts as agreeing."""
 
 import logging
 import re
@@ -123,7 +123,7 @@ def _verify(config: Config) -> None:
 def _run_transformers(
     config: Config, source: HFCheckpoint, samples: Sequence[Sample]
 ) -> tuple[Reference, Outcome, Errors | None]:
-    """Its float32 model, that model's result, and how far it is off by itself in the config's precision."""
+    """transformers' float32 model, its result, and how far transformers itself is off in the config's precision."""
     train_vision, temperature = config.model.train_vision, config.rollout.temperature
     fits = memory.available_bytes() > 12 * costs.parameters(source.architecture)
     reference = Reference(

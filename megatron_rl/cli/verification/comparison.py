@@ -1,4 +1,4 @@
-"""Measure a trainer against the reference. All ranks call these together; only rank 0 has the reference."""
+"""These functions measure a trainer against the reference. All ranks call them; only rank 0 has the reference."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from model_bridges.runtime import distributed
 @dataclass(frozen=True)
 class Errors:
     logprobs: NDArray[np.float32]
-    """Absolute, for each token."""
+    """The absolute difference for each sampled token, `[tokens]`."""
     gradients: dict[str, tuple[float, float]]
     """For each tensor, the squared norms of the difference and of the reference."""
 
@@ -58,28 +58,32 @@ def measure(trainer: Trainer, samples: Sequence[Sample], expected: Outcome | Non
 
 def trainer_logprobs(trainer: Trainer, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
     work, order = trainer.prepare(samples), {id(sample): i for i, sample in enumerate(samples)}
-    own: dict[int, NDArray[np.float32]] = {}
+    local: dict[int, NDArray[np.float32]] = {}
     for batch, logprobs in zip(work.batches, trainer.logprobs(work), strict=False):
         parts = logprobs.cpu().split([sample.trajectory.sampled_tokens for sample in batch.samples])
-        own |= {order[id(sample)]: part.numpy() for sample, part in zip(batch.samples, parts, strict=False)}
-    found = {index: values for part in distributed.gather(own) for index, values in part.items()}
+        local |= {order[id(sample)]: part.numpy() for sample, part in zip(batch.samples, parts, strict=False)}
+    found = {index: values for part in distributed.gather(local) for index, values in part.items()}
     return [found[index] for index in range(len(samples))]
 
 
 def gradient_errors(trainer: Trainer, expected: dict[str, Tensor] | None) -> dict[str, tuple[float, float]]:
-    """Of the reduced gradients. A tensor that several ranks hold is checked on each."""
+    """`Errors.gradients` for the reduced gradients. A tensor that several ranks hold is checked on each."""
     held: dict[str, list[tuple[slices.TensorSlice, Tensor]]] = {}
     for slot in trainer.optimizer.slots:
         for name, box, view in slot.views(slot.gradient):
             held.setdefault(name, []).append((box, view))
-    own = []
+    squared_norms = []
     for name, shape in trainer.model.trained_shapes.items():
         whole = expected[bare_name(name)].contiguous() if expected else torch.empty(shape)
         dist.broadcast(whole, src=0)
         pairs = [(view.cpu(), whole[slices.slices(box)]) for box, view in held.get(name, ())]
-        own.append((sum(_square(a - b) for a, b in pairs), sum(_square(b) for _, b in pairs)))
+        squared_norms.append((sum(_square(a - b) for a, b in pairs), sum(_square(b) for _, b in pairs)))
     return dict(
-        zip(map(bare_name, trainer.model.trained_shapes), np.sum(distributed.gather(own), axis=0).tolist(), strict=True)
+        zip(
+            map(bare_name, trainer.model.trained_shapes),
+            np.sum(distributed.gather(squared_norms), axis=0).tolist(),
+            strict=True,
+        )
     )
 
 

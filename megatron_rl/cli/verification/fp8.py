@@ -1,4 +1,4 @@
-"""FP8 in plain torch, for transformers' model: what our matrix products should lose under `model.fp8`."""
+"""This module emulates FP8 in transformers' model, to show what our matrix products should lose under `model.fp8`."""
 
 import re
 from typing import Any

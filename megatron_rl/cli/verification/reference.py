@@ -1,4 +1,4 @@
-"""transformers' model, one sample at a time. It shares no code with ours."""
+"""The `Reference` is transformers' model, run one sample at a time. It shares no code with ours."""
 
 import contextlib
 import inspect
@@ -40,16 +40,16 @@ class Reference:
             self.model.model.visual.requires_grad_(train_vision)
 
     def differentiate(self, samples: Sequence[Sample], temperature: float) -> Outcome:
-        """For an on-policy GRPO update with `token-mean`, whose gradient is that of `-advantage * logprob`."""
+        """The log-probs, and the gradients of `-advantage * logprob`: on-policy GRPO with `token-mean`."""
         total, logprobs = sum(sample.trajectory.sampled_tokens for sample in samples), []
         self.model.zero_grad()
         for sample in samples:
             ids = torch.tensor(sample.trajectory.token_ids, dtype=torch.long, device=self.model.device)
             logits = self.logits(sample.trajectory)[:-1].float() / temperature
-            own = logits.log_softmax(-1).gather(1, ids[1:, None])[torch.tensor(sample.trajectory.loss_mask[1:]), 0]
+            chosen = logits.log_softmax(-1).gather(1, ids[1:, None])[torch.tensor(sample.trajectory.loss_mask[1:]), 0]
             with self._exact():
-                (-sample.advantage * own.sum() / total).backward()
-            logprobs.append(own.detach().cpu().numpy())
+                (-sample.advantage * chosen.sum() / total).backward()
+            logprobs.append(chosen.detach().cpu().numpy())
         gradients = {
             bare_name(name): p.grad.float().cpu() for name, p in self.model.named_parameters() if p.grad is not None
         }
@@ -57,7 +57,7 @@ class Reference:
         return Outcome(logprobs, gradients)
 
     def logits(self, trajectory: Trajectory) -> Tensor:
-        """`[tokens, vocab]`."""
+        """A trajectory's logits, `[tokens, vocab]`."""
         ids = torch.tensor(trajectory.token_ids[None], dtype=torch.long, device=self.model.device)
         with self._exact(), contextlib.ExitStack() as stack:
             inputs = {}
@@ -73,7 +73,7 @@ class Reference:
             return self.model(ids, use_cache=False, **inputs).logits[0]
 
     def _pixel_inputs(self, trajectory: Trajectory) -> dict[str, Tensor]:
-        """The pixels are already of their final size. Where the model's files are silent, the releases' values hold."""
+        """The vision encoder's inputs, not resized. Settings that the model's files lack are the releases'."""
         tower, processor, stated = self.model.config.vision_config, transformers.Qwen2VLImageProcessorPil, {}
         with contextlib.suppress(OSError):
             stated = processor.get_image_processor_dict(self._folder)[0]

@@ -1,1 +1,1 @@
-"""`report`: a run's folder as one page that needs no network. See docs/monitoring.md."""
+"""The `report` command turns a run's folder into one page that needs no network. See docs/monitoring.md."""

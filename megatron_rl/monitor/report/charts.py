@@ -1,4 +1,4 @@
-"""Metrics as the coordinates of SVG charts, which show without a script."""
+"""This module turns metrics into the coordinates of SVG charts, which show without a script."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ class Kind:
     title: str
     meaning: str
     patterns: tuple[str, ...]
-    """Of the metrics' names, in the order of the legend. Those of eval.jsonl start with `eval/`."""
+    """Patterns of the metrics' names, in the order of the legend. Those of eval.jsonl start with `eval/`."""
     always: bool = False
     """The page says so when the run has none of them."""
     percent: bool = False
@@ -104,11 +104,11 @@ def number(value: float, percent: bool = False, digits: int = 3) -> str:
 
 
 def _chart(kind: Kind, names: list[str], metrics: Mapping[str, Series], first: int, last: int) -> Chart:
-    own = {name: metrics[name] for name in names[:LINES]}
+    plotted = {name: metrics[name] for name in names[:LINES]}
     if kind.stacked:
-        steps = sorted({step for series in own.values() for step in series})
-        own = {name: {step: series.get(step, 0.0) for step in steps} for name, series in own.items()}
-    bins = {name: _bins(series) for name, series in own.items()}
+        steps = sorted({step for series in plotted.values() for step in series})
+        plotted = {name: {step: series.get(step, 0.0) for step in steps} for name, series in plotted.items()}
+    bins = {name: _bins(series) for name, series in plotted.items()}
     ranges: dict[str, list[tuple[float, float]]] = {}
     for index, (name, parts) in enumerate(bins.items()):
         low, high = metrics.get(f"{name}_low", {}), metrics.get(f"{name}_high", {})
@@ -145,7 +145,7 @@ def _chart(kind: Kind, names: list[str], metrics: Mapping[str, Series], first: i
 
 
 def _bins(series: Series) -> list[Series]:
-    """A long run's steps in runs, each drawn as its mean and its range, so that a spike still shows."""
+    """Cut a long run's steps into bins, each drawn as its mean and its range, so that a spike still shows."""
     return [dict(part) for part in itertools.batched(series.items(), math.ceil(len(series) / POINTS))]
 
 

@@ -1,4 +1,4 @@
-"""A run's files, as they are while it is still writing them. Nothing outside its folder is read."""
+"""`RunFiles` reads a run's files, even while they are being written. Nothing outside the run's folder is read."""
 
 import json
 import math
@@ -25,7 +25,7 @@ class RunFiles:
         """What the page leaves out, for the page to say."""
 
     def find(self, name: str) -> Path | None:
-        """The page is made to be passed on, so no link or `..` may bring another file into it."""
+        """A file inside the run's folder, or None. The page is passed on, so no link or `..` may lead outside."""
         try:
             path = (self.folder / name).resolve()
             if not path.is_relative_to(self.folder):
@@ -67,7 +67,7 @@ class RunFiles:
         return sorted(int(match[1]) for match in names if match)
 
     def config(self) -> dict[str, Any]:
-        """Not validated, since another release may have written it."""
+        """The run's config without its secrets. It is not validated, since another release may have written it."""
         if (path := self.find("config.yaml")) is None:
             return {}
         try:

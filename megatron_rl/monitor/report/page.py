@@ -1,4 +1,4 @@
-"""Put the page together, and write it."""
+"""This module puts the report's page together, and writes it."""
 
 import base64
 import hashlib
@@ -29,7 +29,7 @@ _FIGURES = {
 
 
 def write_report(folder: Path, steps: Sequence[int] = ()) -> Path:
-    """`steps` are those whose samples to show; without any, they are spread over the run."""
+    """Write report.html. `steps` are those whose samples to show; without any, they are spread over the run."""
     run, path = RunFiles(folder), folder / "report.html"
     try:
         page = _render(run, steps)
@@ -75,7 +75,7 @@ def _render(run: RunFiles, wanted: Sequence[int]) -> str:
 
 
 def _samples(run: RunFiles, wanted: Sequence[int], done: int) -> tuple[list[samples.StepSamples], list[Group]]:
-    """Also the latest groups. Files after the last step are from before a resume, and not of these curves."""
+    """The samples to show, and the latest groups. Files after the last step are from before a resume, and ignored."""
     recorded = [step for step in run.rollout_steps() if step <= done]
     for step in set(wanted) - set(recorded):
         known = f"it has steps {recorded[0]} to {recorded[-1]}" if recorded else "it has none"
@@ -103,7 +103,7 @@ def _facts(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _figures(metrics: Mapping[str, Series]) -> Iterator[tuple[str, str, str]]:
-    """A title, the latest value and the first."""
+    """The headline figures, each as a title, the latest value and the first."""
     for name, title in _FIGURES.items():
         if series := metrics.get(name):
             percent, is_eval = name.endswith(("accuracy", "_frac")), name.startswith("eval/")

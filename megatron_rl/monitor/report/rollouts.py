@@ -1,4 +1,4 @@
-"""The first groups of a file of trajectories, as conversations."""
+"""This module reads the first groups of a file of trajectories, as conversations."""
 
 import json
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Turn:
 
 
 def read_groups(run: RunFiles, name: str, most: int) -> tuple[list[Group], bool]:
-    """Also whether the file has more. It may hold gigabytes, and its prompts are in a random order anyway."""
+    """The file's first `most` groups, and whether it has more. It may hold gigabytes, in a random order anyway."""
     groups: dict[str, Group] = {}
     for row in run.objects(name):
         try:
@@ -59,7 +59,7 @@ def read_groups(run: RunFiles, name: str, most: int) -> tuple[list[Group], bool]
 
 
 def _conversation(line: _Line) -> list[Message]:
-    """A line of one turn has only its prompt and response. Images that no message places belong to the prompt."""
+    """A line's messages, or else its prompt and response. Images that no message places belong to the prompt."""
     messages = line.conversation or [
         {"role": "user", "content": line.prompt},
         {"role": "assistant", "content": line.response},
@@ -79,16 +79,16 @@ def episode_turns(steps: list[Trajectory]) -> tuple[list[Turn], list[Turn]]:
     """What precedes the first reply, and the rest. A sequence that continues the one before adds only what is new."""
     turns: list[Turn] = []
     for previous, step in zip([None, *steps], steps, strict=False):
-        own = [Turn(str(message.get("role")), _parts(message)) for message in step.conversation]
+        step_turns = [Turn(str(message.get("role")), _parts(message)) for message in step.conversation]
         if previous is None:
-            turns = own
+            turns = step_turns
         elif (known := _known(previous, step)) is None:
-            turns += [Turn("restart", []), *own]
+            turns += [Turn("restart", []), *step_turns]
         elif previous is steps[0]:
             # The later line has the system message, which a first line of one turn lacks.
-            turns = [*own[: known - 1], turns[-1], *own[known:]]
+            turns = [*step_turns[: known - 1], turns[-1], *step_turns[known:]]
         else:
-            turns += own[known:]
+            turns += step_turns[known:]
         if len(steps) > 1:
             turns[-1] = Turn(turns[-1].role, turns[-1].parts, step.reward)
     first = next((index for index, turn in enumerate(turns) if turn.role == "assistant"), len(turns))

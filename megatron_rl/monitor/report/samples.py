@@ -1,4 +1,4 @@
-"""What the page shows of a step's groups, within a budget of bytes."""
+"""This module chooses what the page shows of a step's groups, within a budget of bytes."""
 
 import base64
 import functools
@@ -52,7 +52,7 @@ class ShownGroup:
     name: str
     title: str
     rewards: list[float]
-    """Of all its episodes, shown or not."""
+    """The rewards of all its episodes, shown or not."""
     truncated: bool
     prompt: list[Shown]
     episodes: list[ShownEpisode] = field(default_factory=list)
@@ -63,7 +63,7 @@ class ShownGroup:
 
 
 def spread[T](items: Sequence[T], most: int) -> list[T]:
-    """Evenly spaced, with the first and the last."""
+    """At most `most` items, evenly spaced, with the first and the last."""
     if len(items) <= most:
         return list(items)
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
@@ -96,8 +96,8 @@ class StepSamples:
         for attempt, (head, rest) in zip(chosen, episodes, strict=True):
             if self._room <= 0:
                 break
-            is_own = head != prompt and len(attempt.steps[0].conversation) > 2
-            shown.episodes.append(ShownEpisode(attempt, list(self._messages(head + rest if is_own else rest))))
+            differs = head != prompt and len(attempt.steps[0].conversation) > 2
+            shown.episodes.append(ShownEpisode(attempt, list(self._messages(head + rest if differs else rest))))
             self._room -= _MARKUP_BYTES * (1 + len(attempt.reward_parts))
         return shown
 
@@ -119,7 +119,7 @@ class StepSamples:
 
 
 def _text(text: str, role: str) -> Iterator[tuple[str, str]]:
-    """The pieces of a reply are only set differently; together they are its text, tags and all."""
+    """Split a message into pieces that are styled differently. A reply's pieces keep their tags."""
     if (extra := len(text) - MESSAGE_CHARS) > 0:
         yield "text", text[: MESSAGE_CHARS // 2]
         yield "note", f"{extra:,} characters are left out."
@@ -135,7 +135,7 @@ def _text(text: str, role: str) -> Iterator[tuple[str, str]]:
 
 @functools.lru_cache(maxsize=64)
 def _image(run: RunFiles, file: str) -> tuple[str, str]:
-    """Drawn again at a small size, so that only pixels reach the page."""
+    """An image as a data URL, or a note on why not. It is redrawn small, so that only pixels reach the page."""
     if (path := run.find(f"rollouts/{file}")) is None:
         return "note", f"The image {file:.100} is not in the run's folder."
     try:

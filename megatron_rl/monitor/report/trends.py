@@ -1,4 +1,4 @@
-"""What looks wrong over a whole run, in plain words. `monitor.diagnosis` judges a single step."""
+"""This module says in plain words what looks wrong over a whole run. `monitor.diagnosis` judges a single step."""
 
 import itertools
 import math
@@ -177,6 +177,6 @@ def _time(metrics: Metrics) -> Iterator[Remark]:
     phases = {"time_rollout": "sampling", "time_train": "training", "time_sync": "the weight sync"}
     seconds = {phase: median(metrics[name].values()) for name, phase in phases.items() if name in metrics}
     if len(seconds) > 1 and (total := sum(seconds.values())) > 0:
-        shares = ", ".join(f"{phase} {own / total:.0%}" for phase, own in seconds.items())
+        shares = ", ".join(f"{phase} {spent / total:.0%}" for phase, spent in seconds.items())
         longest = max(seconds, key=seconds.__getitem__)
         yield Remark("note", f"A step's longest phase is {longest}", f"A usual step takes {number(total)} s: {shares}.")
