@@ -17,6 +17,7 @@ from megatron_rl.engines.process import EngineProcess
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc.client import EngineLost
+from megatron_rl.engines.rpc.messages import Describe
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.run.starting import starting_model
@@ -90,7 +91,7 @@ async def _keep_running(
             with contextlib.closing(engine):
                 try:
                     with phase(f"Starting {address}", detail=engine.last_words):
-                        await engine.call("describe")
+                        await engine.call(Describe())
                     logger.info("%s is ready, as process %d.", address, engine.process.pid)
                     was_up, failed_starts = True, 0
                     await engine.ended.wait()

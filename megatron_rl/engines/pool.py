@@ -1,4 +1,4 @@
-"""Where a rank's engines are, and so how they start and how weights reach them. Here: on the trainer's own GPUs."""
+"""A pool knows how a rank's engines start and how weights reach them. `Colocated` runs them on the trainer's GPUs."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_rl.engines import children, process
 from megatron_rl.engines.placement import Placement
+from megatron_rl.engines.rpc import messages
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByMemory
@@ -18,10 +19,10 @@ from model_bridges.weights import Entry
 
 
 class EnginePool(Protocol):
-    """All ranks call each method together. A link that is lost on the way is skipped, and keeps its `failure`."""
+    """All ranks call each method together. A client that is lost on the way is skipped, and keeps its `failure`."""
 
     def slot(self, group: int) -> int | None:
-        """A number by which to choose the group's engine, or None if another rank plays the group."""
+        """A number by which to choose the group's engine, or None if another rank samples the group."""
 
     async def discover(self) -> list[EngineClient]:
         """The engines that this rank is to sync, once they are up. Lost ones are replaced or left out."""
@@ -72,22 +73,22 @@ class Colocated:
     async def discover(self) -> list[EngineClient]:
         """A lost engine is started only now, when the trainer has made room. One that never came up ends the run."""
         if self._was_up:
-            self.processes = [self._start(i) if own.failure else own for i, own in enumerate(self.processes)]
-        calls = [own.call("describe") for own in self.processes]
+            self.processes = [self._start(i) if engine.failure else engine for i, engine in enumerate(self.processes)]
+        calls = [engine.call(messages.Describe()) for engine in self.processes]
         await (surviving(calls) if self._was_up else asyncio.gather(*calls))
         self._was_up = True
         return list(self.processes)
 
     async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         buffer, handles = self._shared = self._shared or self._share(size)
-        await surviving(client.call("attach", handles) for client in clients if client not in self._attached)
+        await surviving(client.call(messages.Attach(handles)) for client in clients if client not in self._attached)
         self._attached = set(clients)
         return [buffer]
 
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
         self._meet()
         try:
-            await surviving(client.call("load", entries) for client in self._attached)
+            await surviving(client.call(messages.Load(list(entries))) for client in self._attached)
         finally:
             self._meet()
 
@@ -95,8 +96,8 @@ class Colocated:
         return list(synced)
 
     def close(self) -> None:
-        for own in self.processes:
-            own.close()
+        for engine in self.processes:
+            engine.close()
         self._shared = None
 
     def status(self) -> str:

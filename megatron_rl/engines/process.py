@@ -1,4 +1,4 @@
-"""An engine in a child process."""
+"""This module runs an engine in a child process."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ import torch
 
 from megatron_rl.engines import children
 from megatron_rl.engines.protocol import EngineSpec
+from megatron_rl.engines.rpc import messages
 from megatron_rl.engines.rpc.client import EngineClient
 from megatron_rl.utils.variables import inherited_variables
 from model_bridges.runtime import distributed
@@ -49,7 +50,7 @@ class EngineProcess(EngineClient):
             _introduce(child, spec.kind, _environment(gpus) | dict(variables or {}))
         self._child, self.process = child, child.process
         super().__init__(child.connection, f"The engine's log is {log}.", timeout)
-        self._send((spec, token, log.absolute()))
+        self._send(messages.Start(spec, token, str(log.absolute())))
 
     def last_words(self) -> str:
         """The last that vLLM has logged of its progress."""
@@ -76,8 +77,8 @@ def prepare_spares(count: int, tp: int) -> None:
 
 
 def _introduce(child: children.Child, kind: str, variables: dict[str, str]) -> None:
-    with contextlib.suppress(OSError):  # Its link reports a process that has ended.
-        child.connection.send((kind, variables))
+    with contextlib.suppress(OSError):  # Its client reports a process that has ended.
+        messages.send(child.connection, messages.Introduce(kind, variables))
 
 
 def _environment(gpus: Sequence[int]) -> dict[str, str]:

@@ -1,15 +1,13 @@
-"""What passes between a trainer and an engine's process."""
+"""An engine's process starts from an `EngineSpec`, and runs a `Backend`: vLLM or transformers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Protocol
 
 from megatron_rl.records import Generation, Request
+from megatron_rl.weight_sync.transports import Handle
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
-
-PROTOCOL = 2
-"""Changes with the messages or the checksums. A trainer and its servers must have the same."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +25,12 @@ class EngineSpec:
     reports_routes: bool
     options: dict[str, Any]
     images: bool = False
-    """Whether the model has its vision tower."""
+    """Whether the model has its vision encoder."""
 
     def terms(self) -> dict[str, Any]:
         """What a trainer needs to know of a server. But for the kind, device and workers, its own must be the same."""
         terms = {name: value for name, value in asdict(self).items() if name not in ("files", "options")}
         return terms | {
-            "protocol": PROTOCOL,
             "device": distributed.device().type,
             "workers": self.options.get("tensor_parallel_size", 1),
         }
@@ -53,7 +50,7 @@ class Backend(Protocol):
     def interrupt(self) -> dict[int, Generation]:
         """Drop every request, and return what has been sampled for those that have begun."""
 
-    def attach(self, handle: Any) -> None:
+    def attach(self, handle: Handle) -> None:
         """Open the transport by which `load` gets its buckets."""
 
     def load(self, entries: Sequence[Entry]) -> None: ...

@@ -1,4 +1,4 @@
-"""Engines that `serve` runs elsewhere. Rank 0 finds them and syncs them; every rank sends them requests."""
+"""These engines are run by `serve`. Rank 0 finds them and syncs them; every rank sends them requests."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from megatron_rl.config import Config
 from megatron_rl.engines.pool import surviving
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
-from megatron_rl.engines.rpc import network
+from megatron_rl.engines.rpc import messages, network
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByFolder
@@ -65,7 +65,7 @@ class Remote:
                     logger.info("Sampling on %s at %s.", server.terms["kind"], address)
                     self._servers[address] = server
                 elif first and not attempt:
-                    logger.warning("No rollout server answers at %s. On another machine, it needs --host.", address)
+                    logger.warning("No server of this release answers at %s. Another machine's needs --host.", address)
             if self._servers:
                 break
             if time.monotonic() > deadline:
@@ -102,11 +102,11 @@ class Remote:
                 await distributed.in_thread(lambda: path.write_bytes(bucket.cpu().numpy().data))
             except OSError as error:
                 raise RunError(f"Cannot write the weights to {path.parent}: {error.strerror}.") from None
-            await surviving(client.call("load", entries) for client in clients)
+            await surviving(client.call(messages.Load(list(entries))) for client in clients)
             path.unlink()
             return
         try:
-            loads = [client.call("load", entries) for client in clients]
+            loads = [client.call(messages.Load(list(entries))) for client in clients]
             await asyncio.gather(distributed.in_thread(self._broadcast.exchange, bucket), *loads)
         except (EngineLost, RuntimeError) as error:
             # The others are waiting in the same group. They give up, and join again for the next attempt.
@@ -117,7 +117,7 @@ class Remote:
     async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
         addresses = distributed.gather([client.address for client in synced if isinstance(client, Server)])[0]
         if distributed.rank():
-            missing = [own for own in addresses if own not in self._servers or self._servers[own].failure]
+            missing = [at for at in addresses if at not in self._servers or self._servers[at].failure]
             joined = await asyncio.gather(*map(self._connect, missing))
             self._servers |= {server.address: server for server in joined if server}
         return [self._servers[address] for address in addresses if address in self._servers]
@@ -146,14 +146,14 @@ class Remote:
             shutil.rmtree(self._registry.folder / "weights", ignore_errors=True)
             self._folder = self._registry.folder / "weights" / uuid.uuid4().hex
             self._folder.mkdir(parents=True)
-            await surviving(server.call("attach", ByFolder(str(self._folder))) for server in servers)
+            await surviving(server.call(messages.Attach(ByFolder(str(self._folder)))) for server in servers)
         elif changed:
             hosts = [server.connection.local_host for server in servers]
-            host = next((own for own in hosts if own != "::1" and not own.startswith("127.")), hosts[0])
+            host = next((name for name in hosts if name != "::1" and not name.startswith("127.")), hosts[0])
             *firsts, end = itertools.accumulate((server.terms["workers"] for server in servers), initial=1)
             self._broadcast = transports.Broadcast.open(host, end - 1)
-            handles = map(self._broadcast.handle, firsts)
-            await surviving(server.call("attach", handle) for server, handle in zip(servers, handles, strict=True))
+            commands = [messages.Attach(self._broadcast.handle(first)) for first in firsts]
+            await surviving(map(Server.call, servers, commands))
 
     def _transport(self) -> str:
         wanted, places = self._rollout.transport, [self._place, *(server.terms["place"] for server in self._members)]
@@ -186,7 +186,7 @@ class Remote:
     async def _join(self, address: str) -> Server | None:
         with contextlib.suppress(EngineLost):
             if server := await self._connect(address):
-                server.terms = await server.call("describe")
+                server.terms = await server.call(messages.Describe())
                 for name in self._terms.keys() - {"kind", "device", "workers"}:
                     if server.terms.get(name) != self._terms[name]:
                         raise UserError(

@@ -1,4 +1,4 @@
-"""What a rank samples with: requests that survive the loss of an engine, and the weight sync."""
+"""A rank samples through its router, whose requests survive the loss of an engine. It also syncs the weights."""
 
 import asyncio
 import itertools
@@ -13,6 +13,7 @@ from megatron_rl.config import Config
 from megatron_rl.engines.placement import Placement
 from megatron_rl.engines.pool import Colocated, EnginePool, surviving
 from megatron_rl.engines.remote import Remote
+from megatron_rl.engines.rpc import messages
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.records import Generation, Request
 from megatron_rl.utils import progress
@@ -77,7 +78,7 @@ class Router:
             self._clients = await self.pool.discover()
 
     async def load_weights(self, weights: Weights, version: int) -> None:
-        """Wake, replace every weight, and prove it. Requests that are under way go on with the new weights."""
+        """Wake, replace every weight, and check them. Requests that are under way go on with the new weights."""
         self._weights, self.version = weights, version
         self._buckets = self._buckets or buckets.divide(weights)
         clients = self._clients
@@ -105,11 +106,11 @@ class Router:
         """Give the GPU's memory to the trainer, where the placement says so."""
         if self.placement.sleeps:
             with distributed.sharing_errors():
-                await surviving(client.call("sleep") for client in self._clients)
+                await surviving(client.call(messages.Sleep()) for client in self._clients)
 
     async def _send(self, clients: Sequence[EngineClient]) -> None:
         with distributed.sharing_errors():
-            await surviving(client.call("begin", self._job) for client in clients)
+            await surviving(client.call(messages.Begin(self._job)) for client in clients)
             buffers = await self.pool.prepare(clients, max(bucket[-1].end for bucket in self._buckets))
         checksums = dict.fromkeys(self._weights.shapes, 0)
         deliveries: list[Awaitable[object]] = []
@@ -128,10 +129,8 @@ class Router:
         )
         with distributed.sharing_errors():
             await asyncio.gather(*deliveries)
-            commits = (
-                own.call("commit", checksums, seed, self.version) for own, seed in zip(clients, seeds, strict=True)
-            )
-            for wrong in filter(None, await surviving(commits)):
+            commits = [messages.Commit(checksums, seed, self.version) for seed in seeds]
+            for wrong in filter(None, await surviving(map(EngineClient.call, clients, commits))):
                 raise RunError(
                     f"After the weight sync, {len(wrong)} of the engine's tensors differ from the trainer's: "
                     f"{', '.join(wrong[:5])}. Sampling from them would train the wrong policy. Check rollout.vllm for "

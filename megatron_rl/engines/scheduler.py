@@ -1,17 +1,16 @@
-"""An engine's requests, from any number of clients and across weight syncs. It runs in the engine's process."""
+"""The scheduler keeps the requests of any number of clients across weight syncs. It runs in the engine's process."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.engines.protocol import Backend, EngineSpec
+from megatron_rl.engines.rpc import messages
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import transports
-from model_bridges.errors import UserError
-from model_bridges.weights import Entry
 
 
 @dataclass(eq=False)
@@ -42,9 +41,7 @@ class Job:
 
 
 class RequestScheduler:
-    """Nothing is sampled before the first sync or during one. Clients may ask for the methods in `CALLS`."""
-
-    CALLS = ("describe", "add", "begin", "attach", "load", "commit", "sleep")
+    """Nothing is sampled before the first sync or during one."""
 
     def __init__(self, backend: Backend, spec: EngineSpec) -> None:
         self._backend, self._spec, self._ids = backend, spec, itertools.count()
@@ -68,42 +65,47 @@ class RequestScheduler:
         lengths = self._backend.lengths()
         return client.tokens + sum(lengths.get(key, 0) for key, job in self._running.items() if job.client is client)
 
-    def describe(self, _: Client) -> dict[str, Any]:
-        return self._spec.terms() | {"place": transports.place()}
-
     def add(self, client: Client, requests: Mapping[int, Request]) -> None:
         self._held += [Job(client, key, request) for key, request in requests.items()]
         self._admit()
 
-    def begin(self, client: Client, owner: str) -> UserError | None:
+    def answer(self, client: Client, call: messages.Call) -> messages.Answer | messages.Failure:
+        value: Any = None
+        match call.command:
+            case messages.Describe():
+                value = self._spec.terms() | {"place": transports.place()}
+            case messages.Begin(owner) if self._owner and self._owner[0] != owner and self._owner[1].is_open:
+                text = "A rollout server is in use by another job. Give each job its own output_dir and servers."
+                return messages.Failure(text, by_user=True, key=call.key)
+            case messages.Begin(owner):
+                self._begin(client, owner)
+            case messages.Attach(handle):
+                self._backend.attach(handle)
+            case messages.Load(entries):
+                self._backend.load(entries)
+            case messages.Commit(checksums, seed, version):
+                value = self._commit(checksums, seed, version)
+            case messages.Sleep():
+                if not self._asleep:
+                    self._backend.sleep()
+                self._version, self._asleep = None, True
+        return messages.Answer(call.key, value)
+
+    def _begin(self, client: Client, owner: str) -> None:
         """Start a sync. Unfinished requests go on after it, from their tokens: the old weights' cache is dropped."""
-        if self._owner and self._owner[0] != owner and self._owner[1].is_open:
-            return UserError("A rollout server is in use by another job. Give each job its own output_dir and servers.")
         if self._running:
             self._held += [*self._record(self._backend.interrupt()), *self._running.values()]
         self._owner, self._version, self._running = (owner, client), None, {}
         if self._asleep:
             self._backend.wake("weights")
-        return None
 
-    def attach(self, _: Client, handle: Any) -> None:
-        self._backend.attach(handle)
-
-    def load(self, _: Client, entries: Sequence[Entry]) -> None:
-        self._backend.load(entries)
-
-    def commit(self, _: Client, checksums: Mapping[str, int], seed: int, version: int) -> list[str]:
+    def _commit(self, checksums: Mapping[str, int], seed: int, version: int) -> list[str]:
         wrong = self._backend.commit(checksums, seed)
         if self._asleep:
             self._backend.wake("kv_cache")
         self._version, self._asleep = None if wrong else version, False
         self._admit()
         return wrong
-
-    def sleep(self, _: Client) -> None:
-        if not self._asleep:
-            self._backend.sleep()
-        self._version, self._asleep = None, True
 
     def _admit(self) -> None:
         if self._version is not None:

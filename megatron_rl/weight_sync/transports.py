@@ -4,15 +4,15 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec import Struct
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from megatron_rl.utils.sockets import listen
 from megatron_rl.utils.variables import ALLOCATOR_VARIABLES
@@ -25,17 +25,17 @@ type Receive = Callable[[Sequence[Entry]], Tensor]
 """In an engine's worker: the buffer that holds the next bucket."""
 
 
-@dataclass(frozen=True)
-class ByMemory:
+class ByMemory(Struct, frozen=True):
     """A rank's buffer, which an engine's worker on the same device maps."""
 
-    handle: Any
+    size: int
+    handle: tuple[Any, ...]
+    """The path of a memory file, or the arguments of `rebuild_cuda_tensor` that follow the device."""
     device: str | None
     """The GPU's UUID."""
 
 
-@dataclass(frozen=True)
-class ByBroadcast:
+class ByBroadcast(Struct, tag=True, frozen=True):
     """Where the broadcast's store listens, and the rank in it of the engine's first worker."""
 
     host: str
@@ -44,9 +44,11 @@ class ByBroadcast:
     size: int
 
 
-@dataclass(frozen=True)
-class ByFolder:
+class ByFolder(Struct, tag=True, frozen=True):
     path: str
+
+
+type Handle = list[ByMemory] | ByBroadcast | ByFolder
 
 
 def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
@@ -54,12 +56,12 @@ def shared_buffer(size: int) -> tuple[Tensor, ByMemory]:
     if distributed.device().type == "cuda":
         with _plain_segments():
             buffer = torch.empty(size, dtype=torch.uint8, device=distributed.device())
-        rebuild, arguments = reduce_tensor(buffer)
+        _, arguments = reduce_tensor(buffer)
         # Engines are killed, so they never say that they are done with it, and torch would warn of that at the exit.
         torch.UntypedStorage._release_ipc_counter(*arguments[11:13], device=buffer.device.index)
-        return buffer, ByMemory((rebuild, arguments), _gpu())
+        return buffer, ByMemory(size, arguments[7:], _gpu())
     descriptor = os.memfd_create("weights")
-    memory = ByMemory((f"/proc/{os.getpid()}/fd/{descriptor}", size), None)
+    memory = ByMemory(size, (f"/proc/{os.getpid()}/fd/{descriptor}",), None)
     weakref.finalize(buffer := _open_shared(memory), os.close, descriptor)
     return buffer, memory
 
@@ -148,7 +150,7 @@ def bucket_file(folder: Path, entries: Sequence[Entry]) -> Path:
     return folder / f"{entries[0].name}.{entries[0].box[0].start}"
 
 
-def receiver(handle: Any, worker: int) -> Receive:
+def receiver(handle: Handle, worker: int) -> Receive:
     """The receiving end for an engine's tensor-parallel rank `worker`. Shared memory has one handle for each rank."""
     device = torch.device("cuda", torch.cuda.current_device()) if place() else torch.device("cpu")
     if isinstance(handle, ByBroadcast):
@@ -166,11 +168,10 @@ def receiver(handle: Any, worker: int) -> Receive:
 
 def _open_shared(memory: ByMemory) -> Tensor:
     if memory.device is None:
-        path, size = memory.handle
-        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+        return torch.from_file(memory.handle[0], shared=True, size=memory.size, dtype=torch.uint8)
     # torch copies a strided slice with a kernel on the source's GPU, and weights that can sleep admit only their own.
     if memory.device != _gpu():
         raise RuntimeError(f"a worker on GPU {_gpu()} was given the weights on GPU {memory.device}")
-    rebuild, arguments = memory.handle
+    layout = (Tensor, torch.Size([memory.size]), (1,), 0, torch.storage.TypedStorage, torch.uint8)
     # An engine numbers the GPUs in its own way.
-    return rebuild(*arguments[:6], torch.cuda.current_device(), *arguments[7:])
+    return rebuild_cuda_tensor(*layout, torch.cuda.current_device(), *memory.handle)

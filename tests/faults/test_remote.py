@@ -10,13 +10,14 @@ import socket
 import httpx
 import psutil
 import pytest
+from msgspec import msgpack
 from support import runs
 from support.ranks import cli
 from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, reply, serving
 
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.router import Router
-from megatron_rl.engines.rpc import network
+from megatron_rl.engines.rpc import messages, network
 from megatron_rl.utils.sockets import listen
 from model_bridges.errors import UserError
 
@@ -81,7 +82,7 @@ def test_a_server_answers_only_those_with_the_token_and_runs_no_code(tmp_path):
     run, sprung = tmp_path / "run", tmp_path / "sprung"
     with serving(run, count=1) as ready:
         ((address, pid),) = ready().items()
-        token = Registry(run).token
+        token, describe = Registry(run).token, messages.Call(0, messages.Describe())
         assert (run / "servers" / "token").stat().st_mode & 0o077 == 0
         listening = [own.laddr for own in psutil.Process(pid).net_connections() if own.status == "LISTEN"]
         assert listening == [("127.0.0.1", network.split_address(address)[1])]
@@ -92,18 +93,23 @@ def test_a_server_answers_only_those_with_the_token_and_runs_no_code(tmp_path):
             with pytest.raises(UserError, match="another token"):
                 network.connect(address, lambda: "wrong", 10)
             skipping = network.Channel(silent)
-            skipping.send((0, "attach", (Touch(sprung),)))
-            with pytest.raises((EOFError, OSError, pickle.UnpicklingError)):
-                reply(skipping, "describe", ())
-
-        for message in (("attach", (Touch(sprung),)), ("__init__", ())):
+            skipping.send_bytes(pickle.dumps(Touch(sprung)))
             with pytest.raises((EOFError, OSError)):
-                reply(network.connect(address, token, 10), *message)
+                reply(skipping, describe)
+
+        unknown = {"type": "Call", "key": 0, "command": {"type": "__init__"}}
+        parents_only = messages.Introduce("vllm", {})
+        frames = [(messages.VERSION, unknown), (messages.VERSION, parents_only), (messages.VERSION + 1, describe)]
+        for frame in (pickle.dumps(Touch(sprung)), *map(msgpack.encode, frames)):
+            channel = network.connect(address, token, 10)
+            channel.send_bytes(frame)
+            with pytest.raises((EOFError, OSError)):
+                reply(channel, describe)
         assert not sprung.exists()
 
         first, second = (network.connect(address, token, 10) for _ in range(2))
-        assert reply(first, "begin", ("one job",)) is None
-        assert "in use by another job" in str(reply(second, "begin", ("another",)))
+        assert reply(first, messages.Call(0, messages.Begin("one job"))) == messages.Answer(0, None)
+        assert "in use by another job" in reply(second, messages.Call(0, messages.Begin("another"))).text
         assert ready()[address] == pid
 
 

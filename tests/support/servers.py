@@ -16,7 +16,7 @@ import torch
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.remote import Remote
 from megatron_rl.engines.router import Router
-from megatron_rl.engines.rpc import network
+from megatron_rl.engines.rpc import messages, network
 from megatron_rl.records import Request
 from megatron_rl.weight_sync import buckets, transports
 from support import runs
@@ -56,16 +56,17 @@ def serving(run, *settings, count=2):
         process.kill()
 
 
-def reply(channel, *message, key=0):
-    channel.send((key, *message))
-    while isinstance(replies := channel.recv(), int):
+def reply(channel, message):
+    messages.send(channel, message)
+    kinds = messages.Answer | messages.Finished | messages.Heartbeat | messages.Failure
+    while isinstance(received := messages.receive(channel, kinds), messages.Heartbeat):
         pass
-    return replies[0]
+    return received
 
 
 def greedy(address, run, prompt):
     channel = network.connect(address, Registry(run).token, 60)
-    return reply(channel, "add", ({0: Request(prompt, 32, 0.0, 1.0, 0, (), 0)},), key=None)
+    return reply(channel, messages.Add.of({0: Request(prompt, 32, 0.0, 1.0, 0, (), 0)})).generations[0]
 
 
 def losing(victim, moment, back=0):

@@ -1,4 +1,4 @@
-"""A client's end of its connection to one engine."""
+"""This is a client's end of its connection to one engine."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,8 @@ import itertools
 import threading
 from typing import Any
 
+from megatron_rl.engines.rpc import messages
+from megatron_rl.engines.rpc.messages import Answer, Failure, Finished, Heartbeat
 from megatron_rl.records import Generation, Request
 from model_bridges.errors import RunError, UserError
 
@@ -36,10 +38,10 @@ class EngineClient:
         self._unsent[key] = request
         return await reply
 
-    def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
-        """Any other method of the `RequestScheduler`. It is sent at once."""
+    def call(self, command: messages.Command) -> asyncio.Future[Any]:
+        """The command is sent at once."""
         key, reply = self._expect()
-        self._send((key, method, arguments))
+        self._send(messages.Call(key, command))
         return reply
 
     def drop(self, failure: Exception) -> None:
@@ -61,30 +63,38 @@ class EngineClient:
         return key, reply
 
     def _flush(self) -> None:
-        self._send((None, "add", (self._unsent,)))
+        self._send(messages.Add.of(self._unsent))
         self._unsent = {}
 
-    def _send(self, message: Any) -> None:
+    def _send(self, message: messages.Message) -> None:
         with contextlib.suppress(OSError):  # The reading thread reports an engine's death, with its cause.
-            self.connection.send(message)
+            messages.send(self.connection, message)
 
     def _read(self) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             try:
-                while isinstance(message := self._receive(), dict | int):
-                    if isinstance(message, int):
-                        self.sampled = message
-                    else:
-                        self._loop.call_soon_threadsafe(self._resolve, message)
+                failure = self._follow()
+            except messages.Unreadable as error:
+                failure = UserError(f"{error} Give `serve` and the trainer the same release.")
             except (EOFError, OSError):
-                message = RunError("The engine's process ended; the system may have killed it for lack of memory.")
-            failure = message if isinstance(message, UserError) else EngineLost(str(message))
+                failure = EngineLost("The engine's process ended; the system may have killed it for lack of memory.")
             self._loop.call_soon_threadsafe(self.drop, failure)
 
-    def _receive(self) -> Any:
-        if self.connection.poll(self._timeout):
-            return self.connection.recv()
-        return RunError(f"The engine has been silent for rollout.engine_timeout ({self._timeout:g} s).")
+    def _follow(self) -> Exception:
+        """Hand the engine's messages to the event loop, and return why they ended."""
+        while self.connection.poll(self._timeout):
+            match messages.receive(self.connection, Answer | Finished | Heartbeat | Failure):
+                case Heartbeat(tokens):
+                    self.sampled = tokens
+                case Finished(generations):
+                    self._loop.call_soon_threadsafe(self._resolve, generations)
+                case Answer(key, value):
+                    self._loop.call_soon_threadsafe(self._resolve, {key: value})
+                case Failure(text, by_user, None):
+                    return UserError(text) if by_user else EngineLost(text)
+                case Failure(text, _, key):
+                    self._loop.call_soon_threadsafe(self._resolve, {key: UserError(text)})
+        return EngineLost(f"The engine has been silent for rollout.engine_timeout ({self._timeout:g} s).")
 
     def _resolve(self, replies: dict[int, Any]) -> None:
         for key, value in replies.items():

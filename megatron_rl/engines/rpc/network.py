@@ -1,47 +1,17 @@
-"""Connections to a rollout server. Both ends prove that they hold the job's token before either reads a message."""
+"""This module connects to rollout servers. Both ends prove that they hold the job's token before any message."""
 
 import contextlib
-import dataclasses
-import io
 import os
-import pickle
 import socket
 import struct
 import threading
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any
-
-import torch
 
 from model_bridges.errors import UserError
 
 CONNECT_SECONDS = 10
-RECORD_MODULES = ("megatron_rl.records", "megatron_rl.weight_sync.transports", "model_bridges.weights")
-VALUE_TYPES = {
-    "builtins.range",
-    "model_bridges.errors.RunError",
-    "model_bridges.errors.UserError",
-    "numpy._core.multiarray._reconstruct",
-    "numpy._core.multiarray.scalar",
-    "numpy._core.numeric._frombuffer",
-    "numpy.dtype",
-    "numpy.ndarray",
-}
-
-
-class _Records(pickle.Unpickler):
-    """Reads arrays and our own records, and nothing that runs code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" in VALUE_TYPES:
-            return super().find_class(module, name)
-        if module in (*RECORD_MODULES, "torch") and "." not in name:
-            found = super().find_class(module, name)
-            if isinstance(found, torch.dtype) or (dataclasses.is_dataclass(found) and found.__module__ == module):
-                return found
-        raise ConnectionError(f"a message holds {module}.{name}, which is not a record")
 
 
 class Channel:
@@ -54,7 +24,8 @@ class Channel:
         # A host that has vanished acknowledges nothing; the default would wait for it a quarter of an hour.
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
         self._connection = Connection(os.dup(connected.fileno()))
-        self.send, self.poll = self._connection.send, self._connection.poll
+        self.send_bytes, self.recv_bytes = self._connection.send_bytes, self._connection.recv_bytes
+        self.poll = self._connection.poll
 
     def authenticate(self, token: str, serving: bool, seconds: float) -> None:
         """By HMAC challenges, so the token itself never travels."""
@@ -62,9 +33,6 @@ class Channel:
         for challenge in (deliver_challenge, answer_challenge)[:: 1 if serving else -1]:
             challenge(self._connection, token.encode())
         self._wait_at_most(0)
-
-    def recv(self) -> Any:
-        return _Records(io.BytesIO(self._connection.recv_bytes())).load()
 
     def close(self) -> None:
         """Also wakes a thread that is reading. The descriptor goes with the last reference."""
@@ -97,9 +65,12 @@ def accept(listener: socket.socket, token: str, follow: Callable[[Channel], None
     """For ever. Each client has a thread, so one that says nothing holds up no other."""
 
     def admit(connected: socket.socket) -> None:
-        with contextlib.suppress(OSError, EOFError, AuthenticationError), contextlib.closing(Channel(connected)) as own:
-            own.authenticate(token, serving=True, seconds=CONNECT_SECONDS)
-            follow(own)
+        with (
+            contextlib.suppress(OSError, EOFError, AuthenticationError),
+            contextlib.closing(Channel(connected)) as peer,
+        ):
+            peer.authenticate(token, serving=True, seconds=CONNECT_SECONDS)
+            follow(peer)
 
     while True:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The main program of an engine's process. It ends when its parent does, however that happens."""
+"""This is the main program of an engine's process. It ends when its parent does, however that happens."""
 
 import contextlib
 import gc
@@ -16,12 +16,12 @@ import traceback
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.engines.protocol import Backend, EngineSpec
-from megatron_rl.engines.rpc import network
+from megatron_rl.engines.rpc import messages, network
+from megatron_rl.engines.rpc.messages import Add, Call, Failure
 from megatron_rl.engines.scheduler import Client, RequestScheduler
-from model_bridges.errors import RunError, UserError
+from model_bridges.errors import UserError
 from model_bridges.runtime.optional import hide_unusable_packages, importing
 
 BACKENDS = {
@@ -33,7 +33,7 @@ UNUSED_BY_VLLM = ("scipy.signal", "sklearn")
 HEARTBEAT = 1.0
 """Seconds between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
 
-type Inbox = queue.SimpleQueue[tuple[Client, Any]]
+type Inbox = queue.SimpleQueue[tuple[Client, Add | Call]]
 
 
 def main(descriptor: int, listener: int | None = None) -> None:
@@ -41,13 +41,14 @@ def main(descriptor: int, listener: int | None = None) -> None:
     parent = Client(Connection(descriptor))
     clients: list[Client] = [parent]
     inbox: Inbox = queue.SimpleQueue()
-    orders = Future[tuple[EngineSpec, str, Path]]()
+    orders = Future[messages.Start]()
 
     def follow_parent() -> None:
-        with contextlib.suppress(EOFError, OSError):
-            orders.set_result(parent.connection.recv())
+        try:
+            orders.set_result(messages.receive(parent.connection, messages.Start))
             _read(parent, inbox)
-        _end()
+        finally:
+            _end()
 
     def follow(channel: network.Channel) -> None:
         clients.append(client := Client(channel))
@@ -55,27 +56,27 @@ def main(descriptor: int, listener: int | None = None) -> None:
         clients.remove(client)
 
     # They name its GPUs, so nothing may have touched CUDA before.
-    kind, variables = parent.connection.recv()
-    os.environ.update(variables)
+    introduction = messages.receive(parent.connection, messages.Introduce)
+    os.environ.update(introduction.variables)
     threading.Thread(target=follow_parent, daemon=True).start()
-    if kind == "vllm":
+    if introduction.kind == "vllm":
         _import_vllm()
-    spec, token, log = orders.result()
-    with log.open("ab") as output:
+    order = orders.result()
+    with Path(order.log).open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
     if listener is not None:
         os.set_inheritable(listener, False)
-        threading.Thread(target=network.accept, args=(socket.socket(fileno=listener), token, follow)).start()
+        threading.Thread(target=network.accept, args=(socket.socket(fileno=listener), order.token, follow)).start()
     try:
-        _serve(RequestScheduler(_start(spec), spec), clients, inbox)
+        _serve(RequestScheduler(_start(order.spec), order.spec), clients, inbox)
     except UserError as error:
-        _send(parent, error)
+        _send(parent, Failure(str(error), by_user=True))
     except BaseException as error:
         traceback.print_exc()
-        failure = RunError(f"The engine failed with {type(error).__name__}: {str(error)[:500].rstrip('.')}.")
+        failure = f"The engine failed with {type(error).__name__}: {str(error)[:500].rstrip('.')}."
         for client in list(clients):
-            _send(client, failure)
+            _send(client, Failure(failure, by_user=False))
     _end()
 
 
@@ -102,20 +103,21 @@ def _serve(scheduler: RequestScheduler, clients: list[Client], inbox: Inbox) -> 
     beaten = 0.0
     while True:
         if scheduler.busy and inbox.empty():
-            for client, replies in scheduler.step().items():
-                _send(client, replies)
-        elif message := _next(inbox):
-            client, (key, method, arguments) = message
-            value = getattr(scheduler, method)(client, *arguments)
-            if key is not None:
-                _send(client, {key: value})
+            for client, generations in scheduler.step().items():
+                _send(client, messages.Finished(generations))
+        elif received := _next(inbox):
+            client, message = received
+            if isinstance(message, Add):
+                scheduler.add(client, message.whole())
+            else:
+                _send(client, scheduler.answer(client, message))
         if time.monotonic() > beaten + HEARTBEAT:
             beaten = time.monotonic()
             for client in list(clients):
-                _send(client, scheduler.sampled_for(client))
+                _send(client, messages.Heartbeat(scheduler.sampled_for(client)))
 
 
-def _next(inbox: Inbox) -> tuple[Client, Any] | None:
+def _next(inbox: Inbox) -> tuple[Client, Add | Call] | None:
     try:
         return inbox.get(timeout=HEARTBEAT)
     except queue.Empty:
@@ -124,14 +126,17 @@ def _next(inbox: Inbox) -> tuple[Client, Any] | None:
 
 def _read(client: Client, inbox: Inbox) -> None:
     with contextlib.suppress(EOFError, OSError):
-        while (message := client.connection.recv())[1] in RequestScheduler.CALLS:
-            inbox.put((client, message))
+        try:
+            while True:
+                inbox.put((client, messages.receive(client.connection, Add | Call)))
+        except messages.Unreadable as error:
+            print(f"A client is turned away. {error}", file=sys.stderr)
     client.is_open = False
 
 
-def _send(client: Client, message: Any) -> None:
+def _send(client: Client, message: messages.Message) -> None:
     with contextlib.suppress(OSError):  # Its reader notices a client that has gone.
-        client.connection.send(message)
+        messages.send(client.connection, message)
 
 
 def _end() -> None:

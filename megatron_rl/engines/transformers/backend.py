@@ -4,7 +4,6 @@ import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +58,7 @@ class TransformersBackend:
         self._queue = {}
         return {}
 
-    def attach(self, handle: Any) -> None:
+    def attach(self, handle: transports.Handle) -> None:
         self._receive = transports.receiver(handle, worker=0)
 
     def load(self, entries: Sequence[Entry]) -> None:

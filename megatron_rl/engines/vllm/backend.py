@@ -1,6 +1,5 @@
 """vLLM's engine core, driven directly. Its output processor would build several objects for every token."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from megatron_rl.engines.vllm import options as vllm_options
 from megatron_rl.engines.vllm import patches as vllm_patches
 from megatron_rl.engines.vllm import scheduling as vllm_scheduling
 from megatron_rl.records import Generation, Request
-from megatron_rl.weight_sync import check
+from megatron_rl.weight_sync import check, transports
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.runtime import distributed
@@ -97,8 +96,8 @@ class VllmBackend:
         self._drain()
         return {int(key): _generation(*own[:2], [], True) for key, own in running.items() if own[0]}
 
-    def attach(self, handle: Any) -> None:
-        self._on_workers("attach_transport", pickle.dumps(handle))
+    def attach(self, handle: transports.Handle) -> None:
+        self._on_workers("attach_transport", handle)
 
     def load(self, entries: Sequence[Entry]) -> None:
         self._on_workers("load_bucket", entries)

@@ -1,6 +1,5 @@
 """Methods that vLLM adds to each of its workers."""
 
-import pickle
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -49,8 +48,8 @@ class Extension:
 
         sampler.forward = forward
 
-    def attach_transport(self, handle: bytes) -> None:
-        self._receive = transports.receiver(pickle.loads(handle), self.rank)
+    def attach_transport(self, handle: transports.Handle) -> None:
+        self._receive = transports.receiver(handle, self.rank)
 
     def load_bucket(self, entries: Sequence[Entry]) -> None:
         model, buffer = self.model_runner.get_model(), self._receive(entries)
