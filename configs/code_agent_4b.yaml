@@ -1,4 +1,4 @@
-# Qwen3.5-4B writes a program, sees the first test that fails, and has three tries. docs/recipes.md has more.
+# Qwen3.5-4B writes a program, sees the first test that fails, and has three tries. docs/quickstart.md has more.
 # Bring your own problems: each row has a `prompt` and `tests`, in one of the shapes in docs/rewards.md.
 model: {path: Qwen/Qwen3.5-4B}
 data:

@@ -1,4 +1,4 @@
-# DAPO without tools for Qwen3.5-9B, with the paper's settings. docs/recipes.md has more.
+# DAPO without tools for Qwen3.5-9B, with the paper's settings. docs/quickstart.md has more.
 model: {path: Qwen/Qwen3.5-9B}
 data:
   train: BytedTsinghua-SIA/DAPO-Math-17k

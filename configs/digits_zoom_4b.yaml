@@ -1,4 +1,4 @@
-# GRPO for Qwen3.5-4B on small handwritten digits in a large image, which it may zoom into. docs/vision.md has more.
+# GRPO for Qwen3.5-4B on small handwritten digits in a large image, which it may zoom into. docs/quickstart.md has more.
 # Two 80 GB GPUs:  launch/one_node.sh configs/digits_zoom_4b.yaml
 model: {path: Qwen/Qwen3.5-4B}
 data:

@@ -1,4 +1,4 @@
-# Real weights learn GSM8K in a few minutes on one GPU. docs/recipes.md has the result.
+# Real weights learn GSM8K in a few minutes on one GPU. docs/quickstart.md has the result.
 model: {path: HuggingFaceTB/SmolLM2-360M-Instruct}
 data:
   train: "openai/gsm8k:main:train"

@@ -1,4 +1,4 @@
-# ReTool, step 1 of 3: teach Qwen3.5-9B to call a Python interpreter. docs/recipes.md has the three commands.
+# ReTool, step 1 of 3: teach Qwen3.5-9B to call a Python interpreter. docs/quickstart.md has the three commands.
 model: {path: Qwen/Qwen3.5-9B}
 data:
   train: JoeYing/ReTool-SFT

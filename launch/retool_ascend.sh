@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The ReTool recipe on one machine with Ascend NPUs: fine-tune, merge, then DAPO. docs/hardware.md says what it needs.
+# The ReTool recipe on one machine with Ascend NPUs: fine-tune, merge, then DAPO. docs/scaling.md says what it needs.
 # It has never run on an NPU.
 #
 #   launch/retool_ascend.sh [section.key=value ...]

@@ -1,7 +1,7 @@
 """Do real weights learn GSM8K, and how much of the gain is only the answer's format?
 
 It trains configs/gsm8k_smollm2_360m.yaml, and evaluates the first and the last model on every test problem.
-docs/recipes.md has the results.
+docs/quickstart.md has the results.
 
     python tools/learn_gsm8k.py runs/learn_gsm8k [section.key=value ...]
 """

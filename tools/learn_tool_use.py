@@ -2,7 +2,7 @@
 
 A Qwen3.5 with random weights is fine-tuned on multiplications. Two fifths use the interpreter; the rest state a product
 that the model is too small to learn. The checkpoint is merged, and DAPO runs twice: with the true rewards, and
-with each group's rewards shuffled. docs/recipes.md has the results.
+with each group's rewards shuffled. docs/quickstart.md has the results.
 
     python tools/learn_tool_use.py runs/tool_use [--small] [section.key=value ...]
 """

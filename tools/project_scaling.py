@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Project a step's times on a cluster, from rates that one GPU reached and an assumed speed between nodes.
 
-docs/scaling.md has the formulas in words, and where each rate comes from.
+docs/benchmarks.md has the formulas in words, and where each rate comes from.
 """
 
 import math

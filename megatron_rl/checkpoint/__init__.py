@@ -1,1 +1,1 @@
-"""This package saves, resumes and exports checkpoints. docs/checkpoints.md describes the format."""
+"""This package saves, resumes and exports checkpoints. docs/runs.md describes the format."""

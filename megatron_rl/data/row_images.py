@@ -1,4 +1,4 @@
-"""This module finds a row's images and places them in its messages. docs/vision.md lists the forms."""
+"""This module finds a row's images and places them in its messages. docs/data.md lists the forms."""
 
 import re
 from collections.abc import Callable, Iterable

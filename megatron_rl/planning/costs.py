@@ -1,4 +1,4 @@
-"""Arithmetic and memory, estimated from a model's shapes. docs/parallelism.md explains the terms."""
+"""Arithmetic and memory, estimated from a model's shapes. docs/scaling.md explains the terms."""
 
 import functools
 import math

@@ -33,7 +33,7 @@ VARIABLES = {
 }
 # If the machine runs out of memory, the kernel ends these processes and not the trainer.
 EXPENDABLE = ["/bin/sh", "-c", 'echo 1000 2>/dev/null >/proc/self/oom_score_adj; exec "$@"', "sh"]
-REMEDY = "See docs/sandbox.md. Other choices are sandbox.kind=sandbox_fusion and sandbox.kind=unsafe_no_isolation."
+REMEDY = "See docs/environments.md. Other choices are sandbox.kind=sandbox_fusion and sandbox.kind=unsafe_no_isolation."
 logger = logging.getLogger(__name__)
 
 

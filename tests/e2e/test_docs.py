@@ -71,7 +71,7 @@ def test_the_targets_scripts_and_keys_that_a_page_names_exist(page):
         for section, values in yaml.safe_load(block).items():
             is_section = isinstance(values, dict) and section in known
             assert {section, *(f"{section}.{key}" for key in (values if is_section else ()))} <= known.keys()
-    if page.name != "verl.md":  # It also names verl's keys.
+    if page.name != "migrating-from-verl.md":  # It also names verl's keys.
         named = re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_]+)(?:=[^`]*)?`", page.read_text())
         assert [
             key for key in named if key not in known and not key.endswith(("json", "jsonl", "yaml", "py", "sbatch"))
@@ -79,7 +79,8 @@ def test_the_targets_scripts_and_keys_that_a_page_names_exist(page):
 
 
 def test_the_manual_has_its_pages_and_shows_the_commands():
-    pages = "config recipes environments models parallelism checkpoints slurm troubleshooting architecture verl"
+    pages = "quickstart data rewards environments algorithms rollouts scaling runs models migrating-from-verl"
+    pages += " troubleshooting benchmarks architecture config"
     assert {f"{name}.md" for name in pages.split()} <= {page.name for page in PAGES}
     assert {line[1] for line in OURS} >= typer.main.get_command(commands.app).commands.keys()
 

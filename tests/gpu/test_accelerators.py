@@ -1,4 +1,4 @@
-"""The real Transformer Engine and Apex. Each test skips where its package is absent; docs/hardware.md installs them."""
+"""The real Transformer Engine and Apex. Each test skips where its package is absent; docs/scaling.md installs them."""
 
 import importlib.util
 import sys

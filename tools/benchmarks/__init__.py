@@ -1,1 +1,1 @@
-"""The parts of tools/benchmark.py. docs/performance.md gives the method."""
+"""The parts of tools/benchmark.py. docs/benchmarks.md gives the method."""

@@ -1,1 +1,1 @@
-"""The `from-verl` command turns a verl or rLLM job's flags into a config, and accounts for each. See docs/verl.md."""
+"""The `from-verl` command turns a verl or rLLM job's flags into a config. See docs/migrating-from-verl.md."""

@@ -56,7 +56,7 @@ _HARMLESS_VALUES = {
 """With these values, a flag asks for what happens here anyway."""
 _CHANGES = {
     r"--config.*": "Hydra's config files are not read. Add what a file of your own sets as flags.",
-    r"model\.(lora\.)?(target|exclude)_modules": "The adapters go on the layers that docs/lora.md lists.",
+    r"model\.(lora\.)?(target|exclude)_modules": "The adapters go on the layers that docs/algorithms.md lists.",
     r"rollout\.multi_turn\..*": "Tools are functions in env.tools, and both Qwen3.5's and Hermes' calls are read.",
     r"rllm\.\w*group_reward\..*": "Write it as a reward that takes `responses`, and so scores a whole group.",
     r"rllm\..*": "It has no key here. What it does belongs in your environment's function.",

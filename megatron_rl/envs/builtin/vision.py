@@ -1,4 +1,4 @@
-"""A second look at an image, as a turn and as a tool. docs/vision.md shows them at work."""
+"""A second look at an image, as a turn and as a tool. docs/environments.md shows them at work."""
 
 import math
 
