@@ -6,9 +6,9 @@ from megatron_rl.algorithms.advantages import advantages, with_advantages
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.config import Config
 from megatron_rl.monitor.summary import describe_groups
-from megatron_rl.rollout.sources import LiveRollouts, RecordedRollouts
 from megatron_rl.run.opening import open_run
 from megatron_rl.run.run import Run
+from megatron_rl.run.sources import LiveRollouts, RecordedRollouts
 
 
 async def train(config: Config) -> None:

@@ -10,9 +10,9 @@ from megatron_rl.data import draw
 from megatron_rl.data.sources import Split
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Group, Sample
-from megatron_rl.rollout.sources import RolloutBatch, count_steps
 from megatron_rl.run.opening import open_run
 from megatron_rl.run.run import Run
+from megatron_rl.run.sources import RolloutBatch, count_steps
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout

@@ -11,9 +11,9 @@ from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.state import Saver
 from megatron_rl.config import Config
 from megatron_rl.monitor import Monitor
-from megatron_rl.rollout.sources import BatchSource, LiveRollouts
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.run import Run
+from megatron_rl.run.sources import BatchSource, LiveRollouts
 from megatron_rl.run.starting import checked_layout, starting_model
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.training.trainer import Trainer

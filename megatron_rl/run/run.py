@@ -14,8 +14,8 @@ from megatron_rl.engines.router import Router
 from megatron_rl.monitor import Monitor
 from megatron_rl.records import Group, Sample
 from megatron_rl.rollout.replay import write_rollouts
-from megatron_rl.rollout.sources import BatchSource, LiveRollouts
 from megatron_rl.run.folder import RunFolder
+from megatron_rl.run.sources import BatchSource, LiveRollouts
 from megatron_rl.training.minibatch import MiniBatch
 from megatron_rl.training.optimizer import learning_rate
 from megatron_rl.training.trainer import Trainer

@@ -25,9 +25,9 @@ from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.planning.memory import SLACK, footprint
 from megatron_rl.records import PlacedImage, Request, Sample, Trajectory
-from megatron_rl.rollout.sources import LiveRollouts
 from megatron_rl.run.opening import open_run
 from megatron_rl.run.run import Run
+from megatron_rl.run.sources import LiveRollouts
 from megatron_rl.training import passes
 from megatron_rl.training.batching import micro_batches
 from megatron_rl.training.minibatch import MiniBatch
