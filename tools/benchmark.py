@@ -38,6 +38,7 @@ ROWS = {
     "image": (Workload("2B", 16, 8, 1056, 128, image_side=32), "shared_image"),
     "start": (Workload("2B", 8, 8, 100, 8192), "first_token"),
     "tenfold": (Workload("2B", 6, 8, 256, 512), "tenfold"),
+    "convolution": (Workload("2B", 2, 1, 1, 4095), "convolutions"),
 }
 WITH_PEER = ("forward_backward", "steps")
 
@@ -68,6 +69,10 @@ def main(
         _write_model(setting, with_weights=function.endswith(("steps", "first_token")))
         if function == "first_token":
             sides = {"ours": starting.first_token(setting)}
+        elif function == "convolutions":
+            if not torch.cuda.is_available():
+                raise typer.BadParameter("convolution compares GPU kernels, and there is no GPU here")
+            sides = _run_sides(["convolution"], function, setting)
         else:
             sides = _run_sides(["ours", "peers"] if peer and function in WITH_PEER else ["ours"], function, setting)
     if "peers" in sides:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from megatron_rl.chat.images import ImageProcessor
-from megatron_rl.config import Config
+from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
 from megatron_rl.records import Message, PlacedImage, Task, image_parts
@@ -29,25 +29,30 @@ logger = logging.getLogger(__name__)
 
 
 class Renderer:
-    def __init__(self, folder: Path, config: Config, vocab: int, use_images: UseImages | None = None) -> None:
+    def __init__(
+        self, folder: Path, data: DataConfig, vocab: int, use_images: UseImages | None = None, trust_code: bool = False
+    ) -> None:
         if not any((folder / name).exists() for name in TOKENIZER_FILES):
             raise UserError(f"{folder} has no tokenizer files. Copy the model's tokenizer.json and its config there.")
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
         except Exception as error:
             raise UserError(
                 f"The tokenizer in {folder} cannot be loaded: {str(error).splitlines()[0]} "
                 "If it is code that you trust, set model.trust_remote_code=true."
             ) from None
-        thinking = config.data.enable_thinking
-        self._options = {} if thinking is None else {"enable_thinking": thinking}
-        self._vocab, self._data, self._use_images = vocab, config.data, use_images
+        self._options = {} if data.enable_thinking is None else {"enable_thinking": data.enable_thinking}
+        self._vocab, self._data, self._use_images = vocab, data, use_images
         self._image_processor: ImageProcessor | None = None
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self.stop_tokens = _stop_tokens(folder, self._tokenizer.eos_token_id)
         if not self._tokenizer.chat_template:
             logger.warning("%s has no chat template, so prompts are given to the model as plain text.", folder)
+
+    @property
+    def expects_images(self) -> bool:
+        return self._image_processor is not None
 
     def expect_images(self, need: str) -> None:
         """Before the trainer and the engines are built, which then get a vision tower."""

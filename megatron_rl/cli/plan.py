@@ -16,7 +16,7 @@ from model_bridges.hf.checkpoint import HFModelSpec, locate
 
 def describe_plan(config: Config, gpus: int, gib: float) -> str:
     model = _architecture(config.model.path)
-    planner, layout = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens), layout_of(config)
+    planner, layout = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens), layout_of(config.parallel)
     heading = (
         f"{gpus} GPU(s) of {gib:g} GiB, {config.data.max_prompt_tokens:,} + {config.rollout.max_new_tokens:,} tokens."
     )

@@ -1,4 +1,4 @@
-"""`serve`: keep an engine running on each of this machine's GPUs, for a trainer elsewhere."""
+"""The `serve` command keeps an engine running on each of this machine's GPUs, for a trainer elsewhere."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from megatron_rl.config import Config
+from megatron_rl.engines.messages import Describe
 from megatron_rl.engines.placement import place
 from megatron_rl.engines.process import EngineProcess
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc.client import EngineLost
-from megatron_rl.engines.rpc.messages import Describe
 from megatron_rl.planning.memory import Footprint
-from megatron_rl.rollout.collector import Collector
+from megatron_rl.run.sources import make_collector
 from megatron_rl.run.starting import starting_model
 from megatron_rl.utils import preemption
 from megatron_rl.utils.progress import phase
@@ -50,10 +50,12 @@ async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
     # The built-in model is written into output_dir, where the trainer may be doing the same.
     source = starting_model(config.model_copy(update={"output_dir": scratch}))
     with phase("Reading the data"):
-        collector = Collector(config, source, ("train", "eval") if config.data.train or config.data.mix else ("eval",))
-    awake = config.model_copy(update={"rollout": rollout.model_copy(update={"sleep": False})})
-    demand = collector.demand(rollout.sequences_in_flight)
-    placement = place(awake, source.folder, source.architecture, demand, Footprint(), served_gpus=gpus)
+        collector = make_collector(
+            config, source, ("train", "eval") if config.data.train or config.data.mix else ("eval",)
+        )
+    awake = rollout.model_copy(update={"sleep": False})
+    demand = collector.demand(rollout.sequences_in_flight, config.train.replay_routes)
+    placement = place(awake, source, config.model.dtype, demand, Footprint(), served_gpus=gpus)
     logger.info("Serving %s with %s.", config.model.path, placement.describe())
     shares = [range(first, first + rollout.tp) for first in range(0, gpus, rollout.tp)] * placement.processes
     token = registry.token()

@@ -2,20 +2,30 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from megatron_rl.config import Config
+from megatron_rl.config import DataConfig, EnvConfig, RewardConfig
 from megatron_rl.data.order import draw
 
 
-def set_configs(config: Config) -> list[tuple[str, float, Config]]:
-    """Each set's name and weight, and the config of a run that had only that set."""
-    sets = []
-    for name, entry in config.data.mix.items():
-        settings = {key: value for key, value in entry if value is not None and key != "weight"}
-        sections = {key: settings.pop(key) for key in ("env", "rewards") if key in settings}
-        data = config.data.model_copy(update=settings | {"mix": {}})
-        sets.append((name, entry.weight, config.model_copy(update=sections | {"data": data})))
-    return sets or [("", 1.0, config)]
+@dataclass(frozen=True)
+class SetConfig:
+    """The sections of one data set. Without `data.mix` they are the run's own, and the set has no name."""
+
+    data: DataConfig
+    env: EnvConfig
+    rewards: list[RewardConfig]
+    name: str = ""
+    weight: float = 1.0
+
+    def members(self) -> "list[SetConfig]":
+        """Each set of `data.mix`, with the run's settings where it has none."""
+        sets = []
+        for name, entry in self.data.mix.items():
+            given = {key: value for key, value in entry if value is not None}
+            replaced = {key: given.pop(key) for key in ("env", "rewards", "weight") if key in given}
+            sets.append(replace(self, name=name, data=self.data.model_copy(update=given | {"mix": {}}), **replaced))
+        return sets or [self]
 
 
 def draw_mixed(

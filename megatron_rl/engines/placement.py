@@ -1,24 +1,18 @@
-"""Choose the kind of engine for a run, and the settings that it starts with."""
+"""This module chooses the kind of engine for a run, and the settings that it starts with."""
 
 import importlib.util
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatron_rl.config import Config
+from megatron_rl.config import RolloutConfig
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.engine_memory import (
-    Demand,
-    caches_prefixes,
-    engine_memory,
-    engine_tp_problem,
-)
+from megatron_rl.planning.engine_memory import Demand, caches_prefixes, engine_memory, engine_tp_problem
 from megatron_rl.planning.memory import Footprint, device_bytes
-from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import SPEC_FILES
 from model_bridges.runtime import distributed
 
@@ -38,28 +32,27 @@ class Placement:
         if self.spec.kind != "vllm":
             return self.spec.kind
         cache = self.spec.options["kv_cache_memory_bytes"] / GIB
-        rests = "asleep" if self.sleeps else "awake"
-        return f"vLLM (TP {self.tp}, {self.processes} a device with {cache:.1f} GiB of cache each, {rests} in training)"
+        state = "asleep" if self.sleeps else "awake"
+        return f"vLLM (TP {self.tp}, {self.processes} a device with {cache:.1f} GiB of cache each, {state} in training)"
 
 
 def place(
-    config: Config, folder: Path, model: Architecture, demand: Demand, trainer: Footprint, served_gpus: int = 0
+    rollout: RolloutConfig, source: HFCheckpoint, dtype: str, demand: Demand, trainer: Footprint, served_gpus: int = 0
 ) -> Placement:
     """For the ranks of a run; or for `serve`, which has these GPUs to itself."""
-    rollout, on_gpu = config.rollout, torch.cuda.is_available()
+    folder, model, on_gpu = source.folder, source.architecture, torch.cuda.is_available()
     ranks, local_ranks = served_gpus or distributed.size(), served_gpus or distributed.local_size()
 
     def spec(kind: Any, **options: Any) -> EngineSpec:
         settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
         length = min(demand.max_length, model.max_positions)
-        routes = config.train.replay_routes
         files = {name: (folder / name).read_bytes() for name in SPEC_FILES if (folder / name).exists()}
-        return EngineSpec(kind, files, config.model.dtype, *settings, length, routes, options, demand.images)
+        return EngineSpec(kind, files, dtype, *settings, length, demand.routes, options, demand.images)
 
     if rollout.engine == "remote" and not served_gpus:
         return Placement(spec("remote"))
     if rollout.engine == "transformers" or (rollout.engine != "vllm" and not on_gpu):
-        if rollout.tp > 1 or config.train.replay_routes:
+        if rollout.tp > 1 or demand.routes:
             raise UserError("rollout.tp and train.replay_routes are for vLLM. Set rollout.engine=vllm, or remove them.")
         processes = rollout.engines_per_gpu if served_gpus and rollout.engines_per_gpu != "auto" else 1
         return Placement(spec("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
@@ -67,11 +60,11 @@ def place(
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
     if problem := engine_tp_problem(rollout.tp, model, local_ranks):
         raise UserError(problem)
-    share = engine_memory(config, model, demand, trainer, ranks, device_bytes())
+    share = engine_memory(rollout, model, demand, trainer, ranks, device_bytes())
     processes, sleeps = share.processes, share.sleeps
     options: dict[str, Any] = {
         # vLLM's Gated DeltaNet kernels have no float32.
-        "dtype": "bfloat16" if model.delta_net or not on_gpu else config.model.dtype,
+        "dtype": "bfloat16" if model.delta_net or not on_gpu else dtype,
         "tensor_parallel_size": rollout.tp,
         "max_model_len": min(demand.max_length, model.max_positions),
         "max_num_seqs": share.sequences,
@@ -79,7 +72,7 @@ def place(
         "kv_cache_memory_bytes": int(share.cache),
         # Given the cache's size, vLLM uses this only to check that as much is free.
         "gpu_memory_utilization": 0.01,
-        "enable_prefix_caching": caches_prefixes(config, model, demand),
+        "enable_prefix_caching": caches_prefixes(model, demand),
         "enable_sleep_mode": sleeps,
     }
     if rollout.max_staleness:
@@ -87,5 +80,5 @@ def place(
     if model.experts:
         # The other backends rearrange the experts after loading, which a second load would corrupt.
         options |= {"moe_backend": "triton"} if on_gpu else {}
-        options["enable_return_routed_experts"] = config.train.replay_routes
+        options["enable_return_routed_experts"] = demand.routes
     return Placement(spec("vllm", **(options | rollout.vllm)), rollout.tp, processes, sleeps)

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.engines import children, process
+from megatron_rl.engines import children, messages, process
 from megatron_rl.engines.placement import Placement
-from megatron_rl.engines.rpc import messages
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByMemory

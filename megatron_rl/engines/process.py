@@ -9,12 +9,11 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl.engines import children
+from megatron_rl.engines import children, messages
 from megatron_rl.engines.protocol import EngineSpec
-from megatron_rl.engines.rpc import messages
 from megatron_rl.engines.rpc.client import EngineClient
 from megatron_rl.utils.variables import inherited_variables
-from model_bridges.runtime import distributed
+from model_bridges.runtime import distributed, platforms
 
 VLLM_DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -85,7 +84,7 @@ def _environment(gpus: Sequence[int]) -> dict[str, str]:
     variables = VLLM_DEFAULTS | ({} if torch.cuda.is_available() else VLLM_CPU_DEFAULTS)
     variables |= inherited_variables()
     if count := torch.cuda.device_count():
-        name = "ASCEND_RT_VISIBLE_DEVICES" if distributed.device().type == "npu" else "CUDA_VISIBLE_DEVICES"
+        name = platforms.current().devices_variable
         visible = os.environ.get(name, ",".join(map(str, range(count)))).split(",")
         variables[name] = ",".join(visible[index] for index in gpus if index < count)
     return variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -8,16 +8,18 @@ import shutil
 import time
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.config import Config
+from megatron_rl.config import RolloutConfig
+from megatron_rl.engines import messages
 from megatron_rl.engines.pool import surviving
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
-from megatron_rl.engines.rpc import messages, network
+from megatron_rl.engines.rpc import network
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByFolder
@@ -34,8 +36,8 @@ class Server(EngineClient):
 
 
 class Remote:
-    def __init__(self, config: Config, spec: EngineSpec) -> None:
-        self._rollout, self._terms, self._registry = config.rollout, spec.terms(), Registry(config.output_dir)
+    def __init__(self, spec: EngineSpec, rollout: RolloutConfig, output_dir: Path) -> None:
+        self._rollout, self._terms, self._registry = rollout, spec.terms(), Registry(output_dir)
         self._servers: dict[str, Server] = {}
         self._joining: dict[str, asyncio.Task[Server | None]] = {}
         self._buffers: list[Tensor] = []

@@ -5,15 +5,16 @@ import itertools
 import logging
 import uuid
 from collections.abc import Awaitable, Sequence
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from megatron_rl.config import Config
+from megatron_rl.config import RolloutConfig
+from megatron_rl.engines import messages
 from megatron_rl.engines.placement import Placement
 from megatron_rl.engines.pool import Colocated, EnginePool, surviving
 from megatron_rl.engines.remote import Remote
-from megatron_rl.engines.rpc import messages
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.records import Generation, Request
 from megatron_rl.utils import progress
@@ -28,12 +29,12 @@ logger = logging.getLogger(__name__)
 class Router:
     """Every rank has one, and all ranks call each method but `generate` together."""
 
-    def __init__(self, config: Config, placement: Placement) -> None:
-        self.placement, self._seed, self._attempts = placement, config.seed, config.rollout.max_retries + 1
+    def __init__(self, placement: Placement, rollout: RolloutConfig, output_dir: Path, seed: int) -> None:
+        self.placement, self._seed, self._attempts = placement, seed, rollout.max_retries + 1
         self.pool: EnginePool = (
-            Remote(config, placement.spec)
-            if config.rollout.engine == "remote"
-            else Colocated(placement, config.output_dir / "logs", config.rollout.engine_timeout)
+            Remote(placement.spec, rollout, output_dir)
+            if rollout.engine == "remote"
+            else Colocated(placement, output_dir / "logs", rollout.engine_timeout)
         )
         self.starved = False
         """Requests are waiting and this rank has no engine left, so the ranks should call `restore`."""

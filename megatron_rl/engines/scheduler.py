@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.engines import messages
 from megatron_rl.engines.protocol import Backend, EngineSpec
-from megatron_rl.engines.rpc import messages
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import transports
 

@@ -1,4 +1,4 @@
-"""An environment's function with its tools and rewards: it runs a group of episodes and checks what they give."""
+"""An environment is a function with its tools and rewards. It runs a group of episodes and checks what they give."""
 
 import asyncio
 import inspect
@@ -6,7 +6,8 @@ import logging
 from collections.abc import Sequence
 
 from megatron_rl.chat.renderer import Renderer
-from megatron_rl.config import Config
+from megatron_rl.config import RewardConfig
+from megatron_rl.data.mix import SetConfig
 from megatron_rl.envs.builtin import ENVIRONMENTS
 from megatron_rl.envs.builtin.code import code_agent
 from megatron_rl.envs.builtin.turns import single_turn
@@ -25,11 +26,22 @@ logger = logging.getLogger(__name__)
 
 
 class Environment:
-    def __init__(self, config: Config, renderer: Renderer, services: Services, max_positions: int) -> None:
+    """With `each_turn`, every turn is a trajectory with an advantage of its own."""
+
+    def __init__(
+        self,
+        config: SetConfig,
+        renderer: Renderer,
+        services: Services,
+        *,
+        new_tokens: int,
+        max_positions: int,
+        each_turn: bool,
+    ) -> None:
         self.config, self.renderer, self._services = config.env, renderer, services
         self._function = plugins.resolve(config.env.name, "environment", ENVIRONMENTS)
         self._title = f"the environment `{config.env.name}`"
-        self._check_function(config)
+        self._check_function(config.rewards)
         self._arguments = config.env.options | services.wanted_by(self._function, self._title)
         try:
             inspect.signature(self._function).bind(None, **self._arguments)
@@ -40,8 +52,7 @@ class Environment:
         self.tools, self.rewards = Toolbox(config.env, services), Rewards(config.rewards, services)
         renderer.check_tools(self.tools.schemas)
         self.has_turns = self._function is not single_turn
-        self._each_turn = config.algorithm.step_advantage == "per_step"
-        self._timed_out, prompt_tokens, new_tokens = False, config.data.max_prompt_tokens, config.rollout.max_new_tokens
+        self._each_turn, self._timed_out, prompt_tokens = each_turn, False, config.data.max_prompt_tokens
         length = min(max_positions, prompt_tokens + new_tokens)
         self.limits = Limits(
             turns=config.env.max_turns,
@@ -99,12 +110,12 @@ class Environment:
         steps[-1].truncated |= result.cut_short or limit.expired
         return steps
 
-    def _check_function(self, config: Config) -> None:
+    def _check_function(self, rewards: Sequence[RewardConfig]) -> None:
         if not plugins.is_async(self._function):
-            raise UserError(f"The environment `{config.env.name}` must be `async def name(episode)`.")
-        if config.env.name in ENVIRONMENTS and not config.rewards:
+            raise UserError(f"The environment `{self.config.name}` must be `async def name(episode)`.")
+        if self.config.name in ENVIRONMENTS and not rewards:
             raise UserError(f"`rewards` is empty, and {self._title} gives none of its own. Name a reward.")
-        if config.env.tools and self._function in (single_turn, double_check, code_agent):
+        if self.config.tools and self._function in (single_turn, double_check, code_agent):
             raise UserError(f"env.tools is set, but {self._title} calls no tools. Set env.name=tool_use.")
-        if self._function is code_agent and all(reward.name != "code" for reward in config.rewards):
+        if self._function is code_agent and all(reward.name != "code" for reward in rewards):
             raise UserError("The environment `code_agent` is scored by the reward `code`. Set rewards=[code].")

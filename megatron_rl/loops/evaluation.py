@@ -8,9 +8,9 @@ from megatron_rl.config import Config
 from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Router
 from megatron_rl.planning.memory import Footprint
-from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.held_out import sample_held_out, scores
 from megatron_rl.rollout.replay import write_rollouts
+from megatron_rl.run.sources import make_collector
 from megatron_rl.run.starting import starting_model
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
@@ -27,17 +27,18 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     distributed.join()
     source = starting_model(config)
     with phase("Reading the data"), distributed.sharing_errors():
-        collector = Collector(config, source, ("eval",))
+        collector = make_collector(config, source, ("eval",))
     sets = [data_set.tasks for data_set in collector.sets["eval"]]
     count = sum(min(len(tasks), config.eval.max_prompts or len(tasks)) for tasks in sets) * config.eval.samples
-    placement = place(config, source.folder, source.architecture, collector.demand(count), Footprint())
+    demand = collector.demand(count, config.train.replay_routes)
+    placement = place(config.rollout, source, config.model.dtype, demand, Footprint())
     sources = ", ".join(tasks.source for tasks in sets)
     logger.info("Evaluating %s on %s. Engine: %s.", config.model.path, sources, placement.describe())
-    with Router(config, placement) as engine:
+    with Router(placement, config.rollout, config.output_dir, config.seed) as engine:
         await engine.started()
         with phase("Loading the weights"):
             await engine.load_weights(StoredWeights(source, getattr(torch, config.model.dtype)), version=0)
-        groups = await sample_held_out(config, collector, engine)
+        groups = await sample_held_out(config.eval, config.seed, collector, engine)
     if distributed.rank() == 0:
         write_rollouts(config.output_dir / "eval_samples.jsonl", 1, groups)
     return scores(groups)

@@ -58,7 +58,9 @@ class Conversations:
         self._batch_size, self.position, model = config.sft.batch_size, position, source.architecture
         splits: list[Split] = ["train"] if config.data.eval is None else ["train", "eval"]
         with distributed.sharing_errors():
-            renderer = Renderer(source.folder, config, model.vocab, source.use_images)
+            renderer = Renderer(
+                source.folder, config.data, model.vocab, source.use_images, config.model.trust_remote_code
+            )
             self.sets = {split: SFTDataset(config, split, renderer, model.max_positions) for split in splits}
         for dataset in self.sets.values():
             dataset.agree()

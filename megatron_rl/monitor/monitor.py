@@ -33,7 +33,9 @@ class Monitor:
         if config.logging.tensorboard:
             self._trackers.append(TensorBoard(config.output_dir / "tensorboard", first_step))
         if config.logging.wandb_project:
-            self._trackers.append(Wandb(config))
+            self._trackers.append(
+                Wandb(config.logging.wandb_project, config.output_dir, config.model_dump(mode="json"))
+            )
         self._display = StepDisplay(total_steps, done_steps)
         self._warned_at: dict[str, int] = {}
 

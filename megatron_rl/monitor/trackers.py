@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron_rl.config import Config
     from megatron_rl.records import EpisodeResult, Group
 
 _SAMPLES_EVERY = 20
@@ -22,22 +21,22 @@ logger = logging.getLogger(__name__)
 class Wandb:
     """Logs to wandb. Its first failure is a warning and switches it off: a dashboard is not worth a run."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, project: str, folder: Path, settings: dict[str, Any]) -> None:
         self._run: Any = None
         self._failed = False
         with self._forgiving():
             import wandb
 
-            id_file = config.output_dir / "wandb_run_id"
+            id_file = folder / "wandb_run_id"
             if not id_file.exists():
                 id_file.write_text(uuid.uuid4().hex)
             self._run = wandb.init(
-                project=config.logging.wandb_project,
-                name=config.output_dir.resolve().name,
+                project=project,
+                name=folder.resolve().name,
                 id=id_file.read_text().strip(),
                 resume="allow",
-                dir=config.output_dir,
-                config=config.model_dump(mode="json"),
+                dir=folder,
+                config=settings,
                 settings=wandb.Settings(
                     console="off",  # Capturing stderr would garble the progress bar.
                     quiet=True,

@@ -1,4 +1,4 @@
-"""Arithmetic and memory, estimated from a model's shapes. docs/scaling.md explains the terms."""
+"""This module estimates arithmetic and memory from a model's shapes. docs/scaling.md explains the terms."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from megatron_rl.config import Config
+from megatron_rl.config import AlgorithmConfig, ModelConfig
 from model_bridges.architecture import Architecture, VisionShape
 from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.lora import Lora
@@ -26,14 +26,13 @@ PEAK_TFLOPS = {
 """Dense bf16, by the first of these patterns that matches whole words of the device's name."""
 
 
-def lora_of(config: Config) -> Lora | None:
-    rank = config.model.lora_rank
-    return Lora(rank, config.model.lora_alpha or 2 * rank) if rank else None
+def lora_of(model: ModelConfig) -> Lora | None:
+    return Lora(model.lora_rank, model.lora_alpha or 2 * model.lora_rank) if model.lora_rank else None
 
 
-def needs_reference(config: Config) -> bool:
+def needs_reference(model: ModelConfig, algorithm: AlgorithmConfig) -> bool:
     """A model of its own for the KL loss. Under LoRA it is the model without adapters, unless the tower moves too."""
-    return config.algorithm.kl_coef > 0 and (config.model.train_vision or not config.model.lora_rank)
+    return algorithm.kl_coef > 0 and (model.train_vision or not model.lora_rank)
 
 
 def matrices(model: Architecture, kind: str) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""How many engines share a GPU with the trainer, how much memory they get, and whether they sleep."""
+"""This module decides how many engines share a GPU with the trainer, their memory, and whether they sleep."""
 
 import math
 import os
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config import RolloutConfig
 from megatron_rl.planning.costs import GIB, parameters, tower_parameters
 from megatron_rl.planning.memory import USABLE, Footprint
 from model_bridges.architecture import Architecture
@@ -29,6 +29,8 @@ class Demand:
     """Of the longest prompt that was seen."""
     max_length: int
     images: bool = False
+    routes: bool = False
+    """Whether they report each token's experts, for router replay."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,10 @@ class EngineMemory:
 
 
 def engine_memory(
-    config: Config, model: Architecture, demand: Demand, trainer: Footprint, ranks: int, memory: float | None
+    rollout: RolloutConfig, model: Architecture, demand: Demand, trainer: Footprint, ranks: int, memory: float | None
 ) -> EngineMemory:
     """`memory` is a GPU's, and None on a CPU."""
-    rollout, caching = config.rollout, caches_prefixes(config, model, demand)
+    caching = caches_prefixes(model, demand)
     held = parameters(model) + demand.images * tower_parameters(model.vision)
     weights, sequences = 2 * held / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
     automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
@@ -104,9 +106,9 @@ def _processes(weights: float, sequences: int, ranks: int) -> int:
     return max(1, min(MAX_PROCESSES, cores // 2, sequences // 128, int(SMALL_MODEL_BYTES / weights)))
 
 
-def caches_prefixes(config: Config, model: Architecture, demand: Demand) -> bool:
+def caches_prefixes(model: Architecture, demand: Demand) -> bool:
     """vLLM caches a hybrid's prefixes in blocks as large as a recurrent state, which short prompts never fill."""
-    if config.train.replay_routes and releases.routes_need_prefix_caching():
+    if demand.routes and releases.routes_need_prefix_caching():
         return True
     return model.delta_net is None or demand.prompt_tokens >= 2 * _block_tokens(model)
 

@@ -1,10 +1,11 @@
-"""How much memory a pass needs, and so how many layers to recompute."""
+"""This module estimates how much memory a pass needs, and so how many layers to recompute."""
 
 from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.config import Config
+from megatron_rl.config import ModelConfig
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs
 from model_bridges.architecture import Architecture
 from model_bridges.kernels import chunk_rows
@@ -21,7 +22,7 @@ SLACK = 1.1
 class Activations:
     """The memory that passes take on one pipeline rank, beyond weights, gradients and optimizer."""
 
-    config: Config
+    config: ModelConfig
     model: Architecture
     layout: Layout
     pp_rank: int
@@ -30,7 +31,7 @@ class Activations:
         model, layout = self.model, self.layout
         stages = layout.stages(model.blocks)[self.pp_rank :: layout.pp]
         kinds = max(map(model.layers, stages), key=len)
-        kept = [costs.kept_elements(model, layout, kind, context, self.config.model.lora_rank > 0) for kind in kinds]
+        kept = [costs.kept_elements(model, layout, kind, context, self.config.lora_rank > 0) for kind in kinds]
         stream = costs.stream_elements(model, layout)
         in_flight = layout.pp - self.pp_rank
         if layout.interleave > 1:
@@ -38,7 +39,7 @@ class Activations:
         held = in_flight * tokens * (sum(kept[recompute:]) + stream * len(kept[:recompute]))
         # One layer's backward pass has about three times its kept tensors alive.
         working = 3 * tokens * max(kept)
-        if self.config.model.train_vision and (tower := model.vision) and self.pp_rank == 0:
+        if self.config.train_vision and (tower := model.vision) and self.pp_rank == 0:
             # As if every token were an image's. Each block keeps its input, and one at a time runs again.
             patches = tokens * tower.merge**2 / layout.cp / layout.tp
             held += in_flight * patches * tower.hidden * (tower.blocks + 6)
@@ -46,7 +47,7 @@ class Activations:
         if self.pp_rank == layout.pp - 1:
             vocab = model.padded_vocab(layout.tp) // layout.tp
             working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
-        return (held + working) * getattr(torch, self.config.model.dtype).itemsize
+        return (held + working) * getattr(torch, self.config.dtype).itemsize
 
     def layers_to_recompute(self, tokens: int, context: float, available: float) -> int:
         """The fewest that fit, or all."""
@@ -82,9 +83,15 @@ class Footprint:
 
 
 def footprint(
-    config: Config, model: Architecture, layout: Layout, ranks: int, tokens: int, images: bool = False
+    config: TrainerSettings,
+    model: Architecture,
+    layout: Layout,
+    ranks: int,
+    tokens: int,
+    images: bool = False,
+    buffers: int = 1,
 ) -> Footprint:
-    """On the fullest pipeline rank, for micro-batches of `tokens`."""
+    """On the fullest pipeline rank, for micro-batches of `tokens` and a weight sync with so many `buffers`."""
     itemsize, table = getattr(torch, config.model.dtype).itemsize, model.vocab * model.hidden
     stages, footprints = layout.stages(model.blocks), []
     experts, lora_rank = model.experts.count if model.experts else 0, config.model.lora_rank
@@ -106,8 +113,8 @@ def footprint(
                 trained, of_stage = trained + tower, of_stage + tower * layout.tp
         # Weights in float32 are their own masters.
         state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
-        has_reference = costs.needs_reference(config) and not config.train.offload_reference
-        activations = Activations(config, model, layout, pp_rank)
+        has_reference = costs.needs_reference(config.model, config.algorithm) and not config.train.offload_reference
+        activations = Activations(config.model, model, layout, pp_rank)
         least = SLACK * activations.bytes(tokens, 2, recompute=len(kinds) if config.train.recompute else 0)
         footprints.append(
             Footprint(
@@ -115,12 +122,12 @@ def footprint(
                 gradients=4 * trained,
                 optimizer=state * of_stage / (ranks // layout.pp),
                 reference=itemsize * count if has_reference else 0,
-                staging={"replay": 0, "remote": 2}.get(config.rollout.engine, 1) * itemsize * table,
+                staging=buffers * itemsize * table,
                 activations=least if config.train.recompute is True else SLACK * activations.bytes(tokens, 2, 0),
                 least_activations=least,
             )
         )
-    return max(footprints, key=lambda own: own.least)
+    return max(footprints, key=lambda stage: stage.least)
 
 
 def device_bytes() -> float | None:

@@ -1,10 +1,11 @@
-"""Memory per GPU and a layout that fits, from a config alone."""
+"""The planner estimates a config's memory per GPU, and searches the configs near it for one that fits."""
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron_rl.config import Config
+from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memory, engine_tp_problem
 from megatron_rl.planning.memory import USABLE, Footprint, footprint
@@ -49,7 +50,7 @@ class Plan:
 
     def settings(self) -> str:
         config = self.config
-        words = [self.layout.describe(instead_of=layout_of(config))]
+        words = [self.layout.describe(instead_of=layout_of(config.parallel))]
         words += [f"rollout.tp={config.rollout.tp}"]
         words += ["optimizer.offload=true"] * config.optimizer.offload
         words += ["train.offload_reference=true"] * config.train.offload_reference
@@ -91,14 +92,17 @@ class Planner:
     def estimate(self, config: Config, layout: Layout) -> Plan:
         rollout = config.rollout
         length = self.prompt_tokens + rollout.max_new_tokens
-        demand = Demand(rollout.sequences_in_flight, self.prompt_tokens, length, self.images)
+        demand = Demand(
+            rollout.sequences_in_flight, self.prompt_tokens, length, self.images, config.train.replay_routes
+        )
         tokens = max(
             length, min(config.train.max_tokens_per_microbatch, rollout.prompts_per_step * rollout.group_size * length)
         )
-        trainer = footprint(config, self.model, layout, self.gpus, tokens, self.images)
+        buffers = {"replay": 0, "remote": 2}.get(rollout.engine, 1)
+        trainer = footprint(TrainerSettings.of(config), self.model, layout, self.gpus, tokens, self.images, buffers)
         engine = EngineMemory()
         if rollout.engine in ("auto", "vllm"):
-            engine = engine_memory(config, self.model, demand, trainer, self.gpus, self.memory)
+            engine = engine_memory(rollout, self.model, demand, trainer, self.gpus, self.memory)
         return Plan(config, layout, trainer, engine, self.memory)
 
     def best(self, config: Config) -> Plan | None:
@@ -129,8 +133,8 @@ class Planner:
 
     def _candidates(self, config: Config) -> Iterator[Plan]:
         engine_sizes = [n for n in (1, 2, 4, 8) if not engine_tp_problem(n, self.model, min(NODE, self.gpus))]
-        layouts = [own for own in Layout().alternatives(self.gpus) if own.tp <= NODE]
-        for layout in (own for own in layouts if own.problem(self.model, self.gpus) is None):
+        layouts = [layout for layout in Layout().alternatives(self.gpus) if layout.tp <= NODE]
+        for layout in (layout for layout in layouts if layout.problem(self.model, self.gpus) is None):
             for offload in {config.optimizer.offload, True}:
                 for engine_tp in engine_sizes:
                     changes = {
@@ -143,8 +147,7 @@ class Planner:
                     yield self.estimate(config.model_copy(update=changes), layout)
 
 
-def layout_of(config: Config) -> Layout:
-    parallel = config.parallel
+def layout_of(parallel: ParallelConfig) -> Layout:
     return Layout(
         **parallel.model_dump(include={"tp", "pp", "cp", "ep", "interleave"}),
         sequence=parallel.tp > 1 and parallel.sequence is not False,

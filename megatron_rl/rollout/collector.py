@@ -1,24 +1,21 @@
-"""A config's data sets -> prompts -> groups of scored trajectories."""
+"""The collector turns the rows of the data sets into prompts, and prompts into groups of scored trajectories."""
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from megatron_rl.chat.renderer import Renderer
-from megatron_rl.config import Config
 from megatron_rl.data import TaskSet, data_warnings, load_tasks
-from megatron_rl.data.mix import set_configs
+from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
 from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajectory
-from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFCheckpoint
 
 CHECKED_ROWS = 64
 logger = logging.getLogger(__name__)
@@ -50,21 +47,26 @@ class Prompt:
 class Collector:
     """Making one meets the problems of the data, the environments and the rewards before a model loads."""
 
-    def __init__(self, config: Config, source: HFCheckpoint, splits: Sequence[Split]) -> None:
-        self._config, self._skipped = config, False
-        self._renderer = Renderer(source.folder, config, source.architecture.vocab, source.use_images)
-        self._source = source
+    def __init__(
+        self,
+        sets: SetConfig,
+        splits: Sequence[Split],
+        renderer: Renderer,
+        make_environment: Callable[[SetConfig], Environment],
+        ignore_eos: bool,
+    ) -> None:
+        self._data, self._renderer, self._skipped = sets.data, renderer, False
+        self._stop_tokens = () if ignore_eos else renderer.stop_tokens
         self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
-        services = Services(config.sandbox)
-        for name, weight, own in set_configs(config):
-            sources = {split: path for split in splits if (path := getattr(own.data, split)) is not None}
-            tasks = {split: load_tasks(path, own.data, split) for split, path in sources.items()}
+        for member in sets.members():
+            sources = {split: path for split in splits if (path := getattr(member.data, split)) is not None}
+            tasks = {split: load_tasks(path, member.data, split) for split, path in sources.items()}
             for warning in data_warnings(tasks["train"], tasks.get("eval")) if "train" in tasks else ():
                 logger.warning(warning)
             if tasks:
-                environment = Environment(own, self._renderer, services, source.architecture.max_positions)
+                environment = make_environment(member)
                 for split in tasks:
-                    self.sets[split].append(DataSet(name, weight, tasks[split], environment))
+                    self.sets[split].append(DataSet(member.name, member.weight, tasks[split], environment))
         if not self.sets[splits[0]]:
             raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
         for data_set in (data_set for sets in self.sets.values() for data_set in sets):
@@ -74,9 +76,9 @@ class Collector:
                 self._renderer.expect_images(need)
         self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
 
-    def demand(self, sequences: int) -> Demand:
+    def demand(self, sequences: int, routes: bool) -> Demand:
         max_length = next(iter(self.sets.values()))[0].environment.limits.length
-        return Demand(sequences, self._longest, max_length, images=self._source.images is not None)
+        return Demand(sequences, self._longest, max_length, self._renderer.expects_images, routes)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
         environment, most = data_set.environment, data_set.environment.limits.prompt_tokens
@@ -85,10 +87,10 @@ class Collector:
             if len(tokens) <= most:
                 yield Prompt(data_set, task, tokens)
                 continue
-            by_config = most == self._config.data.max_prompt_tokens
+            by_config = most == self._data.max_prompt_tokens
             limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({most})"
             problem = f"{task.origin} has a prompt of {len(tokens)} tokens, over {limit}"
-            if self._config.data.overlong_prompts == "error":
+            if self._data.overlong_prompts == "error":
                 raise UserError(f"{problem}. Raise the limit, or set data.overlong_prompts=skip.")
             if not self._skipped:
                 logger.warning("%s. It is skipped, as is any other such row.", problem)
@@ -97,17 +99,16 @@ class Collector:
     async def rollout(
         self, engine: Router, slot: int, prompt: Prompt, sampling: Sampling, seed: Sequence[int]
     ) -> list[Trajectory]:
-        """One group."""
-        stop_tokens = () if self._config.rollout.ignore_eos else self._renderer.stop_tokens
+        """Sample and score one group."""
 
-        async def sample(own_seed: int, tokens: list[int], most: int, turn: int, *images: PlacedImage) -> Generation:
-            settings = (sampling.temperature, sampling.top_p, sampling.top_k)
+        async def sample(seed: int, tokens: list[int], most: int, turn: int, *images: PlacedImage) -> Generation:
+            settings = (sampling.temperature, sampling.top_p, sampling.top_k, self._stop_tokens)
             # The next step waits for the oldest groups, whose later turns should not queue behind newer ones.
-            request = Request(tokens, most, *settings, stop_tokens, own_seed + (turn << 32), images, priority=1 + slot)
+            request = Request(tokens, most, *settings, seed + (turn << 32), images, priority=1 + slot)
             return await engine.generate(request, slot)
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
-        samplers = [functools.partial(sample, own_seed) for own_seed in seeds]
+        samplers = [functools.partial(sample, episode_seed) for episode_seed in seeds]
         return await prompt.data_set.environment.rollout(prompt.task, prompt.tokens, samplers)
 
     def _check(self, data_set: DataSet) -> int:

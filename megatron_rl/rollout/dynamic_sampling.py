@@ -6,7 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from megatron_rl.config import Config
+from megatron_rl.config import RolloutConfig
 from megatron_rl.monitor.summary import describe_rewards
 from megatron_rl.records import Group
 
@@ -16,9 +16,9 @@ logger = logging.getLogger(__name__)
 class DynamicSampling:
     """Every rank has the same groups, and so takes the same decisions."""
 
-    def __init__(self, config: Config) -> None:
-        self._wanted, self._rounds = config.rollout.prompts_per_step, config.algorithm.max_sampling_rounds
-        self._max_staleness, self._warned = config.rollout.max_staleness, False
+    def __init__(self, rollout: RolloutConfig, rounds: int) -> None:
+        self._wanted, self._rounds = rollout.prompts_per_step, rounds
+        self._max_staleness, self._warned = rollout.max_staleness, False
         self._surplus: list[tuple[int, Group]] = []
         """With the step that sampled each, oldest first. A resumed run starts without any."""
 
@@ -60,4 +60,4 @@ class DynamicSampling:
 
 def _born(group: Group, step: int) -> int:
     """The step whose weights sampled the group's first token."""
-    return min((int(own.min()) + 1 for own in group.versions), default=step)
+    return min((int(versions.min()) + 1 for versions in group.versions), default=step)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from megatron_rl.config import Config
+from megatron_rl.config import EvalConfig
 from megatron_rl.engines.router import Router
 from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.records import Group
@@ -16,8 +16,7 @@ from megatron_rl.utils.progress import phase
 Z = 1.96
 
 
-async def sample_held_out(config: Config, collector: Collector, engine: Router) -> list[Group]:
-    settings = config.eval
+async def sample_held_out(settings: EvalConfig, seed: int, collector: Collector, engine: Router) -> list[Group]:
     prompts = [
         prompt
         for data_set in collector.sets["eval"]
@@ -26,7 +25,7 @@ async def sample_held_out(config: Config, collector: Collector, engine: Router) 
     sampling = Sampling(settings.samples, settings.temperature, settings.top_p, top_k=0)
     queue = RolloutQueue(collector, engine)
     for index, prompt in enumerate(prompts):
-        queue.start(prompt, sampling, [config.seed, 0, index])
+        queue.start(prompt, sampling, [seed, 0, index])
     with phase("Evaluating"):
         return await queue.take(len(prompts))
 
@@ -35,8 +34,8 @@ def scores(groups: Sequence[Group]) -> dict[str, float]:
     """Over all prompts, and for each set of `data.mix` under its name."""
     metrics = _accuracy(groups) | describe_groups(groups)
     for name in filter(None, dict.fromkeys(group.data_set for group in groups)):
-        own = _accuracy([group for group in groups if group.data_set == name])
-        metrics |= {f"{name}/{key}": value for key, value in own.items()}
+        of_set = _accuracy([group for group in groups if group.data_set == name])
+        metrics |= {f"{name}/{key}": value for key, value in of_set.items()}
     return metrics
 
 

@@ -10,6 +10,7 @@ from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.state import Saver
 from megatron_rl.config import Config
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.monitor import Monitor
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.run import Run
@@ -53,7 +54,7 @@ async def open_run(
             await router.started()
             await router.sleep()
         with phase("Loading the weights"), distributed.sharing_errors():
-            trainer = Trainer(config, layout, model, reference)
+            trainer = Trainer(TrainerSettings.of(config), layout, model, reference)
             if checkpoint:
                 state.restore_optimizer(trainer, checkpoint)
         logger.info(

@@ -1,6 +1,7 @@
 """A batch source gives each step its groups: from engines that sample them, or from a recording."""
 
 import asyncio
+import functools
 import itertools
 import math
 from collections import deque
@@ -10,10 +11,13 @@ from typing import Protocol
 
 import numpy as np
 
+from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
-from megatron_rl.data.mix import draw_mixed
+from megatron_rl.data.mix import SetConfig, draw_mixed
+from megatron_rl.data.sources import Split
 from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Router
+from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.memory import device_bytes
 from megatron_rl.planning.planner import Planner
 from megatron_rl.records import Group, Trajectory
@@ -22,6 +26,7 @@ from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
 from megatron_rl.rollout.queue import RolloutQueue, finish
 from megatron_rl.rollout.replay import Replay
+from megatron_rl.sandbox.services import Services
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
@@ -52,29 +57,44 @@ class BatchSource(Protocol):
     async def next_batch(self, step: int) -> RolloutBatch: ...
 
 
+def make_collector(config: Config, source: HFCheckpoint, splits: Sequence[Split]) -> Collector:
+    model = source.architecture
+    renderer = Renderer(source.folder, config.data, model.vocab, source.use_images, config.model.trust_remote_code)
+    make_environment = functools.partial(
+        Environment,
+        renderer=renderer,
+        services=Services(config.sandbox),
+        new_tokens=config.rollout.max_new_tokens,
+        max_positions=model.max_positions,
+        each_turn=config.algorithm.step_advantage == "per_step",
+    )
+    sets = SetConfig(config.data, config.env, config.rewards)
+    return Collector(sets, splits, renderer, make_environment, config.rollout.ignore_eos)
+
+
 class LiveRollouts:
     def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, position: int) -> None:
-        rollout, model = config.rollout, source.architecture
+        rollout, algorithm, model = config.rollout, config.algorithm, source.architecture
         self._config, self.position = config, position
-        self._collector = Collector(config, source, ("train", "eval"))
+        self._collector = make_collector(config, source, ("train", "eval"))
         self._prompts = self._draw()
         self._ahead: deque[tuple[Prompt, int]] = deque()
         """The prompts in flight, each with the place in the data after it. A resumed run draws them again."""
         self._probes: list[asyncio.Task[Trajectory]] = []
-        self._dynamic = DynamicSampling(config) if config.algorithm.dynamic_sampling else None
+        self._dynamic = DynamicSampling(rollout, algorithm.max_sampling_rounds) if algorithm.dynamic_sampling else None
         rows = sum(len(data_set.tasks) for data_set in self._collector.sets["train"])
         self.steps = count_steps(config, rows / rollout.prompts_per_step, DEFAULT_STEPS)
 
-        demand = self._collector.demand(rollout.sequences_in_flight)
+        demand = self._collector.demand(rollout.sequences_in_flight, config.train.replay_routes)
         planner = Planner(model, distributed.size(), device_bytes() or math.inf, demand.prompt_tokens, demand.images)
         self.plan = plan = planner.fitting(config, layout)
-        self._placement = place(config, source.folder, model, demand, plan.trainer)
+        self._placement = place(rollout, source, config.model.dtype, demand, plan.trainer)
         self.starts_first = self._placement.sleeps and not plan.starts_together
         """The engines must be up and asleep before there is room for the trainer."""
         self.description = self._placement.describe()
 
     def start_engines(self) -> Router:
-        self._router = Router(self._config, self._placement)
+        self._router = Router(self._placement, self._config.rollout, self._config.output_dir, self._config.seed)
         self._queue = RolloutQueue(self._collector, self._router)
         return self._router
 
@@ -105,7 +125,8 @@ class LiveRollouts:
     async def evaluate(self) -> dict[str, float] | None:
         if not self._collector.sets["eval"]:
             return None
-        return held_out.scores(await held_out.sample_held_out(self._config, self._collector, self._router))
+        settings, seed = self._config.eval, self._config.seed
+        return held_out.scores(await held_out.sample_held_out(settings, seed, self._collector, self._router))
 
     async def _take_probes(self) -> list[Trajectory]:
         tasks, self._probes = self._probes, []
@@ -115,7 +136,7 @@ class LiveRollouts:
 
     def _draw(self) -> Iterator[tuple[Prompt, int]]:
         sets, config = self._collector.sets["train"], self._config
-        sizes, weights = [len(own.tasks) for own in sets], [own.weight for own in sets]
+        sizes, weights = [len(data_set.tasks) for data_set in sets], [data_set.weight for data_set in sets]
         order = draw_mixed(sizes, weights, self.position, config.seed, config.data.shuffle)
         for drawn, (index, row) in enumerate(order, self.position + 1):
             for prompt in self._collector.prompts(sets[index], [sets[index].tasks[row]]):
@@ -141,7 +162,7 @@ class RecordedRollouts:
 
 def _staleness(groups: Sequence[Group], step: int) -> dict[str, float]:
     """Over the sampled tokens: how many steps the trainer's weights are ahead of the ones that sampled each."""
-    ages = step - 1 - np.concatenate([own for group in groups for own in group.versions])
+    ages = step - 1 - np.concatenate([versions for group in groups for versions in group.versions])
     return {"staleness_mean": float(ages.mean()), "staleness_max": int(ages.max())}
 
 

@@ -1,4 +1,4 @@
-"""The model and the layout that a config names."""
+"""This module gives the model and the layout that a config names."""
 
 from pathlib import Path
 
@@ -39,6 +39,6 @@ def checked_layout(config: Config, model: Architecture, ranks: int) -> Layout:
         raise UserError("model.lora_rank must be a multiple of 8 for experts, whose grouped products need that.")
     if config.train.replay_routes and not model.experts:
         raise UserError("train.replay_routes needs a model with experts. Remove it.")
-    layout = layout_of(config)
+    layout = layout_of(config.parallel)
     layout.check(model, ranks)
     return layout

@@ -1,4 +1,4 @@
-"""One AdamW update of flat float32 tensors, in place."""
+"""These functions make one AdamW update of flat float32 tensors, in place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from megatron_rl.config import OptimizerConfig
 from model_bridges.errors import UserError
-from model_bridges.runtime import distributed
+from model_bridges.runtime import platforms
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ def select(config: OptimizerConfig) -> tuple[Update, str]:
 def _by_torch(step: Step, state: Sequence[Tensor], gradient: Tensor, decay: float) -> None:
     (weights, first, second), config = state, step.config
     done = torch.full((), float(step.done), device=weights.device)
-    # Ascend has no fused kernel under this name, and only that one takes a scale.
-    fused = distributed.device().type != "npu"
+    fused = platforms.current().has_fused_adamw  # Only that kernel takes a scale.
     adamw(
         [weights], [gradient if fused else gradient / step.scale], [first], [second], [], [done],
         fused=fused, grad_scale=step.scale if fused else None, amsgrad=False, maximize=False, weight_decay=decay,

@@ -1,4 +1,4 @@
-"""A sharded model with its optimizer: gradients of any loss on packed batches, and the update."""
+"""The trainer is a sharded model with its optimizer. It takes the gradients of any loss on packed batches."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.config import Config
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import memory
 from megatron_rl.planning.costs import lora_of, needs_reference
 from megatron_rl.records import Sample, Trajectory
@@ -34,16 +34,16 @@ logger = logging.getLogger(__name__)
 
 class Trainer:
     def __init__(
-        self, config: Config, layout: Layout, source: HFCheckpoint, reference: HFCheckpoint | None = None
+        self, config: TrainerSettings, layout: Layout, source: HFCheckpoint, reference: HFCheckpoint | None = None
     ) -> None:
         self.config, dtype = config, getattr(torch, config.model.dtype)
         arrange_ranks(layout)
-        lora = lora_of(config)
+        lora = lora_of(config.model)
         if config.model.train_vision and not source.images:
             raise UserError(
                 "model.train_vision is set, but neither the data nor the environment has images. Remove it."
             )
-        reference = None if lora and not needs_reference(config) else reference
+        reference = None if lora and not needs_reference(config.model, config.algorithm) else reference
         if reference and source.images:
             reference.use_images("The run has images")
         self._reference = None if reference is None else ShardedModel(reference, layout, dtype)
@@ -58,7 +58,7 @@ class Trainer:
         self.optimizer = Optimizer(self.model, config.optimizer)
         self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
         self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
-        self.activations = memory.Activations(config, source.architecture, layout, self.model.groups.pp.rank())
+        self.activations = memory.Activations(config.model, source.architecture, layout, self.model.groups.pp.rank())
         self.recomputed = 0
         """The layers of each stage that the last pass recomputed."""
 
@@ -71,25 +71,25 @@ class Trainer:
         return micro_batches(samples, self.model, self.config.train)
 
     def logprobs(self, work: MicroBatches) -> list[Tensor]:
-        return passes.logprobs(self.model, work.batches, self.config.rollout.temperature)
+        return passes.logprobs(self.model, work.batches, self.config.temperature)
 
     def reference_logprobs(self, works: Sequence[MicroBatches]) -> list[list[Tensor]] | None:
-        if self.config.algorithm.kl_coef and not needs_reference(self.config):
+        if self.config.algorithm.kl_coef and not needs_reference(self.config.model, self.config.algorithm):
             with self.model.without_adapters():
                 return [self.logprobs(work) for work in works]
         if self._reference is None:
             return None
         with self._reference_home.resident() if self._reference_home else contextlib.nullcontext():
-            return [passes.logprobs(self._reference, work.batches, self.config.rollout.temperature) for work in works]
+            return [passes.logprobs(self._reference, work.batches, self.config.temperature) for work in works]
 
     def backward(self, work: MicroBatches, finish: passes.Finish) -> tuple[list[float], float]:
         """Set the gradients. Returns the sum of `finish`'s result vectors over all ranks, and the gradients' norm."""
         self.optimizer.zero_gradients()
         recompute = self._choose_recomputation(work.batches)
-        results = passes.run(self.model, work.batches, self.config.rollout.temperature, finish, recompute)
+        results = passes.run(self.model, work.batches, self.config.temperature, finish, recompute)
         norm = self.optimizer.reduce_gradients()
-        own = torch.stack(results).sum(0).tolist() if results and self.model.groups.tp.rank() == 0 else None
-        return np.sum([sums for sums in distributed.gather(own) if sums is not None], axis=0).tolist(), norm
+        local = torch.stack(results).sum(0).tolist() if results and self.model.groups.tp.rank() == 0 else None
+        return np.sum([sums for sums in distributed.gather(local) if sums is not None], axis=0).tolist(), norm
 
     def step(self, lr: float, gradient_norm: float) -> bool:
         """False if the update was skipped."""

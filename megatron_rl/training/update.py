@@ -38,12 +38,11 @@ class Update:
         trainer, algorithm = self._trainer, self._trainer.config.algorithm
         self._start, self._loss = time.perf_counter(), loss
         self._measure_probes()
-        norm_length = algorithm.norm_length or trainer.config.rollout.max_new_tokens
         for members in mini_batches(samples, updates):
             useful = [sample for sample in members if sample.advantage or not loss.skips_zero_advantage]
             # With nothing to learn from, one sample still measures the entropy and the gap to the engine.
             micro = trainer.prepare(useful or members[:1])
-            normaliser = Normaliser.over(members, algorithm.aggregation, norm_length)
+            normaliser = Normaliser.over(members, algorithm.aggregation, trainer.config.norm_length)
             self._minis.append(MiniBatch(loss, normaliser, micro, self._version))
         references = trainer.reference_logprobs([mini.micro for mini in self._minis]) or ()
         for mini, reference in zip(self._minis, references, strict=False):
@@ -91,7 +90,7 @@ class Update:
         differences = [np.zeros(0)]
         for batch, logprobs in zip(micro.batches, self._trainer.logprobs(micro), strict=False):
             held = [sample.trajectory for sample in batch.samples]
-            rollout_logprobs = [own.logprobs[own.loss_mask] for own in held if own.logprobs is not None]
+            rollout_logprobs = [probe.logprobs[probe.loss_mask] for probe in held if probe.logprobs is not None]
             differences.append(logprobs.cpu().numpy() - np.concatenate([np.zeros(0), *rollout_logprobs]))
         gap = np.abs(np.concatenate(distributed.gather(np.concatenate(differences)))).mean()
         tokens = sum(probe.sampled_tokens for probe in self._probes)
@@ -99,10 +98,8 @@ class Update:
 
     def _add(self, sums: dict[str, float]) -> None:
         self._sums.update(sums)
-        rollout, gap = self._trainer.config.rollout, self._mean("fresh_gap", "fresh_tokens")
-        limit = rollout.max_logprob_gap
-        # Recorded trajectories come from older weights by design.
-        if limit is None or rollout.engine == "replay" or gap is None or not gap > limit:
+        limit, gap = self._trainer.config.max_logprob_gap, self._mean("fresh_gap", "fresh_tokens")
+        if limit is None or gap is None or not gap > limit:
             return
         raise RunError(
             f"The engine's and the trainer's log-probs differ by {gap:.3f} on average, which is over "

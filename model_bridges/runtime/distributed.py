@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import importlib
-import importlib.util
 import os
 import sys
 import threading
@@ -19,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 from model_bridges.errors import RunError, UserError
+from model_bridges.runtime import platforms
 
 WAIT = timedelta(hours=12)
 """Ranks wait on the host for rollouts and saves, which can be slow without anything being wrong."""
-BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 WORKER = "worker"
 """The name of a thread that works in the main one's place."""
 
@@ -52,15 +50,9 @@ def device() -> torch.device:
     return torch.device("cpu") if kind == "cpu" else torch.device(kind, local_rank() % torch.cuda.device_count())
 
 
-@functools.cache
 def accelerator() -> str:
-    """The kind of device: `cuda`, `npu` or `cpu`. On Ascend, torch_npu then answers all calls to `torch.cuda`."""
-    if torch.cuda.is_available():
-        return "cuda"
-    if importlib.util.find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
-        importlib.import_module("torch_npu.contrib.transfer_to_npu")
-        return "npu"
-    return "cpu"
+    """The kind of device: `cuda`, `npu` or `cpu`."""
+    return platforms.current().device_type
 
 
 def ranks_per_device() -> int:
@@ -71,7 +63,7 @@ def join() -> None:
     """Connect to the other ranks, if that has not happened yet."""
     if dist.is_initialized():
         return
-    backend = BACKENDS[accelerator()]
+    backend = platforms.current().backend
     if accelerator() != "cpu":
         torch.cuda.set_device(device())
         if ranks_per_device() > 1:

@@ -1,6 +1,7 @@
 """Sampling that runs ahead of training."""
 
 import json
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +59,7 @@ def wait_for_an_episode_inside_the_update():
     prepare = Update.prepare
 
     def waiting(update, *arguments):
-        flag, deadline = update._trainer.config.output_dir.parent / "flag", time.monotonic() + 30
+        flag, deadline = Path(os.environ["FLAG"]), time.monotonic() + 30
         flag.touch()
         while not Path(f"{flag}.seen").exists():
             assert time.monotonic() < deadline, "episodes stand still during the update"
@@ -77,7 +78,9 @@ def test_an_episode_goes_on_during_an_update_and_each_token_has_its_version(tmp_
     settings = f"data.train={tmp_path / 'rows.jsonl'}", "data.shuffle=false", "rollout.max_staleness=1"
     settings += f"env.name={tmp_path / 'environment.py'}:two_turns", "env.max_turn_tokens=3", "checkpoint.every=1"
     settings += "rollout.max_new_tokens=40", "optimizer.lr=3e-2", "algorithm.entropy_coef=1"
-    runs.quickstart(run, *settings, prepare=wait_for_an_episode_inside_the_update).succeeded()
+    runs.quickstart(
+        run, *settings, prepare=wait_for_an_episode_inside_the_update, env={"FLAG": files["flag"]}
+    ).succeeded()
 
     cli("export", run / "checkpoints" / "step_1", tmp_path / "first").succeeded()
     policies, terms = [formulas.load(run / "initial_model"), formulas.load(tmp_path / "first")], []

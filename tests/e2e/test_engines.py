@@ -12,15 +12,13 @@ import pytest
 import torch
 from support import formulas, models, runs
 from support.ranks import ROOT, TIMEOUT, read_lines
-from support.trainers import make_config
+from support.trainers import make_config, make_router
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
-from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Router
 from megatron_rl.engines.vllm import versions as vllm_versions
 from megatron_rl.planning.engine_memory import Demand
-from megatron_rl.planning.memory import Footprint
 from megatron_rl.records import Request
 from megatron_rl.weight_sync import buckets
 from model_bridges.errors import RunError
@@ -51,7 +49,7 @@ def engine_for(folder, logs, settings):
     source = open_model(str(folder))
     demand = Demand(sequences=8, prompt_tokens=1000, max_length=1024)
     config = make_config(folder, f"{settings} output_dir={logs}")
-    return Router(config, place(config, folder, source.architecture, demand, Footprint()))
+    return make_router(config, source, demand)
 
 
 def reference_logits(folder, factor, ids):

@@ -8,14 +8,11 @@ import pytest
 import torch
 from support import pictures
 from support.ranks import ROOT
-from support.trainers import make_config
+from support.trainers import make_config, make_router
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification.reference import Reference
-from megatron_rl.engines.placement import place
-from megatron_rl.engines.router import Router
 from megatron_rl.planning.engine_memory import Demand
-from megatron_rl.planning.memory import Footprint
 from megatron_rl.records import Request, Trajectory
 from model_bridges.errors import RunError
 from model_bridges.weights import StoredWeights
@@ -76,7 +73,7 @@ def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
     config = make_config(folder, f"rollout.engine={engine} output_dir={tmp_path}")
 
     async def exercise():
-        with Router(config, place(config, folder, model, demand, Footprint())) as own:
+        with make_router(config, open_model(str(folder)), demand) as own:
             for factor in (1, -1):
                 await own.load_weights(weights(folder, factor), 0)
                 replies = await asyncio.gather(*(own.generate(request, 0) for request in requests))

@@ -15,9 +15,10 @@ from support import runs
 from support.ranks import cli
 from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, reply, serving
 
+from megatron_rl.engines import messages
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.router import Router
-from megatron_rl.engines.rpc import messages, network
+from megatron_rl.engines.rpc import network
 from megatron_rl.utils.sockets import listen
 from model_bridges.errors import UserError
 

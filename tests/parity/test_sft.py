@@ -12,6 +12,7 @@ from unit.loops.test_sft_dataset import chat
 from megatron_rl.algorithms.loss import CrossEntropy
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.loops import sft
 from megatron_rl.run.starting import checked_layout
 from megatron_rl.training.trainer import Trainer
@@ -54,7 +55,7 @@ def sft_errors(folder, settings):
     distributed.join()
     config, source = sft.without_rl(trainers.make_config(folder, settings)), open_model(str(folder))
     layout = checked_layout(config, source.architecture, distributed.size())
-    batches, trainer = sft.Conversations(config, source, layout, 0), Trainer(config, layout, source)
+    batches, trainer = sft.Conversations(config, source, layout, 0), Trainer(TrainerSettings.of(config), layout, source)
     held_out = asyncio.run(sft.held_out_loss(SimpleNamespace(config=config, trainer=trainer, source=batches)))["loss"]
     (mini,) = Update(trainer).prepare(sft.as_samples(asyncio.run(batches.next_batch(1)).groups), CrossEntropy())
     sums, _ = trainer.backward(mini.micro, mini.finish)

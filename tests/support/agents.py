@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
+from megatron_rl.data.mix import SetConfig
 from megatron_rl.envs.environment import Environment
 from megatron_rl.records import Generation, Task
 from megatron_rl.sandbox.services import Services
@@ -50,8 +51,8 @@ class Stage:
 
     def __init__(self, folder, thinking=None, **sections):
         self.config = make_config(folder, data={"train": "unused", "enable_thinking": thinking}, **sections)
-        self.tokenizer, self.renderer = AutoTokenizer.from_pretrained(folder), Renderer(folder, self.config, 1000)
-        self.environment = Environment(self.config, self.renderer, Services(self.config.sandbox), 100_000)
+        self.tokenizer, self.renderer = AutoTokenizer.from_pretrained(folder), Renderer(folder, self.config.data, 1000)
+        self.environment = make_environment(self.config, self.renderer)
         self.requests, self.replies = [], []
 
     def play(self, *scripts, task=TASK):
@@ -83,3 +84,12 @@ def xml_call(name, **arguments):
 
 def json_call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def make_environment(config, renderer):
+    return Environment(
+        *(SetConfig(config.data, config.env, config.rewards), renderer, Services(config.sandbox)),
+        new_tokens=config.rollout.max_new_tokens,
+        max_positions=100_000,
+        each_turn=config.algorithm.step_advantage == "per_step",
+    )

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
 from megatron_rl.cli.verification.reference import Reference
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.data.pictures import placed
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.run import tiny
@@ -78,7 +79,9 @@ def make_trainer(folder, settings=""):
     config, source = make_config(folder, settings), open_model(str(folder))
     source.use_images("The test has images")
     reference = open_model(str(folder)) if config.algorithm.kl_coef else None
-    return Trainer(config, checked_layout(config, source.architecture, distributed.size()), source, reference)
+    return Trainer(
+        TrainerSettings.of(config), checked_layout(config, source.architecture, distributed.size()), source, reference
+    )
 
 
 @functools.cache

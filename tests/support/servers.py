@@ -13,10 +13,11 @@ from datetime import timedelta
 import psutil
 import torch
 
+from megatron_rl.engines import messages
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.remote import Remote
 from megatron_rl.engines.router import Router
-from megatron_rl.engines.rpc import messages, network
+from megatron_rl.engines.rpc import network
 from megatron_rl.records import Request
 from megatron_rl.weight_sync import buckets, transports
 from support import runs

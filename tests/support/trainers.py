@@ -1,5 +1,6 @@
 """Functions that tests run on every rank."""
 
+import dataclasses
 import functools
 
 import torch
@@ -9,6 +10,10 @@ from megatron_rl.cli.verification import comparison
 from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
+from megatron_rl.config.trainer import TrainerSettings
+from megatron_rl.engines.placement import place
+from megatron_rl.engines.router import Router
+from megatron_rl.planning.memory import Footprint
 from megatron_rl.run.starting import checked_layout
 from megatron_rl.training.trainer import Trainer
 from model_bridges.runtime import distributed
@@ -24,7 +29,13 @@ def make_trainer(folder, settings="", reference=None):
     distributed.join()
     config, source = make_config(folder, settings), open_model(str(folder))
     layout = checked_layout(config, source.architecture, distributed.size())
-    return Trainer(config, layout, source, reference and open_model(str(reference)))
+    return Trainer(TrainerSettings.of(config), layout, source, reference and open_model(str(reference)))
+
+
+def make_router(config, source, demand):
+    demand = dataclasses.replace(demand, routes=config.train.replay_routes)
+    placement = place(config.rollout, source, config.model.dtype, demand, Footprint())
+    return Router(placement, config.rollout, config.output_dir, config.seed)
 
 
 @functools.cache
@@ -35,7 +46,7 @@ def expected(folder, temperature):
 def parity(folder, settings):
     """The largest log-prob difference, the worst tensor, its gradient's error, and the norm over the true one."""
     trainer = make_trainer(folder, settings)
-    wanted = expected(folder, trainer.config.rollout.temperature) if distributed.rank() == 0 else None
+    wanted = expected(folder, trainer.config.temperature) if distributed.rank() == 0 else None
     errors = comparison.measure(trainer, awkward_samples(), wanted)
     norm, worst = float(trainer.optimizer._megatron.get_grad_norm()), errors.worst_tensor()
     true_norm = wanted and float(torch.cat([x.flatten() for x in wanted.gradients.values()]).double().norm())

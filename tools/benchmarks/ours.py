@@ -19,6 +19,7 @@ from megatron_rl.algorithms.aggregation import Normaliser
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.data.pictures import placed
 from megatron_rl.loops import rl
 from megatron_rl.planning import costs
@@ -214,7 +215,7 @@ def shared_image(setting: Setting, turn: Turn) -> Figures:
 
 def _unshared_update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
     config = trainer.config
-    trainer.config = config.model_copy(update={"train": config.train.model_copy(update={"share_prefixes": False})})
+    trainer.config = dataclasses.replace(config, train=config.train.model_copy(update={"share_prefixes": False}))
     figures = _update(trainer, workload, repeats)
     trainer.config = config
     return figures
@@ -237,7 +238,7 @@ def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
 
 def _trainer(setting: Setting, *overrides: str) -> Trainer:
     distributed.join()
-    trainer = Trainer(_config(setting, *overrides), Layout(), _source(setting))
+    trainer = Trainer(TrainerSettings.of(_config(setting, *overrides)), Layout(), _source(setting))
     trainer.warm_up()
     return trainer
 

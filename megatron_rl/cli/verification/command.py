@@ -15,6 +15,7 @@ from megatron_rl.cli.verification.comparison import Errors
 from megatron_rl.cli.verification.reference import Outcome, Reference
 from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.config.loading import validate
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.data.pictures import placed
 from megatron_rl.planning import costs, memory
 from megatron_rl.records import Sample, Trajectory
@@ -98,7 +99,7 @@ def _verify(config: Config) -> None:
             _run_transformers(config, source, samples) if distributed.rank() == 0 else (None,) * 3
         )
     peer = distributed.gather(peer)[0]
-    trainer = Trainer(config, layout, source)
+    trainer = Trainer(TrainerSettings.of(config), layout, source)
     trainer.warm_up()
     logger.info(
         "Verifying %s in %s on %d rank(s) with %s. Kernels: %s.",

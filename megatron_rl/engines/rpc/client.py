@@ -6,8 +6,8 @@ import itertools
 import threading
 from typing import Any
 
-from megatron_rl.engines.rpc import messages
-from megatron_rl.engines.rpc.messages import Answer, Failure, Finished, Heartbeat
+from megatron_rl.engines import messages
+from megatron_rl.engines.messages import Answer, Failure, Finished, Heartbeat
 from megatron_rl.records import Generation, Request
 from model_bridges.errors import RunError, UserError
 
@@ -96,7 +96,7 @@ class EngineClient:
                     self._loop.call_soon_threadsafe(self._resolve, {key: UserError(text)})
         return EngineLost(f"The engine has been silent for rollout.engine_timeout ({self._timeout:g} s).")
 
-    def _resolve(self, replies: dict[int, Any]) -> None:
+    def _resolve(self, replies: dict[Any, Any]) -> None:
         for key, value in replies.items():
             if (reply := self._waiting.pop(key, None)) and not reply.done():
                 (reply.set_exception if isinstance(value, Exception) else reply.set_result)(value)

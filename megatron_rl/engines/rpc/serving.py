@@ -17,9 +17,10 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from megatron_rl.engines import messages
+from megatron_rl.engines.messages import Add, Call, Failure
 from megatron_rl.engines.protocol import Backend, EngineSpec
-from megatron_rl.engines.rpc import messages, network
-from megatron_rl.engines.rpc.messages import Add, Call, Failure
+from megatron_rl.engines.rpc import network
 from megatron_rl.engines.scheduler import Client, RequestScheduler
 from model_bridges.errors import UserError
 from model_bridges.runtime.optional import hide_unusable_packages, importing

@@ -65,7 +65,7 @@ def sample_dynamically(informative, steps, staleness=0, rounds=10):
     """Prompt n has unequal outcomes if `informative(n)`. Returns each step's prompts and metrics."""
     algorithm = {"dynamic_sampling": True, "max_sampling_rounds": rounds}
     config = make_config("m", algorithm=algorithm, rollout={"prompts_per_step": 4, "max_staleness": staleness})
-    sampling, prompts = DynamicSampling(config), itertools.count()
+    sampling, prompts = DynamicSampling(config.rollout, config.algorithm.max_sampling_rounds), itertools.count()
 
     async def sample(count, first):
         return [group([0], [informative(n)], name=str(n)) for n in itertools.islice(prompts, count)]
@@ -101,7 +101,8 @@ def test_dynamic_sampling_gives_up_at_its_limit():
 
 
 def test_a_group_of_wrong_answers_is_flat_whatever_else_they_earned():
-    sampling = DynamicSampling(make_config("m", algorithm={"dynamic_sampling": True}))
+    config = make_config("m", algorithm={"dynamic_sampling": True})
+    sampling = DynamicSampling(config.rollout, config.algorithm.max_sampling_rounds)
 
     async def sample(count, first):
         return [group([-1], [-0.6], reward_parts={"acc": 0})]

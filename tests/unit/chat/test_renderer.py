@@ -21,7 +21,7 @@ def released_chat(folder, size, settings=""):
     template = (source / "chat_template.jinja").read_text()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, chat_template=template).save_pretrained(folder)
     (folder / "config.json").write_text((source / "config.json").read_text())
-    return Renderer(folder, make_config(folder, settings), vocab=248320)
+    return Renderer(folder, make_config(folder, settings).data, vocab=248320)
 
 
 def test_the_configs_and_the_tokenizers_end_tokens_both_stop(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec import msgpack
 
-from megatron_rl.engines.rpc import messages
+from megatron_rl.engines import messages
 from megatron_rl.records import Generation, PlacedImage, Request
 from megatron_rl.weight_sync import transports
 from model_bridges.weights import Entry

@@ -9,18 +9,17 @@ import pytest
 import torch
 import transformers
 from support import agents
+from support.agents import make_environment
 from support.pictures import ZOOM, noise
 from support.ranks import write_lines
 
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.data import pictures
 from megatron_rl.envs.builtin.vision import CHECK
-from megatron_rl.envs.environment import Environment
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Task
 from megatron_rl.rewards.builtin import digits_reward
 from megatron_rl.run.tiny import VISION_TOKENS
-from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.images import ImageFormat
@@ -51,8 +50,8 @@ class Stage(agents.Stage):
         super().__init__(folder, thinking=False, rewards=["digits"], **sections)
         placeholder = tokenizer.convert_tokens_to_ids("<|image_pad|>")
         self.format = ImageFormat(qwen3_5_vision.translate(transformers.Qwen3_5Config(image_token_id=placeholder)))
-        self.renderer = Renderer(folder, self.config, 1000, lambda _: self.format)
-        self.environment = Environment(self.config, self.renderer, Services(self.config.sandbox), 100_000)
+        self.renderer = Renderer(folder, self.config.data, 1000, lambda _: self.format)
+        self.environment = make_environment(self.config, self.renderer)
         self.shown = []
         if sees:
             self.renderer.expect_images("")

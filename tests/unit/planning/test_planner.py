@@ -8,6 +8,7 @@ from support.models import shared
 from support.ranks import ROOT
 
 from megatron_rl.config.loading import load_config
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs, memory
 from megatron_rl.planning.planner import Planner, layout_of
 from model_bridges.errors import UserError
@@ -28,9 +29,9 @@ def recipe(name, *settings):
 @pytest.mark.parametrize(("name", "gpus"), RECIPES)
 def test_each_recipe_fits_the_gpus_that_it_names(name, gpus):
     config, model = recipe(name)
-    layout_of(config).check(model, gpus)
+    layout_of(config.parallel).check(model, gpus)
     planner = Planner(model, gpus, (139 if gpus == 256 else 79) * costs.GIB, config.data.max_prompt_tokens)
-    assert planner.estimate(config, layout_of(config)).fits
+    assert planner.estimate(config, layout_of(config.parallel)).fits
 
 
 @pytest.mark.parametrize("size", ["2B", "9B", "397B-A17B"])
@@ -52,8 +53,8 @@ def test_weights_are_counted_as_transformers_does(size):
 )
 def test_estimates_are_near_the_peaks_that_an_h200_showed(name, settings, tokens, recomputed, measured):
     config, model = recipe(name, "algorithm.kl_coef=0", *settings)
-    own = memory.footprint(config, model, Layout(), 1, tokens)
-    activations = memory.SLACK * memory.Activations(config, model, Layout(), 0).bytes(tokens, 2, recomputed)
+    own = memory.footprint(TrainerSettings.of(config), model, Layout(), 1, tokens)
+    activations = memory.SLACK * memory.Activations(config.model, model, Layout(), 0).bytes(tokens, 2, recomputed)
     print(estimate := (own.idle + own.gradients + activations) / costs.GIB)
     assert estimate == pytest.approx(measured, rel=0.15)
 
@@ -64,7 +65,7 @@ def test_a_run_that_cannot_fit_is_told_what_would():
     with pytest.raises(UserError, match="does not fit") as refusal:
         planner.fitting(config, Layout())
     advised, _ = recipe("gsm8k_27b", "parallel={}", *str(refusal.value).rpartition("GPU(s): ")[2].split())
-    assert planner.fitting(advised, layout_of(advised)).fits
+    assert planner.fitting(advised, layout_of(advised.parallel)).fits
 
 
 @pytest.mark.parametrize(
@@ -82,12 +83,12 @@ def test_a_layout_that_cannot_work_names_its_constraint(layout, ranks, words):
     assert "nearest valid layout" in str(refusal.value)
 
 
-@pytest.mark.parametrize(("name", "gpus", "column"), [("gsm8k_35b_a3b", 16, 2), ("gsm8k_397b_a17b", 256, 4)])
-def test_the_scaling_page_shows_what_its_tool_projects(name, gpus, column):
+@pytest.mark.parametrize(("name", "gpus", "column"), [("gsm8k_35b_a3b", 16, 2), ("gsm8k_397b_a17b", 256, 3)])
+def test_the_manual_shows_what_the_tool_projects(name, gpus, column):
     config, model = recipe(name)
-    lines = (ROOT / "docs" / "scaling.md").read_text().splitlines()
+    lines = (ROOT / "docs" / "benchmarks.md").read_text().splitlines()
     rows = [line.split("|") for line in lines if line.startswith(("| Sampling | ", "| Update | "))]
-    sampling, update = (float(row[column]) for row in rows[:2])
+    sampling, update = (float(row[column].split("/")[0]) for row in rows[:2])
     assert project_scaling.sampling(config, model, gpus, 256, 2048) == pytest.approx(sampling, abs=0.5)
     assert sum(project_scaling.update(config, model, gpus, 256, 2048, 40e9).values()) == pytest.approx(update, abs=0.5)
 

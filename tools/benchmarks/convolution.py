@@ -6,17 +6,16 @@ unit length. `alone` is the convolution without that.
 
 import functools
 import importlib
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from benchmarks.workload import profiled
 from fla.modules.convolution import causal_conv1d
 from fla.modules.l2norm import l2norm
 from torch import Tensor
 
+from benchmarks.workload import Figures, Setting, Turn, profiled
 from model_bridges.kernels import compiling, fused, plain
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 
@@ -66,7 +65,7 @@ def compare(values: int, lengths: list[int]) -> dict[str, float]:
     return {name: round(milliseconds(function), 3) for name, function in candidates.items()}
 
 
-if __name__ == "__main__":
+def convolutions(setting: Setting, turn: Turn) -> Figures:
     compiling.tune_in_parallel()
-    for name, case in CASES.items():
-        print(torch.cuda.get_device_name(), name, "ms:", json.dumps(compare(*case)))
+    turn()
+    return {f"{case}: {name}, ms": ms for case, shape in CASES.items() for name, ms in compare(*shape).items()}

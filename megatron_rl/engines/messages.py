@@ -22,7 +22,7 @@ class Unreadable(ConnectionError):
     """The peer is of another release, or is not ours at all."""
 
 
-class Message(Struct, tag=True, frozen=True): ...
+class Message(Struct, tag=True): ...
 
 
 class Introduce(Message):

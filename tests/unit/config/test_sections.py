@@ -1,0 +1,18 @@
+"""Code below `run/` takes the sections that it reads, so that its signature says what it depends on."""
+
+import ast
+from pathlib import Path
+
+import megatron_rl
+
+# `Monitor` was released with a whole config, and the planner proposes other configs.
+WHOLE = {"monitor/monitor.py", "planning/planner.py"}
+
+
+def test_only_the_top_layers_take_the_whole_config():
+    package, takers = Path(megatron_rl.__file__).parent, set()
+    for path in package.glob("*/**/*.py"):
+        imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+        if any(alias.name == "Config" for node in imports for alias in node.names):
+            takers.add(path.relative_to(package).as_posix())
+    assert {name for name in takers if not name.startswith(("cli/", "loops/", "run/", "config/"))} == WHOLE
