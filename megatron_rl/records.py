@@ -1,4 +1,4 @@
-"""The records that pass between stages: Task -> Trajectory (in a Group) -> Sample."""
+"""These records pass between the stages: a Task gives Trajectories in a Group, which become Samples."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,1 +1,1 @@
-"""Advantages and losses, as in docs/algorithms.md. Pure functions of arrays: no Megatron, no I/O."""
+"""Advantages and losses are pure functions of arrays, without Megatron or I/O. See docs/algorithms.md."""

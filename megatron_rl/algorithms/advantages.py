@@ -31,8 +31,8 @@ def advantages(group: Group, config: AlgorithmConfig, max_new_tokens: int) -> ND
     """One for each of the group's trajectories."""
     returns = [_returns(attempt, config, max_new_tokens) for attempt in group.attempts]
     if config.step_advantage == "broadcast":
-        return _compare(np.array([own[0] for own in returns]), config).repeat([len(own) for own in returns])
-    steps, values = np.concatenate([np.arange(len(own)) for own in returns]), np.concatenate(returns)
+        return _compare(np.array([turns[0] for turns in returns]), config).repeat([len(turns) for turns in returns])
+    steps, values = np.concatenate([np.arange(len(turns)) for turns in returns]), np.concatenate(returns)
     for step in range(steps.max() + 1):
         values[steps == step] = _compare(values[steps == step], config)
     return values

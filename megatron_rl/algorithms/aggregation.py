@@ -1,4 +1,4 @@
-"""How much each token counts. The weights come from the whole mini-batch, so no layout can change the loss."""
+"""A token's weight in the loss comes from the whole mini-batch, so no layout can change the loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

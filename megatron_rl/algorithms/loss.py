@@ -30,7 +30,7 @@ class LossInputs:
     """The sum of `log_mismatch` over the sequence."""
 
     def __getitem__(self, rows: slice) -> Self:
-        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
         return replace(self, **{name: value[rows] for name, value in values.items() if value is not None})
 
     def old(self, logprobs: Tensor) -> Tensor:

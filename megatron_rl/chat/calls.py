@@ -1,4 +1,4 @@
-"""The tool calls in a reply: Qwen3.5's XML, or Hermes' JSON. Both stand between `<tool_call>` tags."""
+"""This module reads a reply's tool calls: Qwen3.5's XML or Hermes' JSON, between `<tool_call>` tags."""
 
 import json
 import re

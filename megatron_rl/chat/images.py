@@ -1,4 +1,4 @@
-"""The images in messages -> runs of placeholder tokens, and the pixels that belong there."""
+"""The image processor turns the images in messages into placeholder tokens, and places their pixels there."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Messages -> prompt tokens, and sampled tokens -> text, by the model's own tokenizer and chat template."""
+"""The renderer turns messages into tokens and back, by the model's own tokenizer and chat template."""
 
 import copy
 import logging

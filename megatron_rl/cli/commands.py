@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs only when it runs, so that help and config errors come at once."""
+"""Each command imports what it needs only when it runs, so that help and config errors come at once."""
 
 import asyncio
 import errno

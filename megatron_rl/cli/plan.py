@@ -1,4 +1,4 @@
-"""What `plan` prints."""
+"""The `plan` command says whether a config fits on so many GPUs, and which settings would."""
 
 import tempfile
 from pathlib import Path
@@ -22,10 +22,10 @@ def describe_plan(config: Config, gpus: int, gib: float) -> str:
     )
     if problem := layout.problem(model, gpus):
         verdict = f"The config's layout cannot work: {problem}."
-    elif (own := planner.estimate(config, layout)).fits:
-        return f"{heading}\nThe config fits: {own.settings()}\n{own.table()}"
+    elif (plan := planner.estimate(config, layout)).fits:
+        return f"{heading}\nThe config fits: {plan.settings()}\n{plan.table()}"
     else:
-        verdict = f"The config does not fit: {own.settings()}\n{own.table()}"
+        verdict = f"The config does not fit: {plan.settings()}\n{plan.table()}"
     if (best := planner.best(config)) is None:
         raise UserError(f"{heading}\n{verdict}\n{planner.advice(config)}")
     return f"{heading}\n{verdict}\n\nThese settings fit: {best.settings()}\n{best.table()}"

@@ -1,4 +1,4 @@
-"""Render launch/train.sbatch for one run, and submit it."""
+"""The `submit` command renders launch/train.sbatch for one run, and submits it."""
 
 import re
 import shlex

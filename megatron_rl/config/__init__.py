@@ -1,4 +1,4 @@
-"""The config's sections. `schema` and `tasks` define them, and `loading` reads them from a file."""
+"""`schema` and `tasks` define the config's sections, and `loading` reads them from a file."""
 
 from megatron_rl.config.schema import (
     Aggregation,

@@ -1,4 +1,4 @@
-"""A YAML file and `section.key=value` overrides -> a validated config, or a message that says what to change."""
+"""This module validates a YAML file with `section.key=value` overrides, or says what to change."""
 
 import difflib
 import typing

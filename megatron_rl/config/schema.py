@@ -1,4 +1,4 @@
-"""The config's schema. docs/config.md is generated from it, so each key's docstring is its documentation."""
+"""This is the config's schema. docs/config.md is generated from it, so each key's docstring is its documentation."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self

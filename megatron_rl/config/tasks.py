@@ -1,4 +1,4 @@
-"""The config's sections for what the model is asked to do: data, environments, rewards and the sandbox."""
+"""These sections say what the model is asked to do: data, environments, rewards and the sandbox."""
 
 from typing import Any, Literal, Self
 

@@ -1,1 +1,1 @@
-"""Inference engines: where they run, and how requests reach them."""
+"""This package starts inference engines, and brings requests and weights to them."""

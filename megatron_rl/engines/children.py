@@ -1,4 +1,4 @@
-"""The processes that engines run in. This module imports no torch, so one can start before the trainer has."""
+"""This module spawns the engines' processes. It imports no torch, so one can start before the trainer has."""
 
 import contextlib
 import os

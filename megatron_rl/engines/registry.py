@@ -1,4 +1,4 @@
-"""`output_dir/servers/`: the job's token, and where its rollout servers listen."""
+"""The registry, `output_dir/servers/`, holds the job's token and the addresses of its rollout servers."""
 
 import contextlib
 import os

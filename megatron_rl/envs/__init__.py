@@ -1,4 +1,4 @@
-"""Tasks into scored trajectories. An environment's file needs only the names here; see docs/environments.md."""
+"""Environments turn tasks into scored trajectories. Yours needs only the names here; see docs/environments.md."""
 
 from megatron_rl.envs.episode import Episode, LimitReached
 

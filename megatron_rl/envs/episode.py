@@ -1,4 +1,4 @@
-"""One attempt at a task, as an environment sees it. Its public names are documented in docs/environments.md."""
+"""An episode is one attempt at a task, as an environment sees it. docs/environments.md has its public names."""
 
 from __future__ import annotations
 

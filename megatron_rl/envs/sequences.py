@@ -1,4 +1,4 @@
-"""An episode's turns -> the sequences that are trained on, from the very ids that were read and sampled."""
+"""This module joins an episode's turns into trajectories, from the very ids that were read and sampled."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Typed Python functions as tools: their schemas, and running the calls in a reply."""
+"""Tools are typed Python functions. This module derives their schemas, and runs the calls in a reply."""
 
 import ast
 import asyncio

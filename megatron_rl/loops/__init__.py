@@ -1,1 +1,1 @@
-"""The loops for RL, supervised fine-tuning and evaluation."""
+"""These are the loops for RL, supervised fine-tuning and evaluation."""

@@ -1,4 +1,4 @@
-"""The RL loop. Every rank runs it."""
+"""This is the RL loop. Every rank runs it."""
 
 from statistics import fmean
 

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning, on the trainer and the run folder that RL uses. Every rank runs it."""
+"""This is the loop for supervised fine-tuning, on the same `Run` as RL. Every rank runs it."""
 
 import functools
 import itertools

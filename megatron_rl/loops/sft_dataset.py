@@ -1,4 +1,4 @@
-"""Conversations as sequences with a loss on the replies, laid out as an episode with those replies would be."""
+"""An SFT data set lays each conversation out as an episode with its replies would be, with a loss on those."""
 
 import bisect
 import functools

@@ -1,1 +1,1 @@
-"""Estimates of arithmetic and memory from a model's shapes, and the layouts that fit."""
+"""This package estimates arithmetic and memory from a model's shapes, and finds the layouts that fit."""

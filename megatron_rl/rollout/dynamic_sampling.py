@@ -1,4 +1,4 @@
-"""DAPO's dynamic sampling: a step trains on groups whose outcomes differ, and samples until it has enough."""
+"""In DAPO's dynamic sampling a step trains on groups whose outcomes differ, and samples until it has enough."""
 
 import itertools
 import logging

@@ -1,4 +1,4 @@
-"""Sample the held-out prompts, and score the result."""
+"""This module samples the held-out prompts, and scores the result."""
 
 import itertools
 import math

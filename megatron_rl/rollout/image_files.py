@@ -1,4 +1,4 @@
-"""The images of recorded trajectories: PNG files of the very pixels that the model saw, each stored once."""
+"""Recorded trajectories keep their images as PNG files of the very pixels that the model saw, each stored once."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A few tokens from an engine's current weights, to compare with the trainer when a step's own tokens are older."""
+"""A probe is a few tokens from the current weights, to measure the mismatch when a step's own tokens are older."""
 
 import asyncio
 

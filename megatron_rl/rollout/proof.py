@@ -1,4 +1,4 @@
-"""Keeps the released path of `FUSED` working."""
+"""This alias keeps the released path of `FUSED` working."""
 
 from megatron_rl.weight_sync.check import FUSED
 

@@ -1,4 +1,4 @@
-"""Groups that are being played, over all ranks. They are taken in the order in which they were started."""
+"""The queue holds the groups that are being sampled on all ranks, and gives them out in their starting order."""
 
 import asyncio
 import itertools
@@ -14,7 +14,7 @@ from model_bridges.runtime import distributed
 
 POLL_SECONDS = 1.0
 
-type Play = asyncio.Task[list[Trajectory]]
+type Rollout = asyncio.Task[list[Trajectory]]
 
 
 class RolloutQueue:
@@ -22,25 +22,25 @@ class RolloutQueue:
 
     def __init__(self, collector: Collector, engine: Router) -> None:
         self._collector, self._engine, self._numbers = collector, engine, itertools.count()
-        self._queue: deque[tuple[Prompt, Play | None]] = deque()
+        self._queue: deque[tuple[Prompt, Rollout | None]] = deque()
 
     def __len__(self) -> int:
         return len(self._queue)
 
     def start(self, prompt: Prompt, sampling: Sampling, seed: Sequence[int]) -> None:
-        play = None
+        task = None
         if (slot := self._engine.pool.slot(next(self._numbers))) is not None:
-            play = asyncio.create_task(self._collector.rollout(self._engine, slot, prompt, sampling, seed))
+            task = asyncio.create_task(self._collector.rollout(self._engine, slot, prompt, sampling, seed))
             # Only the first of many failures is raised; asyncio would print the others.
-            play.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._queue.append((prompt, play))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._queue.append((prompt, task))
 
     async def take(self, count: int, first: int = 0) -> list[Group]:
         """Every rank gets all of the next `count` groups, numbered from `first`."""
-        prompts, plays = zip(*(self._queue.popleft() for _ in range(count)), strict=True) if count else ((), ())
-        own = {index: play for index, play in enumerate(plays) if play}
-        await finish(self._engine, list(own.values()))
-        results = await distributed.in_thread(distributed.gather, {index: play.result() for index, play in own.items()})
+        prompts, tasks = zip(*(self._queue.popleft() for _ in range(count)), strict=True) if count else ((), ())
+        local = {index: task for index, task in enumerate(tasks) if task}
+        await finish(self._engine, list(local.values()))
+        results = await distributed.in_thread(distributed.gather, {i: task.result() for i, task in local.items()})
         everyones = {index: trajectories for part in results for index, trajectories in part.items()}
         return [
             Group(f"{first + index}: {prompt.task.origin}", everyones[index], prompt.data_set.name)
@@ -57,9 +57,9 @@ async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:
         failure = next(filter(None, (task.exception() for task in tasks if task.done())), None)
         if failure and not isinstance(failure, UserError | RunError):
             raise failure
-        own = failure, sum(task.done() for task in tasks), len(tasks), max(0, engine.sampled - before), engine.starved
+        state = failure, sum(task.done() for task in tasks), len(tasks), max(0, engine.sampled - before), engine.starved
         failures, done, totals, tokens, starved = zip(
-            *await distributed.in_thread(distributed.gather, own), strict=True
+            *await distributed.in_thread(distributed.gather, state), strict=True
         )
         for failure in filter(None, failures):
             raise failure

@@ -1,4 +1,4 @@
-"""Trajectories as JSON lines: what a run writes to `rollouts/`, and what `rollout.engine=replay` trains on."""
+"""A run writes trajectories to `rollouts/` as JSON lines, and `rollout.engine=replay` trains on such lines."""
 
 import json
 from collections.abc import Iterator, Sequence

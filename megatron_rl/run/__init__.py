@@ -1,1 +1,1 @@
-"""A run: how it starts or resumes, its folder, and its watchdog."""
+"""This package puts a run together from its config, starts or resumes it, and watches over it."""

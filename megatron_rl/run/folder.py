@@ -1,4 +1,4 @@
-"""`output_dir`: who may write to it, which checkpoint to go on from, and what it keeps."""
+"""The run's folder, `output_dir`, decides who may write to it, which checkpoint to resume, and what to keep."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""Set a run up, from the start or from its newest checkpoint, and export its model at the end."""
+"""This module sets a run up, from the start or from its newest checkpoint, and exports its model at the end."""
 
 import contextlib
 import logging

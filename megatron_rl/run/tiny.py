@@ -1,4 +1,4 @@
-"""`builtin:tiny` and `builtin:tiny_vision`: Qwen3.5 with random weights and a few characters, built on the spot."""
+"""`builtin:tiny` and `builtin:tiny_vision` are Qwen3.5 with random weights and a few characters, built on the spot."""
 
 import json
 from collections.abc import Callable

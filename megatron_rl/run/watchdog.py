@@ -1,4 +1,4 @@
-"""End a job in which a rank has died, frozen or stopped making progress, and say which rank it is.
+"""The watchdog ends a job in which a rank has died, frozen or stopped making progress, and names that rank.
 
 Each rank posts its state to the launcher's store from a thread, and reads the others'. Time is counted in beats, so a
 job that is suspended as a whole does not take that for a fault.
@@ -129,7 +129,7 @@ class Watchdog:
         # Kept in a variable, the table would hold this very frame, and so the other threads' frames after they end.
         frame = sys._current_frames().get((working or [threading.main_thread()])[-1].ident or 0)
         stack = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=8, lookup_lines=False)
-        waiting = any("torch/distributed" in own.filename or "p2p_communication" in own.filename for own in stack)
+        waiting = any("torch/distributed" in frame.filename or "p2p_communication" in frame.filename for frame in stack)
         place = f"{stack[0].filename}:{stack[0].lineno}" if stack else "an unknown place"
         process = f"process {os.getpid()} on {socket.gethostname()}"
         return Status(self._beat, distributed.meetings, self._passes, waiting, process, place)

@@ -1,1 +1,1 @@
-"""Samples -> packed batches -> gradients -> new weights."""
+"""This package packs samples into batches, takes their gradients, and updates the weights."""

@@ -1,4 +1,4 @@
-"""A step's samples -> mini-batches -> this rank's micro-batches."""
+"""This module divides a step's samples into mini-batches, and each into this rank's micro-batches."""
 
 import functools
 import itertools

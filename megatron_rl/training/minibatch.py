@@ -43,9 +43,9 @@ class MiniBatch:
         sums = torch.zeros(len(self.names), dtype=torch.float64, device=distributed.device())
 
         def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            own = inputs[rows]
-            output = self.loss(own, logprobs, entropy)
-            gap, known = own.log_mismatch(logprobs).abs(), ~own.rollout_logprobs.isnan()
+            chunk = inputs[rows]
+            output = self.loss(chunk, logprobs, entropy)
+            gap, known = chunk.log_mismatch(logprobs).abs(), ~chunk.rollout_logprobs.isnan()
             weighted = output.losses * weights[rows]
             columns = [weighted, torch.ones_like(gap), entropy, gap, known, gap * fresh[rows], known & fresh[rows]]
             columns += [output.metrics[name] for name in self.loss.metrics]

@@ -1,4 +1,4 @@
-"""Keep tensors in host memory while they are not needed."""
+"""This module keeps tensors in host memory while they are not needed."""
 
 import weakref
 from collections.abc import Iterator, Sequence

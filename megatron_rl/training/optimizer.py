@@ -1,4 +1,4 @@
-"""Megatron's gradient buffers and distributed optimizer, with AdamW's state on the device or on the host."""
+"""The optimizer uses Megatron's gradient buffers and sharding, with AdamW's state on the device or on the host."""
 
 import itertools
 import math
@@ -139,8 +139,8 @@ class Optimizer:
                 if shard.parameter in part.model_param_gbuf_map:
                     span = part._get_model_param_range_map(shard.parameter)["param"]
                     master = getattr(shard.parameter, "main_param", None)
-                    own = shard.parameter.detach().view(-1)[span.start : span.end]
-                    yield shard, slice(span.start, span.end), own if master is None else master
+                    values = shard.parameter.detach().view(-1)[span.start : span.end]
+                    yield shard, slice(span.start, span.end), values if master is None else master
 
     def _new_state(self, master: Tensor, shard: Shard) -> dict[str, Tensor]:
         if not self.config.offload:

@@ -1,4 +1,4 @@
-"""Trees of samples -> each data-parallel rank's micro-batches."""
+"""This module packs prefix trees of samples into each data-parallel rank's micro-batches."""
 
 import heapq
 import itertools
@@ -44,9 +44,9 @@ def divide(trees: Sequence[Tree], ranks: int, work: Callable[[Tree], float]) -> 
     best: tuple[float, list[list[Sample]]] = (math.inf, [])
     for parts_per_rank in (0, 1, 2, 4) if ranks > 1 else (0,):
         parts = []
-        for tree, own in zip(trees, works, strict=True):
+        for tree, tree_work in zip(trees, works, strict=True):
             size = len(tree.samples)
-            count = max(1, min(size, math.ceil(own / sum(works) * ranks * parts_per_rank)))
+            count = max(1, min(size, math.ceil(tree_work / sum(works) * ranks * parts_per_rank)))
             parts += [tree.part(size * index // count, size * (index + 1) // count) for index in range(count)]
         loads = [(0.0, rank) for rank in range(ranks)]
         shares: list[list[Sample]] = [[] for _ in range(ranks)]
@@ -114,8 +114,8 @@ def _routes(samples: list[Sample], places: list[NDArray[np.int64]], length: int)
     """A shared token takes the route of one of the samples in which the engine read it."""
     routes = None
     for sample, place in zip(samples, places, strict=True):
-        if (own := sample.trajectory.routes) is not None:
-            routes = np.full((length, *own.shape[1:]), -1, dtype=np.int16) if routes is None else routes
-            known = own[:, 0, 0] >= 0
-            routes[place[known]] = own[known]
+        if (reported := sample.trajectory.routes) is not None:
+            routes = np.full((length, *reported.shape[1:]), -1, dtype=np.int16) if routes is None else routes
+            known = reported[:, 0, 0] >= 0
+            routes[place[known]] = reported[known]
     return routes

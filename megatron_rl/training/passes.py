@@ -1,4 +1,4 @@
-"""Run micro-batches through Megatron's pipeline schedules."""
+"""These functions run micro-batches through Megatron's pipeline schedules."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence

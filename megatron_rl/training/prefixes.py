@@ -1,4 +1,4 @@
-"""Find the prefixes that samples have in common, from their tokens and images alone."""
+"""This module finds the prefixes that samples have in common, from their tokens and images alone."""
 
 import itertools
 from collections.abc import Iterator, Sequence

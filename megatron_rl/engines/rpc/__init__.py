@@ -1,1 +1,1 @@
-"""The connection between a trainer and an engine's process."""
+"""This package connects a trainer to an engine's process."""

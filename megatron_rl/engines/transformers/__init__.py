@@ -1,1 +1,1 @@
-"""The transformers backend, which runs inside an engine's process."""
+"""The transformers backend runs inside an engine's process."""

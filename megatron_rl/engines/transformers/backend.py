@@ -1,4 +1,4 @@
-"""Sampling with transformers, for machines without a GPU. A request's tokens depend only on its own seed."""
+"""This backend samples with transformers, without a GPU too. A request's tokens depend only on its own seed."""
 
 import itertools
 import sys

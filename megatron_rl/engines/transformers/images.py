@@ -1,4 +1,4 @@
-"""Images for the transformers engine: transformers' own tower, and the positions of a batch of prompts."""
+"""This module encodes a batch's images with transformers' vision encoder, and gives the tokens their positions."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""The vLLM backend, which runs inside an engine's process."""
+"""The vLLM backend runs inside an engine's process."""

@@ -1,4 +1,4 @@
-"""vLLM's engine core, driven directly. Its output processor would build several objects for every token."""
+"""This backend drives vLLM's core directly, as its output processor would build several objects for every token."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -94,7 +94,7 @@ class VllmBackend:
         running, self._running = self._running, {}
         self._core.abort_requests(list(running))
         self._drain()
-        return {int(key): _generation(*own[:2], [], True) for key, own in running.items() if own[0]}
+        return {int(key): _generation(ids, logprobs, [], True) for key, (ids, logprobs, _) in running.items() if ids}
 
     def attach(self, handle: transports.Handle) -> None:
         self._on_workers("attach_transport", handle)

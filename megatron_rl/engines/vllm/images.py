@@ -1,4 +1,4 @@
-"""Images for vLLM, as the trainer's own patches at given places. vLLM's processors never see them."""
+"""vLLM gets images as the trainer's own patches at given places. Its processors never see them."""
 
 import weakref
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The arguments that vLLM is started with, and the folder that it takes for the model."""
+"""This module builds vLLM's arguments, and the folder that it takes for the model."""
 
 import dataclasses
 import difflib

@@ -1,4 +1,4 @@
-"""Changes to vLLM, most for a quicker start. They are made in an engine's process and in each of its workers.
+"""These patches, most for a quicker start, are applied to vLLM in an engine's process and in each worker.
 
 Written for 0.26 and 0.35. What another version lacks is left as it is.
 """

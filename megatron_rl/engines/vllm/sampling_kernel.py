@@ -1,4 +1,4 @@
-"""Sample a token and take its log-prob in one pass over the logits.
+"""This kernel samples a token and takes its log-prob in one pass over the logits.
 
 vLLM's sampler makes eight passes in float32, which at 248,320 tokens is a large part of a small model's step.
 """

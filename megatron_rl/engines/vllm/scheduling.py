@@ -1,4 +1,4 @@
-"""A short cut in vLLM's scheduler, which is what a small model's decoding waits for."""
+"""This is a short cut in vLLM's scheduler, which is what a small model's decoding waits for."""
 
 from typing import Any
 

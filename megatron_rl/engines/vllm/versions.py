@@ -1,4 +1,4 @@
-"""All that differs between the versions of vLLM. The trainer reads it too, so it imports vLLM only inside functions."""
+"""All that differs between versions of vLLM is here. The trainer reads it too, so only functions import vLLM."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Methods that vLLM adds to each of its workers."""
+"""vLLM adds these methods to each of its workers."""
 
 import re
 from collections.abc import Mapping, Sequence

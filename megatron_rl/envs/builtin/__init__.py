@@ -1,4 +1,4 @@
-"""The environments and tools that ship with the package."""
+"""These environments and tools ship with the package."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `code_interpreter` tool and the `code_agent` environment, which run the model's Python."""
+"""The `code_interpreter` tool and the `code_agent` environment run the model's Python."""
 
 import ast
 import re

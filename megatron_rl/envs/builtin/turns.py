@@ -1,4 +1,4 @@
-"""The plainest environments: one reply, or replies until the model calls no more tools."""
+"""The plainest environments take one reply, or replies until the model calls no more tools."""
 
 from megatron_rl.envs.episode import Episode
 

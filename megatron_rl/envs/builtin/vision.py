@@ -1,4 +1,4 @@
-"""A second look at an image, as a turn and as a tool. docs/environments.md shows them at work."""
+"""The model gets a second look at an image, as a turn or as a tool. See docs/environments.md."""
 
 import math
 
