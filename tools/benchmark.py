@@ -91,7 +91,7 @@ def _write_model(setting: Setting, with_weights: bool) -> None:
 
     from model_bridges.hf.random_weights import RandomTensors
 
-    models.write_config(setting.folder, setting.workload.size, real_tower=setting.workload.image_side > 0)
+    models.write_config(setting.folder, setting.workload.size, real_encoder=setting.workload.image_side > 0)
     if with_weights:
         models.write_tokenizer(setting.folder, setting.workload.size)
         RandomTensors(setting.folder).write()

@@ -1,6 +1,6 @@
 """Can GRPO teach a model to read handwritten digits, and does it need the images for that?
 
-A Qwen3.5 with random weights, tower included, answers with one token. It is trained twice, side by side: on
+A Qwen3.5 with random weights, encoder included, answers with one token. It is trained twice, side by side: on
 scikit-learn's digits, and on white images. docs/quickstart.md has the results.
 
     python tools/learn_digits.py runs/digits [--small] [section.key=value ...]

@@ -55,7 +55,7 @@ class Renderer:
         return self._image_processor is not None
 
     def expect_images(self, need: str) -> None:
-        """Before the trainer and the engines are built, which then get a vision tower."""
+        """Before the trainer and the engines are built, which then get a vision encoder."""
         assert self._use_images
         self._image_processor = self._image_processor or ImageProcessor(self._use_images(need), self._data)
 

@@ -65,7 +65,7 @@ class Manifest(BaseModel):
     sizes: dict[str, NonNegativeInt]
     """Of every other file."""
 
-    def has_tower(self, state: str) -> bool:
+    def has_encoder(self, state: str) -> bool:
         return any(key.startswith(f"{state}/{qwen3_5_vision.PREFIX}") for key in self.chunks)
 
     @classmethod

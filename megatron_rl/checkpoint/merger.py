@@ -16,8 +16,10 @@ def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
     lora = checkpoint.manifest.lora
     if adapter and lora is None:
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
-    if adapter and checkpoint.manifest.has_tower("weights"):
-        raise UserError(f"{checkpoint.folder} has a trained vision tower, which no adapter holds. Leave out --adapter.")
+    if adapter and checkpoint.manifest.has_encoder("weights"):
+        raise UserError(
+            f"{checkpoint.folder} has a trained vision encoder, which no adapter holds. Leave out --adapter."
+        )
     with phase("Exporting the model"), building(folder) as partial:
         if distributed.rank() == 0 and adapter and lora:
             write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)

@@ -79,10 +79,10 @@ def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
             f"{checkpoint.folder} was trained with {settings}. Resume with that, or name it as model.path for a run "
             "in another output_dir."
         )
-    trained_tower = checkpoint.manifest.has_tower("exp_avg")
-    if trained_tower != trainer.config.model.train_vision:
+    trained = checkpoint.manifest.has_encoder("exp_avg")
+    if trained != trainer.config.model.train_vision:
         raise UserError(
-            f"{checkpoint.folder} was trained with model.train_vision={str(trained_tower).lower()}. Resume with that, "
+            f"{checkpoint.folder} was trained with model.train_vision={str(trained).lower()}. Resume with that, "
             "or name it as model.path for a run in another output_dir."
         )
     if saved:

@@ -44,7 +44,7 @@ class ModelConfig(Section):
     fp8: bool = False
     """With Transformer Engine's: multiply in FP8. The weights, and the engine, stay in bf16."""
     train_vision: bool = False
-    """Also train the vision tower."""
+    """Also train the vision encoder."""
     trust_remote_code: bool = False
     """Allow a tokenizer that is Python code in the model's folder."""
 

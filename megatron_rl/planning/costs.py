@@ -31,7 +31,7 @@ def lora_of(model: ModelConfig) -> Lora | None:
 
 
 def needs_reference(model: ModelConfig, algorithm: AlgorithmConfig) -> bool:
-    """A model of its own for the KL loss. Under LoRA it is the model without adapters, unless the tower moves too."""
+    """A model of its own for the KL loss. Under LoRA it is the model without adapters, unless the encoder moves too."""
     return algorithm.kl_coef > 0 and (model.train_vision or not model.lora_rank)
 
 
@@ -73,11 +73,11 @@ def active_weights(model: Architecture) -> float:
 
 
 @functools.cache
-def tower_parameters(shape: VisionShape | None) -> float:
+def encoder_parameters(shape: VisionShape | None) -> float:
     return sum(math.prod(rule.sources[0].shape) for rule in qwen3_5_vision.table(shape)) if shape else 0
 
 
-def tower_flops(shape: VisionShape, tokens: int) -> float:
+def encoder_flops(shape: VisionShape, tokens: int) -> float:
     """Of the forward pass over one image."""
     patches, merged = tokens * shape.merge**2, shape.hidden * shape.merge**2
     block = 4 * shape.hidden + 2 * shape.mlp + 2 * patches

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from megatron_rl.config import RolloutConfig
-from megatron_rl.planning.costs import GIB, parameters, tower_parameters
+from megatron_rl.planning.costs import GIB, encoder_parameters, parameters
 from megatron_rl.planning.memory import USABLE, Footprint
 from model_bridges.architecture import Architecture
 from model_bridges.runtime import distributed, releases
@@ -60,7 +60,7 @@ def engine_memory(
 ) -> EngineMemory:
     """`memory` is a GPU's, and None on a CPU."""
     caching = caches_prefixes(model, demand)
-    held = parameters(model) + demand.images * tower_parameters(model.vision)
+    held = parameters(model) + demand.images * encoder_parameters(model.vision)
     weights, sequences = 2 * held / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
     automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
     processes = automatic if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu

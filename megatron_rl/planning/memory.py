@@ -39,11 +39,11 @@ class Activations:
         held = in_flight * tokens * (sum(kept[recompute:]) + stream * len(kept[:recompute]))
         # One layer's backward pass has about three times its kept tensors alive.
         working = 3 * tokens * max(kept)
-        if self.config.train_vision and (tower := model.vision) and self.pp_rank == 0:
+        if self.config.train_vision and (encoder := model.vision) and self.pp_rank == 0:
             # As if every token were an image's. Each block keeps its input, and one at a time runs again.
-            patches = tokens * tower.merge**2 / layout.cp / layout.tp
-            held += in_flight * patches * tower.hidden * (tower.blocks + 6)
-            working = max(working, patches * (24 * tower.hidden + 4 * tower.mlp))
+            patches = tokens * encoder.merge**2 / layout.cp / layout.tp
+            held += in_flight * patches * encoder.hidden * (encoder.blocks + 6)
+            working = max(working, patches * (24 * encoder.hidden + 4 * encoder.mlp))
         if self.pp_rank == layout.pp - 1:
             vocab = model.padded_vocab(layout.tp) // layout.tp
             working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
@@ -107,10 +107,10 @@ def footprint(
             trained, of_stage = dense + routed / layout.ep, dense * layout.tp + routed
             count += trained
         if pp_rank == 0 and (images or config.model.train_vision):
-            tower = costs.tower_parameters(model.vision)
-            count += tower
+            encoder = costs.encoder_parameters(model.vision)
+            count += encoder
             if config.model.train_vision:
-                trained, of_stage = trained + tower, of_stage + tower * layout.tp
+                trained, of_stage = trained + encoder, of_stage + encoder * layout.tp
         # Weights in float32 are their own masters.
         state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
         has_reference = costs.needs_reference(config.model, config.algorithm) and not config.train.offload_reference

@@ -37,7 +37,13 @@ TEXT: dict[str, Any] = {
     "linear_value_head_dim": 16,
     "tie_word_embeddings": False,
 }
-TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "num_position_embeddings": 16}
+VISION_ENCODER = {
+    "depth": 1,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_heads": 2,
+    "num_position_embeddings": 16,
+}
 PATCH = 4
 """So one token covers the 8 x 8 pixels of a digit from scikit-learn."""
 
@@ -58,7 +64,7 @@ def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
     Qwen3_5Config(
         architectures=["Qwen3_5ForConditionalGeneration"],
         text_config=text | {"rope_parameters": rope | {"mrope_section": [(pairs + n) // 3 for n in (2, 1, 0)]}},
-        vision_config=TOWER | {"patch_size": PATCH, "out_hidden_size": text["hidden_size"]},
+        vision_config=VISION_ENCODER | {"patch_size": PATCH, "out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=False,
         **{role: len(TOKENS) + index for index, role in enumerate(roles)},
     ).save_pretrained(folder)
@@ -66,7 +72,7 @@ def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
     limits = {"size": {"shortest_edge": (2 * PATCH) ** 2, "longest_edge": 64 * (2 * PATCH) ** 2}}
     colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor | limits | colours, indent=2) + "\n")
-    RandomTensors(folder, seed, deviation=0.4 / text["hidden_size"] ** 0.5, dtype="F32", tower=True).write()
+    RandomTensors(folder, seed, deviation=0.4 / text["hidden_size"] ** 0.5, dtype="F32", encoder=True).write()
 
 
 def _write_tokenizer(folder: Path, special: list[str], template: str) -> None:

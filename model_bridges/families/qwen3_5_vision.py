@@ -48,4 +48,4 @@ def table(shape: VisionShape) -> list[Rule]:
     tensors: dict[str, tuple[int, ...]] = {"pos_embed.weight": (shape.table_side**2, width)}
     for name, size in layers.items():
         tensors |= {f"{name}.weight": size, f"{name}.bias": size[:1]}
-    return [Replicated.of(f"tower.{name}", Source(PREFIX + name, size)) for name, size in tensors.items()]
+    return [Replicated.of(f"vision_encoder.{name}", Source(PREFIX + name, size)) for name, size in tensors.items()]

@@ -46,8 +46,8 @@ class HFModelSpec:
         except Exception as error:
             raise UserError(f"{path}: {' '.join(str(error).split())}.") from None
 
-    def table(self, names: Collection[str] = (), tower: bool = False) -> list[Rule]:
-        vision = self.architecture.vision if tower else None
+    def table(self, names: Collection[str] = (), encoder: bool = False) -> list[Rule]:
+        vision = self.architecture.vision if encoder else None
         return self.family.table(self.architecture, names) + (qwen3_5_vision.table(vision) if vision else [])
 
     def image_format(self, folder: Path) -> ImageFormat:
@@ -70,7 +70,7 @@ class HFCheckpoint:
         """Second names of tensors: some tied checkpoints store the embedding twice."""
         self.passed_through = [name for name in tensors.specs if name not in self.shapes and name not in self.aliases]
         self.images: ImageFormat | None = None
-        self.tower: list[Rule] = []
+        self.encoder_rules: list[Rule] = []
         """The vision encoder's rules. They and `images` wait for `use_images`, so a run on text pays nothing."""
         self._check(model_spec.family)
 
@@ -80,25 +80,25 @@ class HFCheckpoint:
         The encoder stays among the tensors that are passed through, which is where a checkpoint keeps it while frozen.
         """
         if self.images is None:
-            if problem := self.why_blind():
+            if problem := self.vision_problem():
                 raise UserError(
                     f"{need}, but {self.folder} {problem}. Use a model that sees, as Qwen3.5's releases do."
                 )
             assert self.architecture.vision
-            self.tower = qwen3_5_vision.table(self.architecture.vision)
-            self.table += self.tower
-            self.shapes |= source_shapes(self.tower)
+            self.encoder_rules = qwen3_5_vision.table(self.architecture.vision)
+            self.table += self.encoder_rules
+            self.shapes |= source_shapes(self.encoder_rules)
             self._check_shapes()
             self.images = ImageFormat.read(self.folder, self.architecture.vision)
         return self.images
 
-    def why_blind(self) -> str | None:
+    def vision_problem(self) -> str | None:
         """Why the model cannot take images, as the rest of a sentence about it; None if it can."""
         model, shape = self.architecture, self.architecture.vision
         if shape is None or not any(name.startswith(qwen3_5_vision.PREFIX) for name in self.stored.specs):
-            return "has no vision tower"
+            return "has no vision encoder"
         if shape.activation != "gelu_pytorch_tanh":
-            return f"has a vision tower with the activation {shape.activation}, which is not supported"
+            return f"has a vision encoder with the activation {shape.activation}, which is not supported"
         if shape.output != model.hidden or shape.placeholder >= model.vocab:
             return "has an out_hidden_size or an image_token_id that does not fit its language model"
         return None

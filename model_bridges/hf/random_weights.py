@@ -19,12 +19,12 @@ class RandomTensors:
     """Random weights. They depend on the slice that is read, so `write` them first where layouts must agree."""
 
     def __init__(
-        self, folder: Path, seed: int = 0, deviation: float = 0.02, dtype: str = "BF16", tower: bool = False
+        self, folder: Path, seed: int = 0, deviation: float = 0.02, dtype: str = "BF16", encoder: bool = False
     ) -> None:
         """`folder` has a config.json."""
         model_spec = HFModelSpec.read(folder)
         names = ["model.embed_tokens.weight"] if model_spec.config.model_type.endswith("_text") else []
-        shapes = source_shapes(model_spec.table(names, tower))
+        shapes = source_shapes(model_spec.table(names, encoder))
         self.specs = {name: TensorSpec(shape, dtype, SINGLE) for name, shape in shapes.items()}
         self._folder, self._seed, self._deviation = folder, seed, deviation
         self._centred_norms = model_spec.architecture.centred_norms

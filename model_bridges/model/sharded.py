@@ -64,15 +64,15 @@ class ShardedModel:
         self.stages = build_stages(source.architecture, layout, dtype, source.images)
         self.groups, self.kernels = self.stages[0].build.groups, self.stages[0].build.kernels
         adapters = list(lora.table(source.table)) if lora else []
-        language = [rule for rule in source.table if rule not in source.tower]
-        self.trained_shapes = source_shapes((adapters or language) + (source.tower if train_vision else []))
+        language = [rule for rule in source.table if rule not in source.encoder_rules]
+        self.trained_shapes = source_shapes((adapters or language) + (source.encoder_rules if train_vision else []))
         rules = {rule.parameter: rule for rule in (*source.table, *adapters)}
         self.shards: list[Shard] = []
         for stage in self.stages:
             if lora:
                 stage.add_adapters(lora, rules)
-            if stage.tower:
-                stage.tower.requires_grad_(train_vision)
+            if stage.vision_encoder:
+                stage.vision_encoder.requires_grad_(train_vision)
             for name, parameter in stage.global_parameters():
                 rule = rules[name]
                 group = self.groups.ep if isinstance(rule, ExpertParallel) else self.groups.tp

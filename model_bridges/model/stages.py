@@ -22,7 +22,7 @@ from model_bridges.mapping import Rule
 from model_bridges.model.layers.adapters import adapter_for
 from model_bridges.model.layers.attention import Attention
 from model_bridges.model.layers.base import Adaptable, Batch, Build
-from model_bridges.model.layers.context import own_part
+from model_bridges.model.layers.context import local_part
 from model_bridges.model.layers.delta_net import GatedDeltaNet
 from model_bridges.model.layers.head import Head
 from model_bridges.model.layers.linear import embed
@@ -31,7 +31,7 @@ from model_bridges.model.layers.moe import MixtureOfExperts
 from model_bridges.model.layers.norm import StreamNorm
 from model_bridges.model.layers.rotary import Rotary
 from model_bridges.model.layers.stack import Layer, Stack
-from model_bridges.model.layers.vision import Tower
+from model_bridges.model.layers.vision import VisionEncoder
 from model_bridges.model.layout import Layout
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import cpu_support, distributed
@@ -66,21 +66,23 @@ class Stage(HybridModel):
             vp_stage=index // layout.pp if layout.interleave > 1 else None,
         )
         self.build, self.rotary = build, Rotary(model.attention.rotary)
-        self.tower = Tower(build, images) if images and self.pre_process else None
+        self.vision_encoder = VisionEncoder(build, images) if images and self.pre_process else None
 
     def forward(self, forest: PrefixTreeBatch, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
         """This rank's hidden states, `[tokens, 1, hidden]`. The batch's length must be a multiple of TP x CP."""
         cp = self.build.groups.cp
         if self.pre_process:
-            assert self.tower or not forest.images
-            insert = functools.partial(self.tower.insert, images=forest.images) if self.tower else None
-            stream = embed(own_part(forest.tokens, cp), self.embedding.word_embeddings.weight, self.build, insert)
+            assert self.vision_encoder or not forest.images
+            insert = (
+                functools.partial(self.vision_encoder.insert, images=forest.images) if self.vision_encoder else None
+            )
+            stream = embed(local_part(forest.tokens, cp), self.embedding.word_embeddings.weight, self.build, insert)
         else:
             stream = self.decoder.input_tensor
         if routes is not None:
-            routes = own_part(routes, cp)
-            routes = own_part(routes, self.build.groups.tp) if self.config.sequence_parallel else routes
-        return self.decoder(stream, Batch(forest, *self.rotary(own_part(forest.positions, cp)), routes), recompute)
+            routes = local_part(routes, cp)
+            routes = local_part(routes, self.build.groups.tp) if self.config.sequence_parallel else routes
+        return self.decoder(stream, Batch(forest, *self.rotary(local_part(forest.positions, cp)), routes), recompute)
 
     def add_adapters(self, lora: Lora, rules: Mapping[str, Rule]) -> None:
         """Give the linear layers their LoRA adapters, and freeze everything else."""

@@ -23,7 +23,7 @@ LAST = "model.visual.merger.linear_fc2.weight"
 
 
 def weights(folder, factor):
-    """With only the tower changed, so that whatever outlives a sync of it shows."""
+    """With only the encoder changed, so that whatever outlives a sync of it shows."""
     source = open_model(str(folder))
     source.use_images("The test has images")
     read = source.tensors.read
@@ -49,7 +49,7 @@ def gap(reference, request, generation):
         pytest.param("vllm", "moe", 0.08, marks=pytest.mark.slow),
     ],
 )
-def test_an_engine_sees_the_images_with_the_tower_of_the_last_sync(
+def test_an_engine_sees_the_images_with_the_encoder_of_the_last_sync(
     tmp_path, monkeypatch, model_folder, engine, name, tolerance
 ):
     monkeypatch.syspath_prepend(ROOT / "tests" / "support" / "vllm_plugin")

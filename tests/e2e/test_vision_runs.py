@@ -40,7 +40,7 @@ def train(model, run, *settings, **options):
 
 
 def changed(model, run):
-    """Whether all of the tower's tensors have, or none."""
+    """Whether all of the encoder's tensors have, or none."""
     before, after = models.stored_tensors(model), models.stored_tensors(run / "hf")
     assert before.keys() == after.keys()
     (moved,) = {not torch.equal(before[name], after[name]) for name in before if "visual" in name}
@@ -94,7 +94,7 @@ def test_the_digit_environments_run_on_any_number_of_ranks(tmp_path, model, mixe
 
 
 @pytest.mark.slow
-def test_vllm_on_two_ranks_follows_a_trained_tower(tmp_path, model, mixed):
+def test_vllm_on_two_ranks_follows_a_trained_encoder(tmp_path, model, mixed):
     settings = "rollout.engine=vllm", "rollout.tp=2", "parallel.pp=2", "optimizer.lr=2e-2", "train.steps=3"
     train(model, tmp_path, *mixed, *settings, ranks=2, prepare=with_vllm).succeeded()
     assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(tmp_path))
@@ -112,7 +112,7 @@ def test_images_travel_to_a_server_that_runs_ahead(tmp_path, model, mixed, monke
 
 
 @pytest.mark.slow
-def test_a_trained_tower_resumes_replays_and_is_evaluated(tmp_path, model):
+def test_a_trained_encoder_resumes_replays_and_is_evaluated(tmp_path, model):
     train(model, tmp_path / "whole", "data.eval=builtin:read_digits", "eval.max_prompts=20").succeeded()
     train(model, tmp_path / "parts", "train.steps=1").succeeded()
     train(model, tmp_path / "parts", FROZEN).refused("model.train_vision=true")
@@ -131,23 +131,23 @@ def test_a_trained_tower_resumes_replays_and_is_evaluated(tmp_path, model):
     assert all(Image.open(tmp_path / "eval" / line["images"][0]["file"]).size == (8, 8) for line in samples)
 
 
-def test_a_frozen_tower_stays_and_text_needs_none(tmp_path, model, on_ranks):
+def test_a_frozen_encoder_stays_and_text_needs_none(tmp_path, model, on_ranks):
     train(model, tmp_path / "frozen", FROZEN, "algorithm.kl_coef=0.1").succeeded()
     assert not changed(model, tmp_path / "frozen")
     first, second = runs.metrics(tmp_path / "frozen")
     assert first["kl"] == pytest.approx(0, abs=1e-9)
     assert second["kl"] > 1e-6
     train(model, tmp_path / "text", "data.train=builtin:last_digit").refused("model.train_vision", "images")
-    train("builtin:tiny", tmp_path / "blind", FROZEN).refused("builtin:read_digits row 1", "no vision tower")
-    assert not on_ranks(1, pictures.has_tower_for_text, model)
+    train("builtin:tiny", tmp_path / "blind", FROZEN).refused("builtin:read_digits row 1", "no vision encoder")
+    assert not on_ranks(1, pictures.has_encoder_for_text, model)
 
 
 @pytest.mark.slow
-def test_lora_trains_beside_the_tower_against_the_starting_model(tmp_path, model):
+def test_lora_trains_beside_the_encoder_against_the_starting_model(tmp_path, model):
     exported = tmp_path / "exported"
     train(model, tmp_path, "model.lora_rank=4", "algorithm.kl_coef=0.1", "parallel.tp=2", ranks=2).succeeded()
     assert changed(model, tmp_path)
-    cli("export", tmp_path, exported, "--adapter").refused("vision tower")
+    cli("export", tmp_path, exported, "--adapter").refused("vision encoder")
     cli("export", tmp_path / "checkpoints" / "step_1", exported).succeeded()
     start, then = (Reference(folder, torch.float32, torch.device("cpu")) for folder in (model, exported))
     ratios = []

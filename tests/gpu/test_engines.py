@@ -59,8 +59,8 @@ def test_experts_replay_their_routes_with_an_engine_that_sleeps(tmp_path):
     assert "asleep" in train(tmp_path / "run", model, "train.replay_routes=true", "rollout.sleep=true")
 
 
-def test_images_reach_the_engine_and_its_tower_is_synced(tmp_path):
-    model = random_model(tmp_path / "model", real_tower=True, **SMALL)
+def test_images_reach_the_engine_and_its_encoder_is_synced(tmp_path):
+    model = random_model(tmp_path / "model", real_encoder=True, **SMALL)
     with_tiny_tokenizer(model, "builtin:tiny_vision")
     config = json.loads((model / "config.json").read_text())
     roles = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")

@@ -17,10 +17,10 @@ EAGER = {"enforce_eager": True, "gdn_prefill_backend": "triton"}
 PROMPT = list(range(100, 400))
 COLD_START = """
 import json, sys, vllm
-from model_bridges.kernels import hopper
+from model_bridges.kernels import patches
 import vllm.model_executor.models.qwen3_5
-if hopper.is_hopper():
-    hopper.fix_settings()
+if patches.is_hopper():
+    patches.fix_settings()
 engine = vllm.LLM(sys.argv[1], language_model_only=True, max_model_len=1024, max_num_seqs=8, skip_tokenizer_init=True,
                   gpu_memory_utilization=0.01, kv_cache_memory_bytes=1 << 30, **json.loads(sys.argv[2]))
 greedy = vllm.SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True, detokenize=False)

@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: images in bf16, with the fused kernels and the GPU's attention in the tower."""
+"""`pytest -m gpu`: images in bf16, with the fused kernels and the GPU's attention in the encoder."""
 
 from support.gpu import ONLY_ON_GPU, SMALL, random_model
 from support.ranks import cli
@@ -6,9 +6,9 @@ from support.ranks import cli
 pytestmark = ONLY_ON_GPU
 
 
-def test_verify_passes_in_bf16_with_the_2bs_tower_trained(tmp_path):
-    """The 2B's whole tower, before four of its layers."""
-    random_model(tmp_path, real_tower=True, **SMALL)
+def test_verify_passes_in_bf16_with_the_2bs_encoder_trained(tmp_path):
+    """The 2B's whole encoder, before four of its layers."""
+    random_model(tmp_path, real_encoder=True, **SMALL)
     output = cli("verify", tmp_path, "model.dtype=bfloat16", "model.train_vision=true").succeeded().output
     print(output)
     assert "text and images" in output

@@ -14,13 +14,13 @@ TRAINED = "model.train_vision=true"
 SMALL = "train.max_tokens_per_microbatch=100"
 LORA = "model.lora_rank=4"
 CASES = [
-    *[(1, "seeing", tower) for tower in ("", TRAINED)],
+    *[(1, "seeing", encoder) for encoder in ("", TRAINED)],
     (1, "released", f"{TRAINED} train.share_prefixes=false"),
     (1, "moe", f"{TRAINED} train.recompute=true"),
     *[
-        (2, "seeing", f"{layout} {tower}")
+        (2, "seeing", f"{layout} {encoder}")
         for layout in ("parallel.tp=2", f"parallel.pp=2 {SMALL}", SMALL, "parallel.cp=2")
-        for tower in ("", TRAINED)
+        for encoder in ("", TRAINED)
     ],
     (2, "seeing", f"parallel.tp=2 parallel.sequence=false {SMALL} {TRAINED}"),
     (2, "untied", f"parallel.pp=2 parallel.interleave=2 {SMALL} {TRAINED}"),
@@ -52,7 +52,7 @@ def test_a_shared_image_is_encoded_once_and_another_shares_nothing_from_there_on
 
 
 @pytest.mark.parametrize("size", ["0.8B", "35B-A3B"])
-def test_the_table_covers_a_released_tower(size):
+def test_the_table_covers_a_released_encoder(size):
     folder = models.shared(f"qwen35/Qwen3.5-{size}")
     listed = json.loads((folder / "tensors.derived.json").read_text())
     wanted = {name: tuple(entry["shape"]) for name, entry in listed.items() if name.startswith("model.visual.")}
@@ -66,8 +66,8 @@ def transpose_patches():
     ImageFormat.patches = lambda self, pixels: patches(self, pixels).unflatten(1, (-1, 4, 4)).mT.flatten(1)
 
 
-def test_verify_shows_images_and_names_the_tower_when_it_differs(model_folder):
+def test_verify_shows_images_and_names_the_encoder_when_it_differs(model_folder):
     finished = cli("verify", model_folder("seeing"), TRAINED, "model.dtype=bfloat16")
     assert "text and images" in finished.succeeded().output
-    cli("verify", model_folder("seeing"), prepare=transpose_patches).refused("FAIL", "the vision tower", status=1)
-    cli("verify", model_folder("text"), TRAINED).refused("model.train_vision", "no vision tower")
+    cli("verify", model_folder("seeing"), prepare=transpose_patches).refused("FAIL", "the vision encoder", status=1)
+    cli("verify", model_folder("text"), TRAINED).refused("model.train_vision", "no vision encoder")

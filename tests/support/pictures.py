@@ -91,7 +91,7 @@ def expected(folder, train_vision):
 
 def parity(folder, settings):
     """The largest log-prob difference, each tensor's gradient error, the norm over the true one, and the images in
-    each micro-batch of each rank. Under LoRA, whose adapters start at nothing, only the tower is compared."""
+    each micro-batch of each rank. Under LoRA, whose adapters start at nothing, only the encoder is compared."""
     trainer, samples = make_trainer(folder, settings), samples_for(folder)
     model = trainer.model
     wanted = expected(folder, model.train_vision) if distributed.rank() == 0 else None
@@ -106,9 +106,9 @@ def parity(folder, settings):
 
 
 def encoded_images(folder, settings):
-    """How many images an update gives to the tower, and the tokens that it computes."""
+    """How many images an update gives to the encoder, and the tokens that it computes."""
     trainer, seen = make_trainer(folder, settings), []
-    trainer.model.stages[0].tower.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    trainer.model.stages[0].vision_encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
     tokens = train_on(trainer, samples_for(folder), 0.0)["tokens_computed"]
     return len(seen), tokens
 
@@ -124,7 +124,7 @@ def write_zooming_model(folder):
     return folder
 
 
-def has_tower_for_text(folder):
+def has_encoder_for_text(folder):
     trainer = trainers.make_trainer(folder)
     names = [*trainer.weights.shapes, *dict(trainer.model.stages[0].named_parameters())]
-    return any("visual" in name or "tower" in name for name in names)
+    return any("visual" in name or "encoder" in name for name in names)

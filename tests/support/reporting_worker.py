@@ -10,7 +10,7 @@ class Worker(CPUWorker):
     def reset_encoder_cache(self):
         """It is called as a sync ends."""
         if not vars(self).setdefault("reported", []):
-            hides, tunes = sys.modules.get("fla", ...) is None, "compiling" in Autotuner._bench.__module__
+            hides, tunes = sys.modules.get("fla", ...) is None, "patches" in Autotuner._bench.__module__
             buffer = self._receive([]).untyped_storage().filename
             print(f"WORKER hides fla: {hides}, tunes in parallel: {tunes}, reads {buffer}", flush=True)
             self.reported.append(True)

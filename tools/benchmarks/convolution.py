@@ -16,7 +16,7 @@ from fla.modules.l2norm import l2norm
 from torch import Tensor
 
 from benchmarks.workload import Figures, Setting, Turn, profiled
-from model_bridges.kernels import compiling, fused, plain
+from model_bridges.kernels import fused, patches, plain
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 
 DIM, WIDTH, KEYS, REPEATS = 128, 4, 16 * 128, 20
@@ -66,6 +66,6 @@ def compare(values: int, lengths: list[int]) -> dict[str, float]:
 
 
 def convolutions(setting: Setting, turn: Turn) -> Figures:
-    compiling.tune_in_parallel()
+    patches.tune_in_parallel()
     turn()
     return {f"{case}: {name}, ms": ms for case, shape in CASES.items() for name, ms in compare(*shape).items()}

@@ -41,15 +41,15 @@ COMMON: dict[str, Any] = {
         "mrope_section": [11, 11, 10],
     },
 }
-TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+VISION_ENCODER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
 """The 2B's and the 4B's."""
 
 
-def write_config(folder: Path, size: str, real_tower: bool = False, **changes: Any) -> None:
-    """The released wrapper. Measurements on text get only a token of a vision tower."""
+def write_config(folder: Path, size: str, real_encoder: bool = False, **changes: Any) -> None:
+    """The released wrapper. Measurements on text get only a token of a vision encoder."""
     text = COMMON | SIZES[size] | changes
     vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2}
-    vision = TOWER if real_tower and size != "tiny" else vision
+    vision = VISION_ENCODER if real_encoder and size != "tiny" else vision
     AutoConfig.for_model(
         "qwen3_5_moe" if "num_experts" in text else "qwen3_5",
         architectures=[f"Qwen3_5{'Moe' * ('num_experts' in text)}ForConditionalGeneration"],

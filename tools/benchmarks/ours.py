@@ -244,7 +244,7 @@ def _trainer(setting: Setting, *overrides: str) -> Trainer:
 
 
 def _source(setting: Setting) -> HFCheckpoint:
-    source = HFCheckpoint(setting.folder, RandomTensors(setting.folder, tower=setting.workload.image_side > 0))
+    source = HFCheckpoint(setting.folder, RandomTensors(setting.folder, encoder=setting.workload.image_side > 0))
     if setting.workload.image_side:
         source.use_images("The workload has images")
     return source

@@ -10,8 +10,7 @@ import transformers
 import triton
 
 from benchmarks.workload import GIB, Figures, Setting, Turn, medians, peak_gib, timed
-from model_bridges.kernels import hopper
-from model_bridges.kernels.compiling import tune_in_parallel
+from model_bridges.kernels import patches
 from model_bridges.runtime import distributed
 
 
@@ -114,11 +113,11 @@ def _model(setting: Setting) -> Any:
 
 def _prepare_fla() -> None:
     """The peer gets the settings that we do, and so does not tune itself again at each new batch size."""
-    tune_in_parallel()
-    if hopper.is_hopper():
+    patches.tune_in_parallel()
+    if patches.is_hopper():
         importlib.import_module("fla.ops.gated_delta_rule")
         norms = {f"l2norm_{way}_kernel": triton.Config({"BT": 16}, num_warps=4) for way in ("fwd", "bwd")}
-        hopper.fix_settings(hopper.SETTINGS | norms)
+        patches.fix_settings(patches.SETTINGS | norms)
 
 
 def _differentiate(model: Any, *batches: torch.Tensor) -> None:

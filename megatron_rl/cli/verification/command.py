@@ -27,7 +27,7 @@ from model_bridges.architecture import VisionShape
 from model_bridges.errors import RunError, UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import SafetensorsFolder
-from model_bridges.kernels import compiling
+from model_bridges.kernels import patches
 from model_bridges.runtime import distributed
 
 LOGPROB_TOLERANCE = 1e-4
@@ -90,7 +90,7 @@ def _verify(config: Config) -> None:
     layout, exact = checked_layout(config, source.architecture, distributed.size()), config.model.dtype == "float32"
     samples = make_samples(source.architecture.vocab, config.seed)
     train_vision, suspects = config.model.train_vision, samples[:1]
-    if train_vision or source.why_blind() is None:
+    if train_vision or source.vision_problem() is None:
         shape = source.use_images("model.train_vision is set").shape
         samples += make_image_samples(source.architecture.vocab, shape, config.seed)
         suspects.append(samples[-1])
@@ -135,7 +135,7 @@ def _run_transformers(
     if config.model.dtype == "float32":
         return reference, expected, None
     # It calls FLA too, which would otherwise tune itself for minutes.
-    compiling.tune_in_parallel()
+    patches.tune_in_parallel()
     if (shape := source.architecture.delta_net) and distributed.device().type == "cuda":
         kernels.select(distributed.device(), torch.bfloat16).warm_up(shape, 1)
     rounded = Reference(source.folder, torch.bfloat16, distributed.device(), train_vision)

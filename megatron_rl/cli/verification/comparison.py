@@ -109,7 +109,7 @@ def first_difference(trainer: Trainer, sample: Sample, reference: Reference | No
         passes.logprobs(model, [batch] * model.layout.micro_batches(1), 1.0)
     first = min(set().union(*distributed.gather(wrong)), default=None)
     if not first:
-        return None if first is None else "the vision tower" if sample.trajectory.images else "the embedding"
+        return None if first is None else "the vision encoder" if sample.trajectory.images else "the embedding"
     block, is_mlp = divmod(first - 1, 2)
     mixer = "attention" if model.architecture.mixers[block] == "*" else "Gated DeltaNet"
     return f"layer {block} ({'MLP' if is_mlp else mixer})"

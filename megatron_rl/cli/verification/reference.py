@@ -1,13 +1,9 @@
 """The `Reference` is transformers' model, run one sample at a time. It shares no code with ours."""
 
 import contextlib
-import inspect
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,8 +13,7 @@ from torch import Tensor
 
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.weight_sync.check import bare_name
-
-ACCELERATED = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
+from model_bridges.hf import patches
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class Reference:
             ids = torch.tensor(sample.trajectory.token_ids, dtype=torch.long, device=self.model.device)
             logits = self.logits(sample.trajectory)[:-1].float() / temperature
             chosen = logits.log_softmax(-1).gather(1, ids[1:, None])[torch.tensor(sample.trajectory.loss_mask[1:]), 0]
-            with self._exact():
+            with patches.exact(self.model):
                 (-sample.advantage * chosen.sum() / total).backward()
             logprobs.append(chosen.detach().cpu().numpy())
         gradients = {
@@ -59,7 +54,7 @@ class Reference:
     def logits(self, trajectory: Trajectory) -> Tensor:
         """A trajectory's logits, `[tokens, vocab]`."""
         ids = torch.tensor(trajectory.token_ids[None], dtype=torch.long, device=self.model.device)
-        with self._exact(), contextlib.ExitStack() as stack:
+        with patches.exact(self.model), contextlib.ExitStack() as stack:
             inputs = {}
             if trajectory.images:
                 kinds = torch.zeros_like(ids)
@@ -67,21 +62,19 @@ class Reference:
                     kinds[0, image.start : image.stop] = 1
                 inputs = {"mm_token_type_ids": kinds, **self._pixel_inputs(trajectory)}
                 if not torch.equal(kinds.bool(), ids == self.model.config.image_token_id):
-                    # transformers finds images by their ids, and refuses a placeholder that was sampled.
-                    masks = kinds.bool()[..., None], None
-                    stack.enter_context(mock.patch.object(self.model.model, "get_placeholder_mask", return_value=masks))
+                    stack.enter_context(patches.images_at(self.model, kinds.bool()))
             return self.model(ids, use_cache=False, **inputs).logits[0]
 
     def _pixel_inputs(self, trajectory: Trajectory) -> dict[str, Tensor]:
         """The vision encoder's inputs, not resized. Settings that the model's files lack are the releases'."""
-        tower, processor, stated = self.model.config.vision_config, transformers.Qwen2VLImageProcessorPil, {}
+        encoder, processor, stated = self.model.config.vision_config, transformers.Qwen2VLImageProcessorPil, {}
         with contextlib.suppress(OSError):
             stated = processor.get_image_processor_dict(self._folder)[0]
         inputs = processor(
             **{key: stated.get(key, [0.5] * 3) for key in ("image_mean", "image_std")},
-            patch_size=tower.patch_size,
-            merge_size=tower.spatial_merge_size,
-            temporal_patch_size=tower.temporal_patch_size,
+            patch_size=encoder.patch_size,
+            merge_size=encoder.spatial_merge_size,
+            temporal_patch_size=encoder.temporal_patch_size,
             do_resize=False,
         )([image.pixels for image in trajectory.images], input_data_format="channels_last", return_tensors="pt")
         return dict(inputs.to(self.model.device))
@@ -97,23 +90,3 @@ class Reference:
                 stack.enter_context(norm.register_forward_pre_hook(lambda _, x: streams.append(x[0][0].float().cpu())))
             self.logits(trajectory)
         return streams
-
-    @contextlib.contextmanager
-    def _exact(self) -> Iterator[None]:
-        """In float32, use transformers' own torch code. It would otherwise call the kernels that we do."""
-        module = sys.modules[type(self.model).__module__]
-        with contextlib.ExitStack() as stack:
-            for name in ACCELERATED if self.model.dtype == torch.float32 else ():
-                if hasattr(module, name):
-                    stack.enter_context(mock.patch.object(module, name, _unaccelerated(getattr(module, name))))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-            yield
-
-
-def _unaccelerated(function: Callable[..., Any]) -> Callable[..., Any]:
-    if isinstance(function, torch.nn.Module):
-        # The `kernels` package, which comes with transformers 5.25, wraps each such function in a module.
-        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
-    plain = inspect.unwrap(function)
-    accepted = inspect.signature(plain).parameters
-    return lambda *args, **kwargs: plain(*args, **{name: value for name, value in kwargs.items() if name in accepted})

@@ -1,7 +1,6 @@
 """This backend samples with transformers, without a GPU too. A request's tokens depend only on its own seed."""
 
 import itertools
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from megatron_rl.engines.transformers.images import show_images
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check, transports
 from model_bridges import slices
+from model_bridges.hf import patches
 from model_bridges.hf.checkpoint import HFModelSpec
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
@@ -24,7 +24,7 @@ BATCH_TOKENS = 1 << 15
 class TransformersBackend:
     def __init__(self, spec: EngineSpec, folder: Path) -> None:
         if spec.dtype == "float32":
-            sys.modules["fla"] = None  # type: ignore[assignment]
+            patches.hide_fla()
         from transformers import AutoModel, AutoModelForCausalLM
 
         model_spec = HFModelSpec.read(folder)
@@ -38,7 +38,7 @@ class TransformersBackend:
                     model_spec.config.vision_config, dtype=self._model.dtype
                 ).eval()
         self._parameters = {check.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
-        self._sections = check.sections(model_spec.table(tower=spec.images), model_spec.architecture)
+        self._sections = check.sections(model_spec.table(encoder=spec.images), model_spec.architecture)
         self._temperature = spec.temperature
         self._queue: dict[int, Request] = {}
 

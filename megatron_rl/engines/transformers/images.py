@@ -11,7 +11,7 @@ from model_bridges.hf.images import Grid, ImageFormat, position_steps
 
 
 def show_images(
-    embedded: Tensor, positions: Tensor, requests: Sequence[Request], tower: Any, image_format: ImageFormat
+    embedded: Tensor, positions: Tensor, requests: Sequence[Request], encoder: Any, image_format: ImageFormat
 ) -> tuple[Tensor, Tensor]:
     """Write the images into prompts that are padded on the left, `[requests, width, hidden]`.
 
@@ -22,7 +22,7 @@ def show_images(
     merge, device = image_format.shape.merge, embedded.device
     patches = torch.cat([image_format.patches(torch.tensor(image.pixels, device=device)) for image in images.values()])
     grids = torch.tensor([[1, image.rows * merge, image.columns * merge] for image in images.values()], device=device)
-    encoded = tower(patches, grids).pooler_output.split([image.stop - image.start for image in images.values()])
+    encoded = encoder(patches, grids).pooler_output.split([image.stop - image.start for image in images.values()])
     features = dict(zip(images, encoded, strict=True))
     positions, shifts = positions.repeat(3, 1, 1), []
     for row, request in enumerate(requests):

@@ -33,7 +33,7 @@ class VllmBackend:
         vllm_patches.apply()
         self._engine = LLMEngine.from_engine_args(vllm_options.engine_arguments(spec, folder))
         model_spec = HFModelSpec.read(folder)
-        self._sections = check.sections(model_spec.table(tower=spec.images), model_spec.architecture)
+        self._sections = check.sections(model_spec.table(encoder=spec.images), model_spec.architecture)
         if spec.images:
             from megatron_rl.engines.vllm.images import ImagePrompts
 

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from model_bridges.hf.checkpoint import HFModelSpec
-from model_bridges.kernels import compiling, hopper
+from model_bridges.kernels import patches as kernel_patches
 from model_bridges.runtime import distributed
 from model_bridges.runtime.optional import hide_unusable_packages
 
@@ -59,10 +59,10 @@ def _surround(method: str, context: Any) -> None:
 def _then_shorten_tuning(worker: Any) -> Iterator[None]:
     """After loading, the worker is on its GPU, and the model has imported its kernels and launched none."""
     yield
-    compiling.tune_in_parallel()
+    kernel_patches.tune_in_parallel()
     shape = HFModelSpec.read(Path(worker.model_config.model)).architecture.delta_net
-    if shape and distributed.accelerator() == "cuda" and hopper.suits(shape):
-        hopper.fix_settings()
+    if shape and distributed.accelerator() == "cuda" and kernel_patches.has_settings(shape):
+        kernel_patches.fix_settings()
 
 
 def _without_top_p(_worker: Any) -> contextlib.AbstractContextManager[Any]:

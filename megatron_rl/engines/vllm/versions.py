@@ -10,7 +10,7 @@ def installed() -> str | None:
 
 
 def image_options() -> dict[str, Any]:
-    """0.35 normalises the pixels inside its tower by default, and our patches are normalised already."""
+    """0.35 normalises the pixels inside its encoder by default, and our patches are normalised already."""
     from vllm import EngineArgs
 
     return {"mm_device_do_normalize": False} if hasattr(EngineArgs, "mm_device_do_normalize") else {}

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
-from model_bridges.kernels import hopper
-from model_bridges.kernels.compiling import compile_only
+from model_bridges.kernels import patches
 from model_bridges.prefix_tree import PrefixTreeBatch, Spans
 from model_bridges.runtime import distributed
 from model_bridges.runtime.releases import miscompiles_on_hopper
@@ -50,7 +49,7 @@ def _idle_stream() -> torch.cuda.Stream:
 
 
 def check_installation() -> None:
-    if hopper.is_hopper() and miscompiles_on_hopper(triton.__version__):
+    if patches.is_hopper() and miscompiles_on_hopper(triton.__version__):
         raise UserError(
             f"Triton {triton.__version__} computes wrong delta-rule gradients on Hopper GPUs. "
             "Run `pip install triton==3.7.1`; pip's warning that torch wants another version can be ignored."
@@ -59,8 +58,8 @@ def check_installation() -> None:
 
 def warm_up(shape: DeltaNetShape, ranks: int) -> None:
     """Compile and tune FLA's kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
-    if hopper.suits(shape):
-        hopper.fix_settings()
+    if patches.has_settings(shape):
+        patches.fix_settings()
     spans, keys, values = Spans.of([1024] * 8), shape.key_heads // ranks, shape.value_heads // ranks
 
     def differentiate(with_state: bool, keep: bool) -> None:
@@ -75,7 +74,7 @@ def warm_up(shape: DeltaNetShape, ranks: int) -> None:
         )
         sum(x.square().sum() for x in outputs if x is not None).backward()  # type: ignore[union-attr]
 
-    for mode in (compile_only(), contextlib.nullcontext()):
+    for mode in (patches.compile_only(), contextlib.nullcontext()):
         with mode:
             for with_state, keep in itertools.product((False, True), repeat=2):
                 differentiate(with_state, keep)

@@ -5,7 +5,7 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 
 
-def own_part(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+def local_part(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return x if group.size() == 1 else x.chunk(group.size())[group.rank()]
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model_bridges.model.layers.base import Batch, Build
-from model_bridges.model.layers.context import own_part, split_by_head, split_by_token
+from model_bridges.model.layers.context import local_part, split_by_head, split_by_token
 from model_bridges.model.layers.linear import ColumnLinear, RowLinear
 from model_bridges.model.layers.norm import HeadNorm
 from model_bridges.prefix_tree import PrefixTreeBatch
@@ -34,7 +34,7 @@ class GatedDeltaNet(nn.Module):
 
         def convolve(x: Tensor, weight: Tensor, dim: int, normalise: bool) -> Tensor:
             x = split_by_head(x.unflatten(1, (-1, dim)), cp)
-            return self.kernels.convolve(x, own_part(weight, cp), batch.forest, normalise)
+            return self.kernels.convolve(x, local_part(weight, cp), batch.forest, normalise)
 
         q, k = convolve(q, q_filter, shape.key_dim, True), convolve(k, k_filter, shape.key_dim, True)
         v = convolve(v, v_filter, shape.value_dim, False)

@@ -27,11 +27,11 @@ class Head:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp)
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.cp)
         self.count = len(positions)
-        self.own = range(
+        self.local_rows = range(
             self.count * self.cp.rank() // self.cp.size(), self.count * (self.cp.rank() + 1) // self.cp.size()
         )
         """The predictions that this context-parallel rank makes."""
-        self.hidden = hidden.squeeze(1).index_select(0, positions[self.own.start : self.own.stop])
+        self.hidden = hidden.squeeze(1).index_select(0, positions[self.local_rows.start : self.local_rows.stop])
         first_token = self.tp.rank() * len(weight)
         self.parameter = weight
         # Rows that only pad the vocabulary take no part.
@@ -73,8 +73,8 @@ class Head:
     def _chunks(self, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
         # From the padded size, so that all tensor-parallel ranks take the same steps.
         size = chunk_rows(len(self.parameter), x.is_cuda)
-        for start in range(0, len(self.own), size):
-            rows = self.own[start : start + size]
+        for start in range(0, len(self.local_rows), size):
+            rows = self.local_rows[start : start + size]
             yield slice(rows.start, rows.stop), x.detach()[start : start + size]
 
     def _softmax(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:

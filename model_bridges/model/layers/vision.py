@@ -1,4 +1,4 @@
-"""`Tower` is the vision encoder. It keeps the checkpoint's names, and each rank of the first stage holds all of it."""
+"""The vision encoder keeps the checkpoint's names, and each rank of the first stage holds all of it."""
 
 import itertools
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class Block(nn.Module):
         return x + self.mlp["linear_fc2"](F.gelu(self.mlp["linear_fc1"](self.norm2(x)), approximate="tanh"))
 
 
-class Tower(nn.Module):
+class VisionEncoder(nn.Module):
     def __init__(self, build: Build, image_format: ImageFormat) -> None:
         super().__init__()
         self.format, self.shape, self.groups = image_format, image_format.shape, build.groups

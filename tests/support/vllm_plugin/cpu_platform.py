@@ -65,6 +65,6 @@ class InterpretedPlatform(_WithoutKernels):
         # For the compiled kernels, the convolution's weights would be repacked and the experts padded.
         torch.cpu._is_avx512_bf16_supported = lambda: False
         CPUUnquantizedExperts.output_alignment = 1
-        # The interpreter cannot run the top-k kernel, or multiply the tower's position table in bf16.
+        # The interpreter cannot run the top-k kernel, or multiply the encoder's position table in bf16.
         # vLLM has torch versions of both.
         topk_topp_sampler.HAS_TRITON = qwen3_vl.HAS_TRITON = False

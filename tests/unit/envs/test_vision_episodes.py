@@ -156,7 +156,7 @@ def test_double_check_scores_the_second_answer(tmp_path):
     assert mended.conversation[2] == {"role": "user", "content": CHECK}
 
 
-def test_an_image_in_a_run_without_a_tower_names_the_setting(tmp_path):
+def test_an_image_in_a_run_without_an_encoder_names_the_setting(tmp_path):
     (tmp_path / "late.py").write_text(
         "from PIL import Image\nasync def f(e):\n    e.observe(Image.new('L', (9, 9)))\n    await e.generate()"
     )

@@ -1,0 +1,106 @@
+"""These patches to Triton's tuner (3.6, 3.7) and to FLA's launch settings (0.5) shorten the first start.
+
+Triton would compile a kernel's hundreds of candidates one by one. Here they are compiled together; and on Hopper, for
+the heads of 128 that all Qwen3.5 sizes have, only the fastest is.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton import Config
+from triton.runtime import Autotuner
+
+from model_bridges.architecture import DeltaNetShape
+from model_bridges.runtime import distributed
+
+HEAD_DIM = 128
+MODULES = r"fla\.(modules|ops\.(common|gated_delta_rule|utils))\.|vllm\..*\.(fla|flash_linear_attention)\."
+SETTINGS = {
+    "chunk_fwd_kernel_o": Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=3),
+    "chunk_bwd_kernel_dqkwg": Config({}, num_warps=4, num_stages=2),
+    "chunk_bwd_kernel_dv_local": Config({}, num_warps=4, num_stages=2),
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": Config({"BV": 32}, num_warps=4, num_stages=3),
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": Config({"BV": 32}, num_warps=4, num_stages=2),
+    "chunk_gated_delta_rule_fwd_kkt_solve_kernel": Config({"BK": 64}, num_warps=1, num_stages=3),
+    "recompute_w_u_fwd_kernel": Config({}, num_warps=4, num_stages=3),
+    "prepare_wy_repr_bwd_kernel": Config({}, num_warps=4, num_stages=3),
+    "chunk_local_cumsum_scalar_kernel": Config({}, num_warps=1, num_stages=3),
+    # Only vLLM's copy of FLA runs these two, and only on prompts.
+    "chunk_scaled_dot_kkt_fwd_kernel": Config({"BK": 64}, num_warps=4, num_stages=3),
+    "merge_16x16_to_64x64_inverse_kernel": Config({}, num_warps=2, num_stages=3),
+}
+"""The two recurrences take narrow blocks, which keep the GPU full when a batch has only a few sequences."""
+_run, _bench = Autotuner.run, Autotuner._bench
+
+
+class _Untuned(Exception):
+    """Neither memory nor Triton's folder says which candidate is the fastest."""
+
+
+def is_hopper() -> bool:
+    return torch.cuda.get_device_capability()[0] == 9
+
+
+def has_settings(shape: DeltaNetShape) -> bool:
+    return is_hopper() and shape.key_dim == shape.value_dim == HEAD_DIM
+
+
+def fix_settings(settings: Mapping[str, Config] = SETTINGS) -> None:
+    """Pin the settings of the imported kernels. They are found by name, as vLLM moves its copy between versions."""
+    for name, module in list(sys.modules.items()):
+        if re.match(MODULES, name):
+            for title in settings.keys() & vars(module).keys():
+                kernel = vars(module)[title]
+                while not isinstance(kernel, Autotuner) and hasattr(kernel, "fn"):
+                    kernel = kernel.fn
+                if isinstance(kernel, Autotuner) and kernel.configs[0].kwargs.keys() == settings[title].kwargs.keys():
+                    kernel.configs = [settings[title]]
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Inside, launching a tuned kernel only queues it for compilation, so what is computed means nothing."""
+    # The pool serves only this thread, so the backward pass must stay in it.
+    with _pool(), mock.patch.object(Autotuner, "run", _queue), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def tune_in_parallel() -> None:
+    """Compile a kernel's candidates together when it is first reached, where launches cannot be rehearsed."""
+
+    def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        if config is tuner.prune_configs(kwargs)[0]:
+            with _pool():
+                _queue_candidates(tuner, args, kwargs)
+        return _bench(tuner, *args, config=config, **kwargs)
+
+    Autotuner._bench = bench
+
+
+@contextmanager
+def _pool() -> Iterator[None]:
+    threads = max(1, len(os.sched_getaffinity(0)) // distributed.local_size())
+    # A candidate that does not fit this GPU is for the tuner to discard.
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        yield
+
+
+def _queue(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        with mock.patch.object(tuner, "_bench", side_effect=_Untuned):
+            _run(tuner, *args, **(kwargs | {"warmup": True}))
+    except _Untuned:
+        _queue_candidates(tuner, args, kwargs)
+
+
+def _queue_candidates(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for candidate in tuner.prune_configs(kwargs):
+        tuner.fn.run(*args, **(kwargs | candidate.all_kwargs() | {"warmup": True}))
