@@ -66,6 +66,30 @@ class PlacedImage:
         return f"images/{self.digest}.png"
 
 
+@dataclass(frozen=True)
+class Call:
+    """A tool call as the model wrote it."""
+
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    """Why it cannot be read, in words for the model."""
+    is_text: bool = False
+    """Its syntax has no types, so every value is text and the tool's types say what it means."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The parts of what the model said in one turn."""
+
+    reasoning: str = ""
+    answer: str = ""
+    """What follows the reasoning, without the tool calls."""
+    calls: tuple[Call, ...] = ()
+    finished: bool = True
+    """Whether the reasoning, if any, came to an end. If not, there is no answer and no call."""
+
+
 @dataclass
 class Trajectory:
     """One sequence, as the ids that the engine read and sampled. The arrays are all `[tokens]`."""
@@ -95,6 +119,12 @@ class Trajectory:
     versions: NDArray[np.int32] | None = None
     """For each sampled token, how many steps the weights that sampled it had been trained; -1 for the others."""
     images: tuple[PlacedImage, ...] = ()
+    reply: Reply | None = None
+    """`response` in its parts, where it was sampled in this run."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """The texts that the rewards and the environment returned beside their scores."""
+    scored: bool = True
+    """False in an episode's last sequence if a reward returned None."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -116,6 +146,10 @@ class EpisodeResult:
         return self.steps[-1].reward_parts
 
     @property
+    def scored(self) -> bool:
+        return self.steps[-1].scored
+
+    @property
     def outcome(self) -> float:
         """By a reward that judges correctness if there is one, so that marks for format do not count."""
         return next((self.reward_parts[name] for name in CORRECTNESS if name in self.reward_parts), self.reward)
@@ -130,6 +164,9 @@ class Group:
     """Episode by episode."""
     data_set: str = ""
     """Its name in `data.mix`."""
+    origin: str = ""
+    answer: str | None = None
+    """The task's row and its reference."""
 
     @property
     def attempts(self) -> list[EpisodeResult]:
@@ -139,6 +176,10 @@ class Group:
                 attempts.append(EpisodeResult([]))
             attempts[-1].steps.append(trajectory)
         return attempts
+
+    @property
+    def scored_attempts(self) -> list[EpisodeResult]:
+        return [attempt for attempt in self.attempts if attempt.scored]
 
     @property
     def versions(self) -> list[NDArray[np.int32]]:

@@ -18,7 +18,7 @@ import typer
 
 from megatron_rl.config.loading import load_config
 from megatron_rl.data import load_tasks
-from megatron_rl.rewards.builtin import final_answer
+from megatron_rl.rewards.answers.final import final_answers
 
 RECIPE = Path(__file__).parents[1] / "configs" / "gsm8k_smollm2_360m.yaml"
 NUMBER = r"-?\d+(?:\.\d+)?"
@@ -37,7 +37,7 @@ def marks(samples: Path, answers: list[str]) -> dict[str, list[bool]]:
     return {
         "accuracy": right,
         "any_format": [a or b for a, b in zip(right, ends_right, strict=True)],
-        "has_final_answer": [final_answer(row["response"]) is not None for row in rows],
+        "has_final_answer": [bool(final_answers(row["response"])) for row in rows],
     }
 
 

@@ -48,11 +48,13 @@ FULL = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 256, "linear_k
 FULL |= {"linear_value_head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
 
 
-async def shuffled(responses: list[str], answer: str, conversations: list[Any], prompt: str) -> list[dict[str, float]]:
+async def shuffled(
+    final_answers: list[str], answer: str, conversations: list[Any], prompt: str
+) -> list[dict[str, float]]:
     """The control. `acc` stays true, so that the accuracy and the choice of groups are measured as before."""
-    parts = [await retool_reward(text, answer, own) for text, own in zip(responses, conversations, strict=True)]
+    parts = [await retool_reward(text, answer, own) for text, own in zip(final_answers, conversations, strict=True)]
     scores = [own["score"] for own in parts]
-    random.Random(prompt + "".join(responses)).shuffle(scores)
+    random.Random(prompt + "".join(final_answers)).shuffle(scores)
     return [own | {"score": score} for own, score in zip(parts, scores, strict=True)]
 
 

@@ -1,50 +1,52 @@
-"""This module reads a reply's tool calls: Qwen3.5's XML or Hermes' JSON, between `<tool_call>` tags."""
+"""This module reads a tool call: Qwen3.5's XML or Hermes' JSON, as it stands between `<tool_call>` tags."""
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Any
+
+from megatron_rl.records import Call
 
 _FUNCTION = re.compile(r"<function=([^<>\n]{1,200})>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]{1,200})>")
+_STRAY_TAG = re.compile(r"<(parameter|function)=[^<>\n]{1,200}>|</function>|</param\w*\s*>?\s*$")
 
 
-@dataclass(frozen=True)
-class Call:
-    name: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None
-    """Why it cannot be read, in words for the model."""
+def read_call(body: str) -> Call:
+    body = body.strip()
+    try:
+        return _from_json(body) if body.startswith("{") else _from_xml(body)
+    except (ValueError, RecursionError) as error:
+        return malformed(str(error))
 
 
-def parse_calls(reply: str) -> list[Call]:
-    """Calls in the reasoning are only thought of. This takes linear time on any text."""
-    before, closed, after = reply.partition("</think>")
-    calls = []
-    for block in (after if closed else before).split("<tool_call>")[1:]:
-        body, closed, _ = block.rpartition("</tool_call>")
-        try:
-            if not closed:
-                raise ValueError("</tool_call> is missing")
-            body = body.strip()
-            calls.append(_from_json(body) if body.startswith("{") else _from_xml(body))
-        except (ValueError, RecursionError) as error:
-            calls.append(Call(problem=f"the tool call is malformed: {error}."))
-    return calls
+def malformed(cause: str) -> Call:
+    return Call(problem=f"the tool call is malformed: {cause}.")
+
+
+def load_json(text: str) -> Any:
+    """JSON in which no key has two values. Bare newlines pass, as models write code with them."""
+    return json.loads(text, strict=False, object_pairs_hook=_once_each)
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
+    return values
 
 
 def _from_json(body: str) -> Call:
-    value = json.loads(body, strict=False)  # Models write code with bare newlines.
-    arguments = value.get("arguments", {})
+    value = load_json(body)
+    name, arguments = value.pop("name", None), value.pop("arguments" if "arguments" in value else "parameters", {})
     if isinstance(arguments, str):
-        arguments = json.loads(arguments, strict=False)
-    if not isinstance(value.get("name"), str) or not isinstance(arguments, dict):
+        arguments = load_json(arguments)
+    # Any other key may be an argument in the wrong place, and the tool would run with that one's default.
+    if not isinstance(name, str) or not isinstance(arguments, dict) or value.keys() - {"id", "type"}:
         raise ValueError('expected {"name": "...", "arguments": {...}}')
-    return Call(value["name"], arguments)
+    return Call(name, arguments)
 
 
 def _from_xml(body: str) -> Call:
-    """Every value is text here; the tool's types say what it means."""
     if not (function := _FUNCTION.match(body)) or not body.endswith("</function>"):
         raise ValueError("expected <function=name>...</function>, or a JSON object")
     *parts, rest = body[function.end() :].removesuffix("</function>").split("</parameter>")
@@ -54,8 +56,10 @@ def _from_xml(body: str) -> Call:
             raise ValueError("expected <parameter=name>")
         if (name := parameter[1].strip()) in arguments:
             raise ValueError(f"the parameter {name} is given twice")
+        if stray := _STRAY_TAG.search(part, parameter.end()):
+            raise ValueError(f"expected </parameter> to end {name}, and found {stray[0].strip()}")
         # Only the template's own newlines go: code needs its indentation.
         arguments[name] = part[parameter.end() :].removeprefix("\n").removesuffix("\n")
     if rest.strip():
         raise ValueError("expected <parameter=name>...</parameter>")
-    return Call(function[1].strip(), arguments)
+    return Call(function[1].strip(), arguments, is_text=True)

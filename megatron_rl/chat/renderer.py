@@ -10,10 +10,11 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from megatron_rl.chat.images import ImageProcessor
+from megatron_rl.chat.replies import TAGS, THINK, split_reply
 from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
-from megatron_rl.records import Message, PlacedImage, Task, image_parts
+from megatron_rl.records import Message, PlacedImage, Reply, Task, image_parts
 from model_bridges.errors import UserError
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.tensor_files import read_json
@@ -24,6 +25,8 @@ type UseImages = Callable[[str], ImageFormat]
 
 # Unicode keeps these code points for a program's own use.
 _REPLY, _BREAK = "\ufdd0", "\ufdd1"
+_TAIL_TOKENS = 16
+"""Enough for `<think>` and the space after it, even at a token for each character."""
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 logger = logging.getLogger(__name__)
 
@@ -44,8 +47,11 @@ class Renderer:
         self._options = {} if data.enable_thinking is None else {"enable_thinking": data.enable_thinking}
         self._vocab, self._data, self._use_images = vocab, data, use_images
         self._image_processor: ImageProcessor | None = None
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        added = self._tokenizer.added_tokens_decoder
+        special = {token.content: number for number, token in added.items() if token.special}
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special_tags = {special[tag] for tag in TAGS if tag in special}
+        self._silent = set(special.values()) - self._special_tags
         self.stop_tokens = _stop_tokens(folder, self._tokenizer.eos_token_id)
         if not self._tokenizer.chat_template:
             logger.warning("%s has no chat template, so prompts are given to the model as plain text.", folder)
@@ -127,6 +133,20 @@ class Renderer:
         """The embedding has more rows than the tokenizer has tokens; those read as nothing."""
         known = [token for token in tokens if token not in self.stop_tokens]
         return self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def read(self, given: Sequence[int], sampled: Sequence[int]) -> tuple[str, Reply]:
+        """A reply as text and in its parts. `given` is what the model read just before."""
+        text = tagged = self.text(sampled)
+        if self._special_tags:  # Where the tokenizer calls the tags special, the text has lost them.
+            tagged = self.spelled([t for t in sampled if t not in self._silent and t not in self.stop_tokens])
+        return text, split_reply(tagged, self.opens_reasoning(given))
+
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        return self.spelled(prompt[-_TAIL_TOKENS:]).rstrip().endswith(THINK)
+
+    def spelled(self, tokens: Sequence[int]) -> str:
+        """The text with its special tokens."""
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _render(self, messages: Sequence[Message], tools: Schemas, origin: str, reply: bool = True) -> str:
         if not self._tokenizer.chat_template:

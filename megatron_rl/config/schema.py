@@ -265,7 +265,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     env: EnvConfig = EnvConfig()
     rewards: list[RewardConfig] = Field(default=[RewardConfig(name="math")])
-    """Names, or `{name, weight}` pairs. The reward is their weighted sum, plus what the environment gives."""
+    """Names, or `{name, weight, options}`. The reward is their weighted sum, plus what the environment gives."""
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = Field(default=AlgorithmConfig(), validate_default=True)

@@ -37,6 +37,8 @@ class EnvConfig(Section):
     """The time that an episode may take, not counting sampling and the sandbox."""
     max_tool_seconds: PositiveFloat = 60.0
     """The time that one tool call may take, not counting the sandbox."""
+    max_reward_seconds: PositiveFloat = 120.0
+    """The time that one call of your reward may take, not counting the sandbox. Past it the run saves and stops."""
     max_tool_chars: PositiveInt = 4096
     """A longer result of a tool loses its middle."""
     max_calls_per_turn: PositiveInt = 8
@@ -56,6 +58,8 @@ class RewardConfig(Section):
     """`math`, `format`, `exact`, `similarity`, `retool`, `digits`, `code`, `file.py:name` or `module:name`."""
     weight: float = 1.0
     """The factor of this reward in the sum."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for your reward's function."""
 
     @model_validator(mode="before")
     @classmethod

@@ -16,7 +16,8 @@ from megatron_rl.envs.episode import Episode, LimitReached, Limits, Sampler, tra
 from megatron_rl.envs.sequences import to_trajectories
 from megatron_rl.envs.tools import Toolbox
 from megatron_rl.records import Task, Trajectory
-from megatron_rl.rewards.scores import read_score
+from megatron_rl.rewards.arguments import Occasion
+from megatron_rl.rewards.scores import read_notes, read_score
 from megatron_rl.rewards.scoring import Rewards
 from megatron_rl.sandbox.services import Services
 from megatron_rl.utils import clock, plugins
@@ -49,7 +50,8 @@ class Environment:
             raise UserError(
                 f"env.options does not fit {self._title}, called as f(episode, **options): {error}."
             ) from None
-        self.tools, self.rewards = Toolbox(config.env, services), Rewards(config.rewards, services)
+        self.tools = Toolbox(config.env, services)
+        self.rewards = Rewards(config.rewards, services, config.env.max_reward_seconds)
         renderer.check_tools(self.tools.schemas)
         self.has_turns = self._function is not single_turn
         self._each_turn, self._timed_out, prompt_tokens = each_turn, False, config.data.max_prompt_tokens
@@ -67,11 +69,13 @@ class Environment:
             return f"The tool `{self.tools.with_images[0]}` returns images"
         return "env.images is set" if self.config.images else None
 
-    async def rollout(self, task: Task, prompt: list[int], samplers: Sequence[Sampler]) -> list[Trajectory]:
+    async def rollout(
+        self, task: Task, prompt: list[int], samplers: Sequence[Sampler], occasion: Occasion | None = None
+    ) -> list[Trajectory]:
         """An episode for each sampler, all at once. The rewards judge each one's last reply."""
         fresh = (Episode(task, prompt, sampler, self.renderer, self.tools, self.limits) for sampler in samplers)
         episodes = await asyncio.gather(*map(self._run_episode, fresh))
-        await self.rewards.score(task, [steps[-1] for steps in episodes])
+        await self.rewards.score(task, [steps[-1] for steps in episodes], occasion)
         self._services.raise_outage()
         return [step for steps in episodes for step in steps]
 
@@ -105,6 +109,7 @@ class Environment:
             )
         steps = to_trajectories(result.turns, episode.task.prompt, self._each_turn)
         steps[-1].reward += parts.pop("score", 0.0)
+        steps[-1].notes = {f"env/{key}": text for key, text in read_notes(value).items()}
         if self.config.name not in ENVIRONMENTS:
             steps[-1].reward_parts = {"env": sum(step.reward for step in steps)} | parts
         steps[-1].truncated |= result.cut_short or limit.expired

@@ -14,7 +14,7 @@ from megatron_rl.utils import clock
 
 if TYPE_CHECKING:  # A reward's process imports this package, and should not wait for transformers.
     from megatron_rl.chat.renderer import Renderer
-    from megatron_rl.records import Generation, Message, PlacedImage, Task
+    from megatron_rl.records import Call, Generation, Message, PlacedImage, Reply, Task
 
 type Content = str | Image | Sequence[str | Image]
 
@@ -31,8 +31,8 @@ class Tools(Protocol):
 
     schemas: list[dict[str, Any]]
 
-    async def run(self, reply: str, task: Task) -> Sequence[Any]:
-        """A `ToolResult` for each call in the reply."""
+    async def run(self, calls: Sequence[Call], task: Task) -> Sequence[Any]:
+        """A `ToolResult` for each call."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Turn:
     starts_context: bool
     given: list[int]
     generation: Generation
+    reply: Reply
     conversation: list[Message]
     images: tuple[PlacedImage, ...] = ()
     """All of its context's so far."""
@@ -101,6 +102,11 @@ class Episode:
     def turns_left(self) -> int:
         return self._limits.turns - len(self._turns)
 
+    @property
+    def final_answer(self) -> str:
+        """The last reply without its reasoning and its tool calls. It is empty if the reasoning never ended."""
+        return self._last_turn("final_answer").reply.answer
+
     async def generate(self) -> str:
         """Sample the model's next reply, and return its text."""
         self._require_idle()
@@ -124,9 +130,9 @@ class Episode:
         finally:
             self._sampling = False
         sampled = generation.token_ids.tolist()
-        text = renderer.text(sampled)
+        text, reply = renderer.read(given, sampled)
         self._messages.append({"role": "assistant", "content": text})
-        self._turns.append(Turn(not self._tokens, given, generation, renderer.recorded(self._messages), images))
+        self._turns.append(Turn(not self._tokens, given, generation, reply, renderer.recorded(self._messages), images))
         self._tokens, self._covered, self._limit = self._tokens + given + sampled, len(self._messages), limit
         return text
 
@@ -147,10 +153,9 @@ class Episode:
         turn = self._last_turn("call_tools")
         if turn.tool_failures:
             raise ValueError("call_tools() has already run the calls of this reply")
-        reply = turn.conversation[-1]["content"]
-        if turn.generation.truncated or "<tool_call>" not in reply:
+        if turn.generation.truncated or not turn.reply.calls:
             return []
-        results = await self._tools.run(reply, self.task)
+        results = await self._tools.run(turn.reply.calls, self.task)
         turn.tool_failures = [result.failed for result in results]
         for result in results:
             self.observe(result.content, "tool")
@@ -201,7 +206,7 @@ class Episode:
     def _last_turn(self, caller: str) -> Turn:
         self._require_idle()
         if not self._turns:
-            raise ValueError(f"{caller}() needs a reply; call `await episode.generate()` first")
+            raise ValueError(f"`{caller}` needs a reply; call `await episode.generate()` first")
         return self._turns[-1]
 
     def _require_idle(self) -> None:

@@ -49,6 +49,7 @@ def _sequence(context: Sequence[Turn], trained: Sequence[Turn], prompt: str, ste
         tool_errors=sum(failures),
         images=context[-1].images,
         versions=versions,
+        reply=context[-1].reply,
     )
 
 

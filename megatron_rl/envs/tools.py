@@ -1,30 +1,29 @@
 """Tools are typed Python functions. This module derives their schemas, and runs the calls in a reply."""
 
-import ast
 import asyncio
-import contextlib
 import inspect
 import json
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from PIL.Image import Image
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 from transformers.utils.chat_template_utils import parse_google_format_docstring
 
-from megatron_rl.chat.calls import Call, parse_calls
 from megatron_rl.config import EnvConfig
 from megatron_rl.envs.builtin import TOOLS
-from megatron_rl.rewards.code import shorten
+from megatron_rl.envs.tool_arguments import counts_a_truth_value, meant
+from megatron_rl.records import Call
 from megatron_rl.sandbox.services import Services
 from megatron_rl.utils import clock, plugins
+from megatron_rl.utils.text import shorten
 from model_bridges.errors import RunError, UserError
 
 HIDDEN = ("sandbox", "task")
@@ -69,6 +68,11 @@ class Tool:
                 for index, (name, parameter) in enumerate(self._parameters.items())
                 if name not in HIDDEN
             }
+            # `region: str = None` takes a null, though its type does not say so.
+            self._kinds = {
+                field.alias: TypeAdapter(kind | None if field.default is None else kind)
+                for kind, field in fields.values()
+            }
             self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
             schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
@@ -84,15 +88,23 @@ class Tool:
             "function": {"name": self.name, "description": description, "parameters": parameters},
         }
 
-    def arguments(self, given: dict[str, Any], task: Any) -> dict[str, Any]:
-        """XML gives only text, so a value that does not fit as it is gets a second reading, as JSON or Python."""
+    def arguments(self, call: Call, task: Any) -> dict[str, Any]:
+        """The function's keyword arguments, or a ValueError in words for the model."""
+        given = dict(call.arguments)
+        for name in given.keys() & self._kinds.keys():
+            given[name] = meant(given[name], self._kinds[name], call.is_text)
+            if given[name] is None and self._parameters[name].default is None:
+                del given[name]
         try:
             checked = self._model.model_validate(given)
         except ValidationError as error:
-            wrong = {detail["loc"][0] for detail in error.errors() if detail["loc"]}
-            checked = self._model.model_validate({k: _literal(v) if k in wrong else v for k, v in given.items()})
+            problems = (f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors())
+            raise ValueError("; ".join(problems)) from None
         names = list(self._parameters)
         arguments = {names[int(key[1:])]: getattr(checked, key) for key in checked.model_fields_set}
+        for name, value in arguments.items():
+            if counts_a_truth_value(given.get(name), value):
+                raise ValueError(f"{name}: Input should be a number, not true or false")
         return arguments | ({"task": task} if "task" in names else {})
 
     def _field(self, parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
@@ -121,9 +133,9 @@ class Toolbox:
         self.schemas = [tool.schema for tool in self._tools.values()]
         self.with_images = [name for name, tool in self._tools.items() if tool.returns_images]
 
-    async def run(self, reply: str, task: Any) -> list[ToolResult]:
+    async def run(self, calls: Sequence[Call], task: Any) -> list[ToolResult]:
         """One result for each call. They run in order, as one may depend on what the last one did."""
-        calls, most = parse_calls(reply), self._config.max_calls_per_turn
+        most = self._config.max_calls_per_turn
         results = [await self._run(call, task) for call in calls[:most]]
         if len(calls) > most:
             results.append(_error(f"only the first {most} calls of a reply are run."))
@@ -135,10 +147,9 @@ class Toolbox:
         if (tool := self._tools.get(call.name)) is None:
             return _error(f"there is no tool `{call.name}`. The tools are: {', '.join(self._tools) or 'none'}.")
         try:
-            arguments = tool.arguments(call.arguments, task) | self._services[call.name]
-        except ValidationError as error:
-            problems = (f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors())
-            return _error(f"wrong arguments for `{call.name}`. {'; '.join(problems)}.")
+            arguments = tool.arguments(call, task) | self._services[call.name]
+        except ValueError as error:
+            return _error(f"wrong arguments for `{call.name}`. {error}.")
         try:
             async with clock.limit(self._config.max_tool_seconds):
                 return _result(await _call(tool.function, arguments))
@@ -190,10 +201,3 @@ async def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     value = await asyncio.wrap_future(future)
     # A plain decorator around an async function hides that it is one.
     return await value if inspect.isawaitable(value) else value
-
-
-def _literal(value: Any) -> Any:
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return parse(value.strip())
-    return value

@@ -1,49 +1,23 @@
-"""The built-in rewards are `async`, which runs them on the event loop: each takes microseconds there."""
+"""The built-in rewards. Their `response` is the reply's answer alone, and they are `async` to run on the event loop."""
 
 import difflib
 import itertools
-import logging
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
-from megatron_rl.rewards.worker import Worker, WorkerDied
-
-MAX_ANSWER_CHARS = 1000
-SYMBOLIC_SECONDS = 3
-SYMBOLIC_BYTES = 1 << 30
-
-_MARKER = re.compile(r"(?P<box>\\boxed ?\{)|(?P<hashes>####(?!#))|\banswer\*{0,2} ?:", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?|\.\d+)", re.ASCII)
-_NUMBER_DRESSING = re.compile(r"\\?\$|\\!|\{(?=,\})|(?<=\{,)\}")
-# math-verify reads `18 dollars` as a product of letters. Words that change the value are not units.
-_UNIT = re.compile(r"(?<=\d)( (?!(or|pi|hundred|thousand|\w+illion|squared|cubed|factorial)\b)[a-z]{2,}){1,3}$")
-_equivalent = Worker("megatron_rl.rewards.symbolic:equivalent")
-logger = logging.getLogger(__name__)
+from megatron_rl.rewards.answers.final import MAX_ANSWER_CHARS, boxes, final_answers
+from megatron_rl.rewards.answers.matching import is_right
+from megatron_rl.rewards.code.judge import code_reward
 
 
 async def math_reward(response: str, answer: str) -> float:
-    """1 if the response's final answer equals the reference, which may itself be a worked solution."""
-    candidate, reference = final_answer(response), final_answer(answer) or _trim(answer)
-    if candidate is None:
-        return 0.0
-    numbers = _plain_number(_UNIT.sub("", candidate)), _plain_number(reference)
-    if None not in numbers:
-        return float(numbers[0] == numbers[1])
-    if candidate == reference:
-        return 1.0
-    try:
-        return float(await _equivalent(reference=reference, candidate=candidate))
-    except WorkerDied as death:
-        if death.status >= 0:  # Not a limit: the worker is broken, which must not pass for a wrong answer.
-            raise
-        logger.info("The answer %.60r scores 0: checking it ran past the math reward's limits.", candidate)
-        return 0.0
+    """1 if the response's final answer equals the reference."""
+    return float(await is_right(reference_in(answer), final_answers(response)))
 
 
 async def format_reward(response: str) -> float:
-    return float(final_answer(response) is not None)
+    return float(bool(final_answers(response)))
 
 
 async def exact_reward(response: str, answer: str) -> float:
@@ -56,20 +30,24 @@ async def similarity_reward(response: str, answer: str) -> float:
 
 
 async def retool_reward(response: str, answer: str, conversation: list[dict[str, Any]]) -> dict[str, float]:
-    """+1 if the last box is right. A wrong answer costs less for each round of tool calls, down to 0.6."""
-    _, box, rest = without_reasoning(response).rpartition("\\boxed{")
-    boxed = _inside_braces(rest[: MAX_ANSWER_CHARS + 1]) if box else ""
-    right = await math_reward(f"\\boxed{{{boxed}}}", answer)
+    """+1 if what is boxed is right. A wrong answer costs less for each round of tool calls, down to 0.6."""
+    right = float(await is_right(reference_in(answer), boxes(response)))
     rounds = sum(a["role"] == "assistant" and b["role"] == "tool" for a, b in itertools.pairwise(conversation))
     return {"score": 1.0 if right else min(-0.6, -1 + 0.1 * rounds), "acc": right}
 
 
 async def digits_reward(response: str, answer: str) -> dict[str, float]:
-    """The share of places that hold the right digit, in the final answer or else the whole reply. 07 is not 7."""
-    given = final_answer(response) or without_reasoning(response)[:MAX_ANSWER_CHARS]
-    given = re.sub(r"[\s,\[\]]|\\[,; ]", "", given)
+    """The share of places that hold the right digit, in the final answer or else the whole response. 07 is not 7."""
+    parts = final_answers(response) or [response[:MAX_ANSWER_CHARS]]
+    parts = [re.sub(r"[\s,\[\]]|\\[,;() ]", "", part) for part in parts]
+    given = parts[0] if set(parts) == {answer} else "".join(parts)
     right = sum(a == b for a, b in zip(given, answer, strict=False))
     return {"score": right / max(len(given), len(answer)), "acc": float(given == answer)}
+
+
+def reference_in(answer: str) -> str:
+    """A row's answer may be a worked solution with a final answer of its own."""
+    return ", ".join(dict.fromkeys(final_answers(answer))) or answer
 
 
 BUILTINS: dict[str, Callable[..., Any]] = {
@@ -79,44 +57,5 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "similarity": similarity_reward,
     "retool": retool_reward,
     "digits": digits_reward,
+    "code": code_reward,
 }
-
-
-def without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].partition("<think>")[0]
-
-
-def final_answer(text: str) -> str | None:
-    """What the last `\\boxed{}`, `####` or `Answer:` outside the reasoning gives."""
-    text = without_reasoning(text).rstrip()
-    for marker in reversed(list(_MARKER.finditer(text))):
-        rest = text[marker.end() : marker.end() + MAX_ANSWER_CHARS + 1]
-        if marker["box"]:
-            return _inside_braces(rest) or None
-        line, more, _ = rest.lstrip("*$ \t\r\n").partition("\n")
-        if not more and len(rest) > MAX_ANSWER_CHARS:
-            return None
-        # `####` also starts a Markdown heading, which has text below it and is not a bare number.
-        if not (marker["hashes"] and more and _plain_number(_trim(line)) is None):
-            return _trim(line) or None
-    return None
-
-
-def _inside_braces(text: str) -> str:
-    depth = 1
-    for token in re.finditer(r"\\.|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if depth == 0:
-            return text[: token.start()].strip()
-    return ""
-
-
-def _trim(line: str) -> str:
-    """An answer without the full stop, bold marks and math delimiters around it."""
-    line = line.strip().rstrip(".*$ ").lstrip("*$ ")
-    return line[2:-2].strip() if line.startswith(("\\(", "\\[")) and line.endswith(("\\)", "\\]")) else line
-
-
-def _plain_number(text: str) -> Decimal | None:
-    text = _NUMBER_DRESSING.sub("", text)
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None

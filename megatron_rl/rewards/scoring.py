@@ -2,75 +2,104 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_rl.config import RewardConfig, SandboxConfig
+from megatron_rl.config import EnvConfig, RewardConfig, SandboxConfig
 from megatron_rl.records import Task, Trajectory
-from megatron_rl.rewards.arguments import Convention
+from megatron_rl.rewards.arguments import BuiltinConvention, Convention, Occasion
 from megatron_rl.rewards.builtin import BUILTINS
-from megatron_rl.rewards.code import code_reward, read_cases
-from megatron_rl.rewards.scores import read_score
+from megatron_rl.rewards.code.tests import read_cases
+from megatron_rl.rewards.scores import is_no_score, read_notes, read_score
 from megatron_rl.rewards.worker import CallFailed, Worker
 from megatron_rl.sandbox.services import Services
-from megatron_rl.utils import plugins
+from megatron_rl.utils import clock, plugins
 from model_bridges.errors import RunError, UserError
+
+DEFAULT_SECONDS = EnvConfig().max_reward_seconds
+logger = logging.getLogger(__name__)
 
 
 class Rewards:
-    def __init__(self, configs: Sequence[RewardConfig], services: Services | None = None) -> None:
+    def __init__(
+        self, configs: Sequence[RewardConfig], services: Services | None = None, seconds: float = DEFAULT_SECONDS
+    ) -> None:
         self._rewards: dict[str, _Reward] = {}
         for position, config in enumerate(configs, 1):
             name = config.name.rpartition(":")[2]
             self._rewards[f"{name}_{position}" if name in self._rewards else name] = _Reward(
-                config, services or Services(SandboxConfig())
+                config, services or Services(SandboxConfig()), seconds
             )
+        self.reads_tests = any(config.name == "code" for config in configs)
+        """Whether `check` depends on a row's values, and not only on which columns it has."""
 
     def check(self, task: Task) -> None:
         """Refuse a task that lacks something that a reward needs."""
         for reward in self._rewards.values():
             reward.check(task)
 
-    async def score(self, task: Task, trajectories: list[Trajectory]) -> None:
-        """Add to each trajectory's `reward` and `reward_parts`, which hold what the environment gave."""
-        results = await asyncio.gather(*(reward.score(task, trajectories) for reward in self._rewards.values()))
-        for trajectory, *scores in zip(trajectories, *results, strict=True):
-            for (name, reward), parts in zip(self._rewards.items(), scores, strict=True):
+    async def score(self, task: Task, trajectories: list[Trajectory], occasion: Occasion | None = None) -> None:
+        """Add to each trajectory's `reward`, `reward_parts` and `notes`, which hold what the environment gave."""
+        occasion = occasion or Occasion()
+        with occasion.stopwatch.running():
+            results = await asyncio.gather(*(r.score(task, trajectories, occasion) for r in self._rewards.values()))
+        for trajectory, *values in zip(trajectories, *results, strict=True):
+            for (name, reward), value in zip(self._rewards.items(), values, strict=True):
+                parts = read_score(value)
+                trajectory.scored &= not is_no_score(value)
                 trajectory.reward += reward.config.weight * parts.get("score", 0.0)
-                for key, value in parts.items():
+                trajectory.notes |= {f"{name}/{key}": text for key, text in read_notes(value).items()}
+                for key, part in parts.items():
                     taken = key in self._rewards or key in trajectory.reward_parts
-                    trajectory.reward_parts[name if key == "score" else f"{name}/{key}" if taken else key] = value
+                    trajectory.reward_parts[name if key == "score" else f"{name}/{key}" if taken else key] = part
 
 
 class _Reward:
-    def __init__(self, config: RewardConfig, services: Services) -> None:
-        self.config = config
-        function = plugins.resolve(config.name, "reward", BUILTINS | {"code": code_reward})
+    def __init__(self, config: RewardConfig, services: Services, seconds: float) -> None:
+        self.config, self._seconds, self._warned = config, seconds, False
+        function, title = plugins.resolve(config.name, "reward", BUILTINS), f"The reward `{config.name}`"
         if inspect.isclass(function) or inspect.isbuiltin(function):
-            raise UserError(f"The reward `{config.name}` is not a Python function. Name a function or an instance.")
+            raise UserError(f"{title} is not a Python function. Name a function or an instance.")
+        self._is_builtin = config.name in BUILTINS
+        if config.options and self._is_builtin:
+            raise UserError(f"{title} takes no options. Remove them.")
+        try:
+            inspect.signature(function).bind_partial(**config.options)
+        except TypeError as error:
+            raise UserError(f"{title} does not fit its `options`: {error}.") from None
         self._call = function if plugins.is_async(function) else Worker(config.name)
-        self._convention = Convention(function, services.wanted_by(function, f"The reward `{config.name}`"))
+        convention = BuiltinConvention if self._is_builtin else Convention
+        self._convention = convention(function, config.options | services.wanted_by(function, title))
 
     def check(self, task: Task) -> None:
         if missing := self._convention.missing(task):
+            offered = [*self._convention.offered(task, [], Occasion()), "and those in docs/rewards.md"]
             remedy = (
                 "Give the row an answer, set data.answer_key to its column, or use a reward that needs none."
                 if missing[0] in ("answer", "ground_truth")
-                else f"Add the column, or use the names on offer: {', '.join(self._convention.offered(task, []))}."
+                else f"Add the column, give it in the reward's `options`, or use: {', '.join(offered)}."
             )
             raise UserError(
                 f"The reward `{self.config.name}` needs `{missing[0]}`, which {task.origin} lacks. {remedy}"
             )
-        if self._call is code_reward:
+        if not self._warned and (shadowed := self._convention.shadowed(task)):
+            self._warned = True
+            logger.warning(
+                "The reward `%s` gets the column `%s` of %s. For the run's own value of that name, rename the column.",
+                *(self.config.name, shadowed[0], task.origin),
+            )
+        if self.config.name == "code":
             try:
-                read_cases(task.answer or "")
+                read_cases(task)
             except ValueError as error:
-                raise self._error(task, f"cannot read the tests: {error}") from None
+                raise self._error(task, f"cannot use the tests: {error}") from None
 
-    async def score(self, task: Task, trajectories: list[Trajectory]) -> list[dict[str, float]]:
-        """For each trajectory, `score` and any further numbers; nothing where the reward does not apply."""
+    async def score(self, task: Task, trajectories: list[Trajectory], occasion: Occasion) -> list[Any]:
+        """What the function returned for each trajectory."""
         self.check(task)
-        values = await asyncio.gather(*(self._run(task, call) for call in self._convention.calls(task, trajectories)))
+        calls = self._convention.calls(task, trajectories, occasion)
+        values = await asyncio.gather(*(self._run(task, arguments) for arguments in calls))
         if self._convention.scores_group:
             values = values[0].tolist() if hasattr(values[0], "tolist") else values[0]
             if not isinstance(values, list | tuple) or len(values) != len(trajectories):
@@ -78,25 +107,31 @@ class _Reward:
                 raise self._error(
                     task, f"returned {got}. It must return a list of {len(trajectories)}, one a response."
                 )
-        return [self._parts(task, value) for value in values]
+        return [self._checked(task, value) for value in values]
 
     async def _run(self, task: Task, arguments: dict[str, Any]) -> Any:
         try:
-            return await self._call(**arguments)
+            if self._is_builtin:  # Each has limits of its own, past which the answer is wrong.
+                return await self._call(**arguments)
+            async with clock.limit(self._seconds):
+                return await self._call(**arguments)
         except RunError:
             raise
         except (Exception, SystemExit) as error:
             cause = error if isinstance(error, CallFailed) else plugins.describe(error)
-            raise self._error(task, f"failed with {cause}. Mend it so that it scores every response.") from None
+            raise self._error(task, f"failed with {cause}. Mend it, or return None where it has no score.") from None
+        raise self._error(
+            task, f"gave no score within env.max_reward_seconds ({self._seconds:g}). Mend it, or raise the limit."
+        )
 
-    def _parts(self, task: Task, value: Any) -> dict[str, float]:
+    def _checked(self, task: Task, value: Any) -> Any:
         if value is None and self._convention.is_trl:
-            return {}
-        if "score" not in (parts := read_score(value)):
+            return {}  # In TRL that reward does not apply, and the others still count.
+        if not is_no_score(value) and "score" not in read_score(value):
             raise self._error(
-                task, f"returned {value!r:.80}. It must be a finite number, or a dict with one in `score`."
+                task, f"returned {value!r:.80}. It must be a finite number, a dict with one in `score`, or None."
             )
-        return parts
+        return value
 
     def _error(self, task: Task, problem: str) -> UserError:
         return UserError(f"On {task.origin}, the reward `{self.config.name}` {problem}")

@@ -16,7 +16,7 @@ import weakref
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from megatron_rl.utils import plugins
+from megatron_rl.utils import clock, plugins
 
 _PR_SET_PDEATHSIG = 1
 
@@ -43,10 +43,12 @@ class Worker:
     async def __call__(self, /, **arguments: Any) -> Any:
         if self._loop is not asyncio.get_running_loop():
             self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
-        async with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self._start()
-                await self._receive()
+        async with contextlib.AsyncExitStack() as turn:
+            with clock.paused():  # A call's time limit counts neither the calls before it nor the start.
+                await turn.enter_async_context(self._lock)
+                if self._process is None or self._process.poll() is not None:
+                    self._start()
+                    await self._receive()
             self._connection.send(arguments)
             return await self._receive()
 

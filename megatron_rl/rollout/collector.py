@@ -15,6 +15,7 @@ from megatron_rl.engines.router import Router
 from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajectory
+from megatron_rl.rewards.arguments import Occasion
 from model_bridges.errors import UserError
 
 CHECKED_ROWS = 64
@@ -27,6 +28,7 @@ class Sampling:
     temperature: float
     top_p: float
     top_k: int
+    occasion: Occasion
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class Collector:
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
         samplers = [functools.partial(sample, episode_seed) for episode_seed in seeds]
-        return await prompt.data_set.environment.rollout(prompt.task, prompt.tokens, samplers)
+        return await prompt.data_set.environment.rollout(prompt.task, prompt.tokens, samplers, sampling.occasion)
 
     def _check(self, data_set: DataSet) -> int:
         """Returns the tokens of the longest prompt that the engine is likely to get."""

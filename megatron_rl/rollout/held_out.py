@@ -9,6 +9,7 @@ from megatron_rl.config import EvalConfig
 from megatron_rl.engines.router import Router
 from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.records import Group
+from megatron_rl.rewards.arguments import Occasion
 from megatron_rl.rollout.collector import Collector, Sampling
 from megatron_rl.rollout.queue import RolloutQueue
 from megatron_rl.utils.progress import phase
@@ -16,13 +17,17 @@ from megatron_rl.utils.progress import phase
 Z = 1.96
 
 
-async def sample_held_out(settings: EvalConfig, seed: int, collector: Collector, engine: Router) -> list[Group]:
+async def sample_held_out(
+    settings: EvalConfig, seed: int, collector: Collector, engine: Router, step: int = 0
+) -> list[Group]:
     prompts = [
         prompt
         for data_set in collector.sets["eval"]
         for prompt in itertools.islice(collector.prompts(data_set, data_set.tasks), settings.max_prompts)
     ]
-    sampling = Sampling(settings.samples, settings.temperature, settings.top_p, top_k=0)
+    sampling = Sampling(
+        settings.samples, settings.temperature, settings.top_p, top_k=0, occasion=Occasion(step, is_eval=True)
+    )
     queue = RolloutQueue(collector, engine)
     for index, prompt in enumerate(prompts):
         queue.start(prompt, sampling, [seed, 0, index])

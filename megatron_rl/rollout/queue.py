@@ -42,10 +42,12 @@ class RolloutQueue:
         await finish(self._engine, list(local.values()))
         results = await distributed.in_thread(distributed.gather, {i: task.result() for i, task in local.items()})
         everyones = {index: trajectories for part in results for index, trajectories in part.items()}
-        return [
-            Group(f"{first + index}: {prompt.task.origin}", everyones[index], prompt.data_set.name)
-            for index, prompt in enumerate(prompts)
-        ]
+        return [_group(first + index, prompt, everyones[index]) for index, prompt in enumerate(prompts)]
+
+
+def _group(number: int, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
+    task = prompt.task
+    return Group(f"{number}: {task.origin}", trajectories, prompt.data_set.name, task.origin, task.answer)
 
 
 async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:

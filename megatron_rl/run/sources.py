@@ -21,12 +21,14 @@ from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.memory import device_bytes
 from megatron_rl.planning.planner import Planner
 from megatron_rl.records import Group, Trajectory
+from megatron_rl.rewards.arguments import Occasion
 from megatron_rl.rollout import held_out, probe
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
 from megatron_rl.rollout.queue import RolloutQueue, finish
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.sandbox.services import Services
+from megatron_rl.utils.clock import Stopwatch
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
@@ -80,6 +82,7 @@ class LiveRollouts:
         self._prompts = self._draw()
         self._ahead: deque[tuple[Prompt, int]] = deque()
         """The prompts in flight, each with the place in the data after it. A resumed run draws them again."""
+        self._scoring = Stopwatch()
         self._probes: list[asyncio.Task[Trajectory]] = []
         self._dynamic = DynamicSampling(rollout, algorithm.max_sampling_rounds) if algorithm.dynamic_sampling else None
         rows = sum(len(data_set.tasks) for data_set in self._collector.sets["train"])
@@ -101,12 +104,14 @@ class LiveRollouts:
     async def next_batch(self, step: int) -> RolloutBatch:
         """Groups for the next `max_staleness` steps are started too, and no others: that is what bounds their age."""
         rollout, started = self._config.rollout, itertools.count()
-        sampling = Sampling(rollout.group_size, rollout.temperature, rollout.top_p, rollout.top_k)
+        sampling = functools.partial(Sampling, rollout.group_size, rollout.temperature, rollout.top_p, rollout.top_k)
         ahead = min(rollout.max_staleness, self.steps - step) * rollout.prompts_per_step
 
         async def sample(count: int, first: int) -> list[Group]:
             for prompt, drawn in itertools.islice(self._prompts, max(0, count + ahead - len(self._ahead))):
-                self._queue.start(prompt, sampling, [self._config.seed, step, next(started)])
+                later = 1 + (len(self._ahead) - count) // rollout.prompts_per_step if len(self._ahead) >= count else 0
+                occasion = Occasion(step + later, stopwatch=self._scoring)
+                self._queue.start(prompt, sampling(occasion), [self._config.seed, step, next(started)])
                 self._ahead.append((prompt, drawn))
             for _ in range(count):
                 self._last_prompt, self.position = self._ahead.popleft()
@@ -118,6 +123,7 @@ class LiveRollouts:
             groups, metrics = await sample(rollout.prompts_per_step, 0), dict[str, float]()
         else:
             groups, metrics = await self._dynamic.collect(step, sample)
+        metrics["time_reward"] = max(await distributed.in_thread(distributed.gather, self._scoring.lap()))
         if not rollout.max_staleness:
             return RolloutBatch(groups, metrics)
         return RolloutBatch(groups, metrics | _staleness(groups, step), await self._take_probes())

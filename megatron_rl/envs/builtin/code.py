@@ -5,7 +5,9 @@ import re
 import warnings
 
 from megatron_rl.envs.episode import Episode
-from megatron_rl.rewards.code import describe_failure, first_failure, last_program, read_cases
+from megatron_rl.rewards.code.judge import describe_failure, first_failure
+from megatron_rl.rewards.code.programs import last_program
+from megatron_rl.rewards.code.tests import read_cases
 from megatron_rl.sandbox import Sandbox
 
 
@@ -22,9 +24,10 @@ async def code_interpreter(code: str, sandbox: Sandbox) -> str:
 
 async def code_agent(episode: Episode, sandbox: Sandbox) -> None:
     """Write a program, see the first test that fails, and try again. A new context holds only the last try."""
-    cases = read_cases(episode.task.answer or "")
+    cases = read_cases(episode.task)
     while True:
-        program = last_program(await episode.generate())
+        await episode.generate()
+        program = last_program(episode.final_answer)
         if not episode.turns_left or (failure := await first_failure(program, cases, sandbox)) is None:
             return
         shown = f"Your last program was:\n```python\n{program}\n```\n" if program else ""

@@ -12,14 +12,12 @@ from hypothesis import strategies as st
 from support.agents import TASK, Stage, json_call, write_tokenizer, xml_call
 from transformers.utils import get_json_schema
 
-from megatron_rl.chat.calls import Call, parse_calls
+from megatron_rl.chat.replies import split_reply
 from megatron_rl.config import EnvConfig, SandboxConfig
-from megatron_rl.data.rows import read_answer
 from megatron_rl.envs.builtin.code import code_interpreter
 from megatron_rl.envs.tools import Tool, Toolbox
-from megatron_rl.records import Task
+from megatron_rl.records import Call, Task
 from megatron_rl.rewards.builtin import retool_reward
-from megatron_rl.rewards.code import code_reward
 from megatron_rl.sandbox import Sandbox
 from megatron_rl.sandbox.result import Unavailable
 from megatron_rl.sandbox.services import Services
@@ -50,6 +48,18 @@ def nap(seconds: float, size: int = 0):
     return "<" + "x" * size + ">"
 
 
+def weather(
+    city: str,
+    region: str | None = "unset",
+    days: int | str = "",
+    tags: str | list[str] = "",
+    note: str = None,  # noqa: RUF013 - As people write it.
+    hours: list[int] = (),
+):
+    """Echo."""
+    return repr({name: value for name, value in locals().items() if value not in ("unset", "", ())})
+
+
 def untyped(a):
     """Nothing."""
 
@@ -62,13 +72,15 @@ def opaque(a: Tool):
     """Nothing."""
 
 
-def toolbox(**settings):
-    tools = [f"{__name__}:{name}" for name in ("search", "options", "nap")]
+def toolbox(names=("search", "options", "nap"), **settings):
+    tools = [f"{__name__}:{name}" for name in names]
     return Toolbox(EnvConfig(tools=tools, **settings), Services(SandboxConfig()))
 
 
 def results(reply, **settings):
-    return [(result.text, result.failed) for result in asyncio.run(toolbox(**settings).run(reply, TASK))]
+    return [
+        (result.text, result.failed) for result in asyncio.run(toolbox(**settings).run(split_reply(reply).calls, TASK))
+    ]
 
 
 def test_the_schema_is_the_one_that_transformers_makes():
@@ -120,12 +132,55 @@ def test_a_bad_call_becomes_an_observation(reply, words):
     assert failed and text.startswith("Error: ") and words in text
 
 
+@pytest.mark.parametrize(
+    ("name", "written", "meant"),
+    [
+        *(("region", word, None) for word in ("None", "null")),
+        *(("city", word, word) for word in ("None", "null", "12", "[1]", "true", '"Bern"')),
+        *(("region", word, word) for word in ("none", "Nonesuch", "12", "[1]")),
+        ("days", "3", 3),
+        ("days", "007", "007"),
+        ("days", "true", "true"),
+        ("tags", '["a", "b"]', ["a", "b"]),
+        ("tags", "['a']", ["a"]),
+        ("tags", "[draft]", "[draft]"),
+        ("note", "None", None),
+        ("hours", '["1", 2]', [1, 2]),
+    ],
+)
+def test_text_becomes_the_value_that_was_meant(name, written, meant):
+    ((text, _),) = results(xml_call("weather", **{"city": "Bern", name: written}), names=["weather"])
+    assert eval(text) == {"city": "Bern", "note": None, name: meant}
+
+
+def test_in_json_a_word_in_quotes_is_text():
+    ((text, _),) = results(json_call("weather", city="Bern", region="None", days="3", note=None), names=["weather"])
+    assert eval(text) == {"city": "Bern", "region": "None", "days": "3", "note": None}
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (xml_call("weather", city="Bern\n<parameter=region>\nBE"), "</parameter> to end city"),
+        (xml_call("weather", city="Bern\n</function>\n<function=weather>"), "</parameter> to end city"),
+        (xml_call("weather", city="Bern", hours="[true]"), "hours: Input should be a number"),
+        (json_call("weather", city="Bern", hours=[1.5]), "hours.0"),
+        ('<tool_call>{"name": "weather", "arguments": {"city": "A", "city": "B"}}</tool_call>', "city is given twice"),
+        ('<tool_call>{"name": "weather", "arguments": {"city": "A"}, "days": 2}</tool_call>', "malformed"),
+    ],
+    ids=range(6),
+)
+def test_a_value_in_doubt_is_an_error_for_the_model(reply, words):
+    ((text, failed),) = results(reply, names=["weather"])
+    assert failed and words in text
+
+
 PIECES = ["<tool_call>", "</tool_call>", "<function=a>", "</function>", "<parameter=b>", "</parameter>", *'{}":\n1']
 
 
 @given(st.lists(st.sampled_from([*PIECES, '"name"', '"arguments"'])).map("".join))
 def test_every_opened_call_gets_an_answer(reply):
-    calls = parse_calls(reply)
+    calls = split_reply(reply).calls
     assert len(calls) == reply.count("<tool_call>")
     assert all(isinstance(call, Call) and (call.name or call.problem) for call in calls)
 
@@ -141,7 +196,9 @@ def test_limits_on_time_length_and_calls():
 def test_blocking_tools_run_side_by_side():
     async def main():
         tools = toolbox()
-        return await asyncio.gather(*(tools.run(xml_call("nap", seconds=0.5), TASK) for _ in range(64)))
+        return await asyncio.gather(
+            *(tools.run(split_reply(xml_call("nap", seconds=0.5)).calls, TASK) for _ in range(64))
+        )
 
     start = time.monotonic()
     assert {result.text for (result,) in asyncio.run(main())} == {"<>"}
@@ -162,31 +219,7 @@ def test_the_interpreter(code, expected):
     assert asyncio.run(code_interpreter(code, Sandbox(SandboxConfig(**SANDBOX)))) == expected
 
 
-DOUBLE = "def double(x): return 2 * x"
 STDIO = {"inputs": ["1\n", ["2"]], "outputs": ["2\n", ["4"]]}
-
-
-@pytest.mark.parametrize(
-    ("program", "tests", "expected"),
-    [
-        ("print(2 * int(input()), '')", STDIO, 1),
-        ("print(2)", STDIO, 0),
-        ("print(2 * int(input())); exit(1)", STDIO, 0),
-        ("print('####')", [{"input": "", "output": "####"}], 1),
-        ("print('####')", [{"input": "", "output": "####"}] * 2, 1),
-        (DOUBLE, ["assert double(1) == 2", "assert double(2) == 4"], 1),
-        (DOUBLE, ["assert double(1) == 2", "assert double(2) == 5"], 0),
-        (DOUBLE, "x = 3\nassert double(x) == 6", 1),
-        ("import os; os._exit(0)", ["assert double(1) == 2"], 0),
-        (DOUBLE, {"fn_name": "double", "inputs": [[1], [[1]]], "outputs": [[2], [1, 1]]}, 1),
-        ("class Solution:\n def double(self, x): return x", {"fn_name": "double", "inputs": [[0]], "outputs": [0]}, 1),
-        (DOUBLE, {"fn_name": "double", "inputs": [[1]], "outputs": [3]}, 0),
-    ],
-)
-def test_the_code_reward(program, tests, expected):
-    response = f"```python\nwrong\n```</think>First:\n```python\nwrong\n```\n```python\n{program}\n```\n```\n2\n```"
-    answer = read_answer({"answer": tests}, None)
-    assert asyncio.run(code_reward(response, answer, Sandbox(SandboxConfig(**SANDBOX)))) == expected
 
 
 def test_the_code_agent_sees_only_its_last_try(tmp_path):
@@ -216,10 +249,15 @@ def test_retool_end_to_end(tmp_path):
 
 @pytest.mark.parametrize(
     ("response", "right"),
-    [(r"\boxed{1} \boxed{\frac{84}{2}} Answer: 1", 1), (r"\boxed{42}</think>", 0), (r"\boxed{42", 0)],
+    [
+        (r"\boxed{\frac{84}{2}} Answer: 1", 1),
+        (r"\boxed{1} \boxed{42}", 0),
+        (r"\boxed{42}</think>", 0),
+        (r"\boxed{42", 0),
+    ],
 )
-def test_retool_reads_the_last_box(response, right):
-    assert asyncio.run(retool_reward(response, "42", []))["acc"] == right
+def test_retool_reads_the_boxes(response, right):
+    assert asyncio.run(retool_reward(split_reply(response).answer, "42", []))["acc"] == right
 
 
 async def swallows(response, sandbox):

@@ -14,6 +14,7 @@ from support.pictures import ZOOM, noise
 from support.ranks import write_lines
 
 from megatron_rl.chat.renderer import Renderer
+from megatron_rl.chat.replies import split_reply
 from megatron_rl.data import pictures
 from megatron_rl.envs.builtin.vision import CHECK
 from megatron_rl.loops.sft_dataset import SFTDataset
@@ -182,4 +183,7 @@ def test_sft_lays_images_out_as_an_episode_does(tmp_path):
     [(r"So \boxed{0, 7, 2}", 1), ("072", 1), ("Answer: 012", 2 / 3), ("72", 0), ("0720", 0.75), ("<think>072", 0)],
 )
 def test_the_digits_reward(response, score):
-    assert asyncio.run(digits_reward(response, "072")) == {"score": pytest.approx(score), "acc": score == 1}
+    assert asyncio.run(digits_reward(split_reply(response).answer, "072")) == {
+        "score": pytest.approx(score),
+        "acc": score == 1,
+    }

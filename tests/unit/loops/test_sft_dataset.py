@@ -8,7 +8,7 @@ import pytest
 from support import ranks
 from support.agents import Stage, write_tokenizer
 
-from megatron_rl.chat.calls import parse_calls
+from megatron_rl.chat.replies import split_reply
 from megatron_rl.config import DataConfig
 from megatron_rl.data.conversations import read_sft_row
 from megatron_rl.loops.sft_dataset import SFTDataset
@@ -37,7 +37,7 @@ def test_retool_rows_become_tool_calls(tmp_path):
     pq.write_table(pa.Table.from_pylist([{"messages": RETOOL}]), tmp_path / "retool.parquet")
     tokenizer, trajectory = read(tmp_path, tmp_path / "retool.parquet")
     replies = tokenizer.decode(trajectory.token_ids[trajectory.loss_mask]).split("<|im_end|>")
-    assert [call.arguments for call in parse_calls("".join(replies))] == [
+    assert [call.arguments for call in split_reply("".join(replies)).calls] == [
         {"code": "x = 6\nprint(x)"},
         {"code": "print(6 * 7)"},
     ]
@@ -76,7 +76,7 @@ def test_a_null_argument_is_kept_unless_parquet_made_it_up(tmp_path):
     ranks.write_lines(tmp_path / "a.jsonl", [row(a=1, b=None)])
     for name, expected in (("a.parquet", {"a": 1}), ("a.jsonl", {"a": 1, "b": None})):
         tokenizer, trajectory = read(tmp_path, tmp_path / name, "hermes")
-        assert parse_calls(tokenizer.decode(trajectory.token_ids[trajectory.loss_mask]))[0].arguments == expected
+        assert split_reply(tokenizer.decode(trajectory.token_ids[trajectory.loss_mask])).calls[0].arguments == expected
 
 
 def test_calls_and_tools_may_be_json_text():

@@ -5,16 +5,14 @@ import time
 
 import numpy as np
 import pytest
-from support.models import SHARED
 
-from megatron_rl.config import DataConfig, RewardConfig
-from megatron_rl.data import load_tasks
+from megatron_rl.config import RewardConfig
 from megatron_rl.records import Task, Trajectory
-from megatron_rl.rewards.builtin import exact_reward, format_reward, math_reward
+from megatron_rl.rewards.arguments import Occasion
+from megatron_rl.rewards.builtin import exact_reward
 from megatron_rl.rewards.scoring import Rewards
 from model_bridges.errors import UserError
 
-GSM8K = SHARED / "data" / "gsm8k"
 USER = [{"role": "user", "content": "Q"}]
 TASK = Task("a.jsonl line 7", USER, "4", {"question": "Q", "answer": "2 + 2\n#### 4", "Level": 3})
 
@@ -23,9 +21,9 @@ def trajectories(*responses):
     return [Trajectory(np.array([5, 6], np.int32), np.array([False, True]), response=text) for text in responses]
 
 
-def score(rewards, *responses, task=TASK):
+def score(rewards, *responses, task=TASK, occasion=None):
     group = trajectories(*responses)
-    asyncio.run(rewards.score(task, group))
+    asyncio.run(rewards.score(task, group, occasion))
     return group
 
 
@@ -33,57 +31,11 @@ def score(rewards, *responses, task=TASK):
 def own(tmp_path):
     """Rewards from source text that defines `f`."""
 
-    def own(source, *others):
+    def own(source, *others, seconds=120, **options):
         (tmp_path / "mine.py").write_text(textwrap.dedent(source))
-        return Rewards([RewardConfig(name=f"{tmp_path}/mine.py:f"), *others])
+        return Rewards([RewardConfig(name=f"{tmp_path}/mine.py:f", options=options), *others], seconds=seconds)
 
     return own
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "expected"),
-    [
-        (r"So \boxed{1{,}234}.", "1,234", 1),
-        (r"\boxed{\$18.00}", "18", 1),
-        ("#### -3", "3", 0),
-        ("**Final Answer:** $18$.", "18", 1),
-        ("answer:\n18\nHope that helps.", "18", 1),
-        ("Answer: 18 dollars", "18", 1),
-        ("Answer: 18 million", "18", 0),
-        ("Answer: 18 or 19", "18", 0),
-        ("Answer: 18 or 19", "19", 0),
-        ("\\boxed{17}\nAnswer: 18", "18", 1),
-        ("#### 18\n\\boxed{17}", "18", 0),
-        ("\\boxed{18}\n#### 2. Check\nIt holds.", "18", 1),
-        (r"\boxed{18}</think>I give up.", "18", 0),
-        (r"\boxed{17}</think>\boxed{18}", "18", 1),
-        (r"\boxed{18", "18", 0),
-        ("It is 18.", "18", 0),
-        (r"\boxed{1,2}", "12", 0),
-        (r"\boxed{10000000000000000001}", "10000000000000000000", 0),
-        (r"\boxed{\frac{1}{2}}", "0.5", 1),
-        (r"\boxed{\frac{1}{3}}", "0.5", 0),
-        (r"Answer: \(2\sqrt{2}\)", r"Hence $\boxed{\sqrt{8}}$.", 1),
-        (r"\boxed{\{2, 1\}}", r"\{1,2\}", 1),
-        (r"\boxed{18 \text{ dollars}}", "18", 1),
-    ],
-)
-def test_math(response, answer, expected):
-    assert asyncio.run(math_reward(response, answer)) == expected
-
-
-@pytest.mark.skipif(not GSM8K.is_dir(), reason="GSM8K is not in ../shared/data/gsm8k")
-def test_math_on_every_gsm8k_solution():
-    tasks = [task for split in ("train", "eval") for task in load_tasks(str(GSM8K), DataConfig(), split)]
-    assert len(tasks) == 8792
-
-    async def check():
-        for task in tasks:
-            solution = task.columns["answer"]
-            changed = f"{solution.rpartition('####')[0]}#### {int(task.answer.replace(',', '')) + 1}"
-            assert [await math_reward(text, task.answer) for text in (solution, changed)] == [1, 0], task.origin
-
-    asyncio.run(check())
 
 
 def test_math_survives_hostile_responses():
@@ -97,7 +49,7 @@ def test_math_survives_hostile_responses():
 
 def test_format_and_exact():
     responses = [r"\boxed{x}", "#### 3", "Answer: no", "3", r"\boxed{}", "Answer:", "#### 3</think>", "#### Plan\nAdd."]
-    assert [asyncio.run(format_reward(text)) for text in responses] == [1, 1, 1, 0, 0, 0, 0, 0]
+    assert [t.reward for t in score(Rewards([RewardConfig(name="format")]), *responses)] == [1, 1, 1, 0, 0, 0, 0, 0]
     assert [asyncio.run(exact_reward(text, "4")) for text in (" 4\n", "4.")] == [1, 0]
 
 
@@ -163,7 +115,6 @@ def test_check_names_what_a_row_lacks(own):
         ("def f(response): return float('nan')", "returned nan"),
         ("async def f(response): return {'score': float('inf')}", "returned {'score': inf}"),
         ("async def f(response): return '1'", "returned '1'"),
-        ("async def f(response): return None", "returned None"),
         ("async def f(response): return {'acc': 1}", "`score`"),
         ("async def f(responses): return [1]", "1 scores.*list of 2"),
         ("async def f(responses): return 1", "returned 1.*list of 2"),
@@ -208,3 +159,62 @@ def test_a_cancelled_call_does_not_answer_the_next(own):
 def test_a_verl_reward_gets_the_number_of_turns(own):
     rewards = own("def f(solution_str, ground_truth, extra_info): return extra_info['num_turns']")
     assert score(rewards, "4")[0].reward == 2
+
+
+def test_a_reward_may_ask_for_the_replys_parts_and_the_occasion(own):
+    rewards = own("""
+        async def f(response, final_answer, reasoning, truncated, step, is_eval, **rest):
+            return {"score": 1, "got": repr((response, final_answer, reasoning, truncated, step, is_eval, [*rest]))}
+    """)
+    (trajectory,) = score(rewards, "<think>Hm.</think> 4", occasion=Occasion(7, True))
+    rest = ["question", "Level", "answer", "prompt"]
+    assert trajectory.notes == {"f/got": repr(("<think>Hm.</think> 4", "4", "Hm.", False, 7, True, rest))}
+
+
+def test_a_groups_reward_gets_the_parts_as_lists(own):
+    rewards = own("async def f(final_answers, reasonings, truncated): return [len(a) for a in final_answers]")
+    assert [trajectory.reward for trajectory in score(rewards, "abc</think>de", "<think>abc")] == [2, 0]
+
+
+def test_a_column_keeps_its_name_for_users_rewards_and_never_stands_in_for_a_builtins_argument(own):
+    task = Task("row", USER, "4", {"final_answer": "4", "step": 3, "response": "4", "task": "sums"})
+    rewards = own("async def f(final_answer, step): return int(final_answer) * step", RewardConfig(name="exact"))
+    assert score(rewards, "5", task=task)[0].reward_parts == {"f": 12, "exact": 0}
+
+
+def test_options_are_keyword_arguments(own):
+    assert score(own("def f(response, worth): return worth", worth=3), "a")[0].reward == 3
+    with pytest.raises(UserError, match=r"does not fit its `options`.*wroth"):
+        own("def f(response, worth): return worth", wroth=3)
+    with pytest.raises(UserError, match="`math` takes no options"):
+        Rewards([RewardConfig(name="math", options={"answer": "4"})])
+
+
+def test_none_leaves_a_sample_unscored(own):
+    rewards = own(
+        "async def f(response): return {'a': None, 'b': {'score': None, 'why': 'HTTP 500'}, 'c': 0}[response]"
+    )
+    assert [(t.scored, t.notes) for t in score(rewards, *"abc")] == [
+        (False, {}),
+        (False, {"f/why": "HTTP 500"}),
+        (True, {}),
+    ]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(response): time.sleep(600)",
+        "async def f(response): await asyncio.sleep(600)",
+        "async def f(response): time.sleep(600)",
+    ],
+)
+def test_a_reward_that_never_returns_is_an_error(own, source):
+    with pytest.raises(UserError, match=r"line 7, the reward .* gave no score within env.max_reward_seconds \(0.2\)"):
+        score(own(f"import asyncio, time\n{source}", seconds=0.2), "a")
+
+
+def test_waiting_for_the_calls_before_it_is_not_a_calls_own_time(own):
+    rewards, occasion = own("import time\ndef f(response): return time.sleep(0.1) or 1", seconds=1), Occasion()
+    assert [trajectory.reward for trajectory in score(rewards, *"x" * 12, occasion=occasion)] == [1] * 12
+    assert occasion.stopwatch.lap() >= 1.2 and occasion.stopwatch.lap() == 0

@@ -1,0 +1,92 @@
+"""This module finds what a text gives as its final answer: in boxes, `<answer>` tags, or after `####` or `Answer:`."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+
+from megatron_rl.rewards.answers.dress import closing_brace, undress
+from megatron_rl.rewards.answers.numbers import HEDGE, read_number
+
+MAX_ANSWER_CHARS = 1000
+MAX_MARKERS = 64
+"""Only the last so many are read, which bounds the work on any text."""
+
+_MARKER = re.compile(
+    r"(?P<box>\\(?:boxed|fbox) ?\{)|(?P<tag><answer>)|(?P<hashes>####(?!#))|(?P<line>\banswer\*{0,2} ?[:\uff1a])",
+    re.IGNORECASE,
+)
+_END_TAG = re.compile("</answer>", re.IGNORECASE)
+_ALTERNATIVE = re.compile(
+    r"(?:[ $*,(]|\\[)\] ,;]|\\text\{)*or(?: (?:maybe|perhaps|possibly|else))?(?:[ $*}]|\\[(\[ ,;])+"
+    r"(-?\d[\d.,/]*(?:\\?%)?|\\d?frac\{\d+\}\{\d+\}|\(?[A-J]\b\)?)"
+)
+_DIGITS = re.compile(r"\d+(?:\.\d+)?")
+
+
+@dataclass(frozen=True)
+class _Given:
+    kind: str
+    text: str | None
+    """None where it is cut off or too long."""
+    end: int
+
+
+def final_answers(text: str) -> list[str]:
+    """The last marker decides. If it is a box or a tag, then all of its kind are parts of one answer."""
+    given = _marked(text := text.rstrip())
+    enclosed = next((item for item in reversed(given) if item.kind in ("box", "tag")), None)
+    for item in reversed(given):
+        if item is enclosed:
+            return _all_of(item.kind, given, text)
+        if not (item.text and enclosed and enclosed.text and _is_remark(item.text, enclosed.text)):
+            return [item.text] if item.text else []
+    return []
+
+
+def boxes(text: str) -> list[str]:
+    return _all_of("box", _marked(text), text)
+
+
+def _all_of(kind: str, given: list[_Given], text: str) -> list[str]:
+    items = [item for item in given if item.kind == kind]
+    if not items or items[-1].text is None:
+        return []
+    second_guess = _ALTERNATIVE.match(text[items[-1].end : items[-1].end + MAX_ANSWER_CHARS])
+    return [item.text for item in items if item.text] + ([second_guess[1].rstrip(".,")] if second_guess else [])
+
+
+def _marked(text: str) -> list[_Given]:
+    given, covered = [], 0
+    for marker in deque(_MARKER.finditer(text), MAX_MARKERS):
+        if marker.start() < covered:
+            continue
+        kind, rest = str(marker.lastgroup), text[marker.end() : marker.end() + MAX_ANSWER_CHARS + 1]
+        if kind in ("box", "tag"):
+            tag = _END_TAG.search(rest)
+            end = closing_brace(rest) if kind == "box" else tag.start() if tag else None
+            if end is None:
+                given.append(_Given(kind, None, len(text)))
+            # An empty one quotes the instructions, and a tag around another marker leaves the answer to that.
+            elif rest[:end].strip(" \n.") and not (kind == "tag" and _MARKER.search(rest, 0, end)):
+                covered = marker.end() + end + len("}" if kind == "box" else "</answer>")
+                given.append(_Given(kind, rest[:end].strip(), covered))
+            continue
+        line, more, _ = rest.lstrip("*$ \t\r\n").partition("\n")
+        line = _END_TAG.split(line)[0].strip().rstrip(".*$ ")
+        if not more and len(rest) > MAX_ANSWER_CHARS:
+            given.append(_Given(kind, None, len(text)))
+        # `####` also starts a Markdown heading, which has text below it and is not a bare number.
+        elif line and not (kind == "hashes" and more and not re.fullmatch(r"[-+$\\]*[\d,.]+", line)):
+            given.append(_Given(kind, line, marker.end()))
+    return given
+
+
+def _is_remark(line: str, boxed: str) -> bool:
+    """Whether a line after a box only says it again in words, and so is no answer of its own."""
+    line, boxed = undress(line), undress(boxed)
+    words = re.findall(r"(?<![\\\w])[^\W\d]{2,}", line)
+    if read_number(line) or not (len(words) >= 3 or (words and boxed in line)):
+        return False
+    said, own = (set(_DIGITS.findall(re.sub(r"(?<=\d),(?=\d{3})", "", part))) for part in (line, boxed))
+    contradicts = len(own) == 1 and read_number(boxed) and said and float(*own) not in map(float, said)
+    return not contradicts and not (said - own and HEDGE.search(line))
