@@ -26,6 +26,8 @@ class Task:
     answer: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row as it was read."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas of the row's own tools, which the model is shown unless the environment has some."""
 
     @property
     def prompt(self) -> str:
@@ -124,7 +126,7 @@ class Trajectory:
     notes: dict[str, str] = field(default_factory=dict)
     """The texts that the rewards and the environment returned beside their scores."""
     scored: bool = True
-    """False in an episode's last sequence if a reward returned None."""
+    """False if a reward returned None. Its episode is then in no baseline, no loss and no mean reward."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -147,7 +149,7 @@ class EpisodeResult:
 
     @property
     def scored(self) -> bool:
-        return self.steps[-1].scored
+        return all(step.scored for step in self.steps)
 
     @property
     def outcome(self) -> float:

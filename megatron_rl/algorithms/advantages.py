@@ -22,14 +22,20 @@ def with_advantages(groups: Sequence[Group], config: AlgorithmConfig, max_new_to
     return [
         Sample(trajectory, float(advantage), index)
         for index, group in enumerate(groups)
-        for trajectory, advantage in zip(group.trajectories, advantages(group, config, max_new_tokens), strict=True)
+        for trajectory, advantage in zip(
+            [step for attempt in group.scored_attempts for step in attempt.steps],
+            advantages(group, config, max_new_tokens),
+            strict=True,
+        )
         if trajectory.sampled_tokens and not (config.mask_truncated and trajectory.truncated)
     ]
 
 
 def advantages(group: Group, config: AlgorithmConfig, max_new_tokens: int) -> NDArray[np.float64]:
-    """One for each of the group's trajectories."""
-    returns = [_returns(attempt, config, max_new_tokens) for attempt in group.attempts]
+    """One for each trajectory of the group's scored episodes."""
+    returns = [_returns(attempt, config, max_new_tokens) for attempt in group.scored_attempts]
+    if not returns:
+        return np.zeros(0)
     if config.step_advantage == "broadcast":
         return _compare(np.array([turns[0] for turns in returns]), config).repeat([len(turns) for turns in returns])
     steps, values = np.concatenate([np.arange(len(turns)) for turns in returns]), np.concatenate(returns)

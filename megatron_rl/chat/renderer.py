@@ -1,6 +1,7 @@
 """The renderer turns messages into tokens and back, by the model's own tokenizer and chat template."""
 
 import copy
+import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from megatron_rl.chat.images import ImageProcessor
-from megatron_rl.chat.replies import TAGS, THINK, split_reply
+from megatron_rl.chat.replies import END_THINK, TAGS, THINK, answer_start, split_reply
 from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
@@ -78,7 +79,9 @@ class Renderer:
 
     def prompt(self, task: Task, tools: Schemas = ()) -> list[int]:
         if self._tokenizer.chat_template or image_parts(task.messages):
-            tokens = self._expanded(self._render(task.messages, tools, task.origin), task.messages, task.origin)
+            tokens = self._expanded(
+                self._render(task.messages, tools or task.tools, task.origin), task.messages, task.origin
+            )
         else:
             tokens = self._tokenizer.encode("\n\n".join(map(message_text, task.messages)))
         if not tokens or max(tokens) >= self._vocab:
@@ -112,7 +115,7 @@ class Renderer:
                 f"{origin} has a reply that does not go on from the chat template's prompt, which ends in "
                 f"{prompt[-40:]!r}. If the reply has reasoning, set data.enable_thinking=true."
             )
-        tokens = self._encode(whole[len(prompt) :])
+        tokens = self.encode(whole[len(prompt) :])
         stops = [index for index, token in enumerate(tokens) if token in self.stop_tokens]
         if not stops:
             raise UserError(
@@ -157,6 +160,33 @@ class Renderer:
             # Beside images, text that spells their placeholder must not pass for one.
             spelled = self._tokenizer.convert_ids_to_tokens(self._image_processor.placeholder)
             messages = _defused(messages, re.compile(re.escape(spelled) if spelled else "(?!)"))
+        last = len(messages) - (not reply)
+        messages = [
+            self._with_reasoning(m, i == last) if m["role"] == "assistant" else m for i, m in enumerate(messages)
+        ]
+        return self._apply_template(messages, tools, origin, reply)
+
+    def _with_reasoning(self, message: Message, is_trained: bool) -> Message:
+        """A reply with its reasoning where this template looks for it: in a key of its own, or in the text."""
+        content, reasoning = message.get("content"), message.get("reasoning_content")
+        if not isinstance(content, str):
+            return message
+        if start := answer_start(content, False):
+            split = {
+                "reasoning_content": reasoning or split_reply(content).reasoning,
+                "content": content[start:].lstrip("\n"),
+            }
+            return message | split if self._reads_reasoning_key else message
+        if reasoning and is_trained and not self._reads_reasoning_key:
+            return message | {"content": f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"}
+        return message
+
+    @functools.cached_property
+    def _reads_reasoning_key(self) -> bool:
+        reply = {"role": "assistant", "content": "!", "reasoning_content": _REPLY}
+        return _REPLY in self._apply_template([{"role": "user", "content": "?"}, reply], (), "a reply", False)
+
+    def _apply_template(self, messages: Sequence[Message], tools: Schemas, origin: str, reply: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages), tools=list(tools) or None, add_generation_prompt=reply, tokenize=False, **self._options
@@ -164,16 +194,16 @@ class Renderer:
         except Exception as error:
             raise UserError(f"The model's chat template refuses {origin}: {error}") from None
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         pieces = text.encode(errors="replace").decode().split(_BREAK)
         return [token for piece in pieces for token in self._tokenizer.encode(piece, add_special_tokens=False)]
 
     def _expanded(self, text: str, messages: Sequence[Message], origin: str) -> list[int]:
         if not image_parts(messages):
-            return self._encode(text)
+            return self.encode(text)
         if self._image_processor is None:
             raise UserError(f"There is an image in {origin}, but the run began without any. Set env.images=true.")
-        return self._image_processor.expand(self._encode(text), messages, origin)
+        return self._image_processor.expand(self.encode(text), messages, origin)
 
 
 def _defused(messages: Sequence[Message], special: re.Pattern[str]) -> list[Message]:

@@ -40,6 +40,8 @@ class Progress(BaseModel):
     tasks_drawn: NonNegativeInt = 0
     model_path: str = ""
     """What the run started from."""
+    fingerprints: dict[str, str] = {}
+    """Of the training data and the KL reference, so that a resume can tell that one has changed."""
 
 
 class Chunk(BaseModel):

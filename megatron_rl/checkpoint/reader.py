@@ -53,6 +53,12 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{self.folder} lacks part of {key}. Use another checkpoint.")
         return result
 
+    def verify(self, share: int, shares: int) -> None:
+        """Read one share of the chunks, for their checksums."""
+        chunks = [(key, index) for key, chunks in self.manifest.chunks.items() for index in range(len(chunks))]
+        for key, index in chunks[share::shares]:
+            self._load_chunk(key, index)
+
     @functools.cached_property
     def _untrained(self) -> SafetensorsFolder:
         return SafetensorsFolder(self.folder / manifest.SOURCE)

@@ -17,6 +17,7 @@ from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
 
+JOIN_SECONDS = 30
 logger = logging.getLogger(__name__)
 
 
@@ -62,6 +63,11 @@ class Saver:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
+
+    def is_joined_by_all_ranks(self) -> bool:
+        """After a failure: whether the others have met it too, and so can take part in a save."""
+        self.wait()
+        return distributed.all_arrive(self._channel, JOIN_SECONDS)
 
     def _has_room(self, size: int) -> bool:
         fits = all(distributed.gather(size * distributed.local_size() < 0.7 * distributed.free_host_bytes()))

@@ -133,6 +133,22 @@ def plan(
     print(describe_plan(settings, gpus, gpu_memory))
 
 
+@app.command("inspect")
+def inspect(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows of each set to show.")] = 3,
+    score: Annotated[int, typer.Option(min=0, metavar="ROWS", help="How many references of each set to score.")] = 1000,
+    sft: Annotated[bool, typer.Option("--sft", help="Read the rows as sft does.")] = False,
+) -> None:
+    """Show rows as the model will read them, and score each row's own reference, without loading weights."""
+    settings = _settings(config, overrides)
+    hide_unusable_packages()
+    from megatron_rl.cli import inspection
+
+    inspection.inspect(settings, rows, score, sft)
+
+
 @app.command("serve")
 def serve(
     config: ConfigFile,
@@ -184,11 +200,14 @@ def doctor(
 def report(
     run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's output_dir, finished or not.")],
     step: Annotated[list[int] | None, typer.Option(help="Show this step's samples; may be repeated.")] = None,
+    show_options: Annotated[
+        bool, typer.Option("--show-options", help="Show the texts in the config's options.")
+    ] = False,
 ) -> None:
     """Write RUN_DIR/report.html: curves, samples and a diagnosis, in one page that needs no network."""
     from megatron_rl.monitor.report import page
 
-    logger.info("Wrote %s.", page.write_report(run, step or ()))
+    logger.info("Wrote %s.", page.write_report(run, step or (), show_options))
 
 
 @app.command("from-verl", context_settings={"ignore_unknown_options": True})

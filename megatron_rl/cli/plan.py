@@ -1,21 +1,16 @@
 """The `plan` command says whether a config fits on so many GPUs, and which settings would."""
 
-import tempfile
-from pathlib import Path
-
-from megatron_rl.checkpoint import manifest
-from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.planner import Planner, layout_of
-from megatron_rl.run import tiny
-from model_bridges.architecture import Architecture
+from megatron_rl.run.starting import without_weights
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelSpec, locate
+from model_bridges.hf.checkpoint import HFModelSpec
 
 
 def describe_plan(config: Config, gpus: int, gib: float) -> str:
-    model = _architecture(config.model.path)
+    with without_weights(config.model.path) as folder:
+        model = HFModelSpec.read(folder).architecture
     planner, layout = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens), layout_of(config.parallel)
     heading = (
         f"{gpus} GPU(s) of {gib:g} GiB, {config.data.max_prompt_tokens:,} + {config.rollout.max_new_tokens:,} tokens."
@@ -29,13 +24,3 @@ def describe_plan(config: Config, gpus: int, gib: float) -> str:
     if (best := planner.best(config)) is None:
         raise UserError(f"{heading}\n{verdict}\n{planner.advice(config)}")
     return f"{heading}\n{verdict}\n\nThese settings fit: {best.settings()}\n{best.table()}"
-
-
-def _architecture(name: str) -> Architecture:
-    if name in tiny.WRITERS:
-        with tempfile.TemporaryDirectory() as scratch:
-            tiny.WRITERS[name](Path(scratch), 0)
-            return _architecture(scratch)
-    folder = locate(name, weights=False)
-    checkpoint = find_checkpoint(folder)
-    return HFModelSpec.read(checkpoint / manifest.SOURCE if checkpoint else folder).architecture

@@ -19,7 +19,7 @@ from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc.client import EngineLost
 from megatron_rl.planning.memory import Footprint
-from megatron_rl.run.sources import make_collector
+from megatron_rl.run.sources import make_collector, make_renderer
 from megatron_rl.run.starting import starting_model
 from megatron_rl.utils import preemption
 from megatron_rl.utils.progress import phase
@@ -51,7 +51,10 @@ async def _serve(config: Config, host: str, port: int, scratch: Path) -> None:
     source = starting_model(config.model_copy(update={"output_dir": scratch}))
     with phase("Reading the data"):
         collector = make_collector(
-            config, source, ("train", "eval") if config.data.train or config.data.mix else ("eval",)
+            config,
+            make_renderer(config, source),
+            source.architecture.max_positions,
+            ("train", "eval") if config.data.train or config.data.mix else ("eval",),
         )
     awake = rollout.model_copy(update={"sleep": False})
     demand = collector.demand(rollout.sequences_in_flight, config.train.replay_routes)

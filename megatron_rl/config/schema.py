@@ -1,5 +1,6 @@
 """This is the config's schema. docs/config.md is generated from it, so each key's docstring is its documentation."""
 
+import posixpath
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -276,6 +277,12 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @field_validator("output_dir")
+    @classmethod
+    def _expand_home(cls, folder: Path) -> Path:
+        """Release 0.1.0 made a folder that is named `~`, and a run in there stays there."""
+        return folder if (folder / "config.yaml").exists() else Path(posixpath.expanduser(folder))
 
     @field_validator("algorithm")
     @classmethod

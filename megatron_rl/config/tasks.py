@@ -1,5 +1,6 @@
 """These sections say what the model is asked to do: data, environments, rewards and the sandbox."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -10,6 +11,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
@@ -20,6 +22,23 @@ Auto = Literal["auto"]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: Any, about: ValidationInfo) -> Any:
+        """One item is a list of one, `1e3` is a number, and `true` is none. `false` is 0, which turns most keys off."""
+        kind = str(cls.model_fields[str(about.field_name)].annotation)
+        if kind.startswith("list[") and isinstance(value, str | dict):
+            return [value]
+        if re.search(r"\b(int|float)\b", kind) and value is True:
+            raise ValueError("should be a number (got true)")
+        if (
+            re.search(r"\bint\b", kind)
+            and isinstance(value, str)
+            and re.fullmatch(r"[\d_]+(\.\d*)?[eE]\+?\d\d?", value)
+        ):
+            return float(value)
+        return value
 
 
 class EnvConfig(Section):

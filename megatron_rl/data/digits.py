@@ -12,7 +12,7 @@ from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Drawing, Picture
 from megatron_rl.data.row_images import folder_of, image_column, listed_images
 from megatron_rl.data.rows import Row, RowError, as_text, lookup
-from megatron_rl.data.tables import Table
+from megatron_rl.data.table import Table
 from model_bridges.errors import UserError
 
 type Glyph = tuple[str, Callable[[], Image.Image]]
@@ -75,7 +75,7 @@ def table_glyphs(tables: Sequence[Table], config: DataConfig) -> list[Glyph]:
         for index in range(len(table)):
             row, origin = table.row(index), table.origin(index)
             try:
-                label, images = as_text(lookup(row, "label")), listed_images(row, image_column(row, DataConfig()))
+                label, images = as_text(lookup(row, "label")), listed_images(row, image_column(row, None))
             except RowError as error:
                 raise UserError(f"{origin} {error}") from None
             if label not in DIGITS or len(images) != 1:

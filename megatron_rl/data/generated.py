@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from megatron_rl.data import digits
 from megatron_rl.data.rows import Row
-from megatron_rl.data.tables import Table
+from megatron_rl.data.table import Table
 from model_bridges.errors import UserError
 
 HELD_OUT = 100

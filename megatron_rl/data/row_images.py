@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import Row, RowError, as_text, fold, from_text, is_image_part, lookup
-from megatron_rl.data.tables import Table
+from megatron_rl.data.table import Table
 from megatron_rl.records import Message
 
 IMAGE_NAMES = ("images", "image", "image_paths", "image_path", "image_urls", "image_url", "img")
@@ -17,22 +16,24 @@ _HOLDERS = ("bytes", "image", "image_url", "path", "url")
 """The keys under which hub sets, Qwen, OpenAI and transformers wrap an image."""
 
 
-def image_column(names: Iterable[str], config: DataConfig) -> str | None:
+def image_column(names: Iterable[str], image_key: str | bool | None) -> str | None:
     """The column with the images. Of several, the first in `IMAGE_NAMES`: sets keep an image's old path beside it."""
-    if config.image_key is not None:
-        return config.image_key or None
+    if image_key is not None:
+        return image_key if isinstance(image_key, str) and image_key else None
     found = {fold(name): name for name in names}
     return next((found[name] for name in IMAGE_NAMES if name in found), None)
 
 
 def folder_of(table: Table) -> Path:
-    """The folder where a table's relative image paths start. Its `place` is a path or a set's name, and one word."""
-    path = Path(table.place.rpartition(" ")[0])
+    """The folder where a table's relative image paths start."""
+    path = Path(table.name)
     return path.parent if path.is_file() else path if path.is_dir() else Path()
 
 
 def listed_images(row: Row, column: str | None) -> list[Any]:
-    value = lookup(row, column) if column else None
+    if column is None:
+        return []
+    value = lookup(row, column)
     if isinstance(value, str) and re.match(r"\s*(\[\s*[\"'\]{]|\{)", value):
         value = from_text(value)
     values = map(_unwrapped, value if isinstance(value, list) else [value])

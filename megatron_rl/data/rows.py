@@ -1,9 +1,8 @@
-"""This module interprets a row: it finds the prompt's and the answer's columns, and reads their values."""
+"""This module reads the values in a row, whatever kind of file it came from."""
 
 import ast
 import json
 import math
-import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -15,8 +14,6 @@ type Row = Mapping[str, Any]
 PROMPT_NAMES = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
 # In order of preference: sets with both an `answer` and a `solution` keep the worked steps in the latter.
 ANSWER_NAMES = ("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "solution", "target", "output")
-_ROLES = ("system", "user", "assistant", "tool")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class RowError(Exception):
@@ -45,52 +42,6 @@ def lookup(row: Any, name: str) -> Any:
     return lookup(lookup(row, outer), inner) if dot else None
 
 
-def find_prompt_column(row: Row) -> str:
-    names = [key for key in row if fold(key) in PROMPT_NAMES]
-    if not names:
-        raise RowError(
-            f"has no prompt: its columns are {', '.join(row) or 'none'}, and none is called {', '.join(PROMPT_NAMES)}. "
-            "Set data.prompt_key to the column that holds it."
-        )
-    # A conversation beside plain text was built from that text, as verl's preprocessing scripts do.
-    filled = [key for key in names if isinstance(row[key], list)] or [key for key in names if as_text(row[key])]
-    if any(row[key] != row[filled[0]] for key in filled):
-        raise RowError(f"has more than one column that may be the prompt: {', '.join(filled)}. Set data.prompt_key.")
-    return (filled or names)[0]
-
-
-def read_messages(row: Row, column: str) -> list[Message]:
-    """A prompt as a conversation that awaits a reply. Replies at its end are dropped, as they give the answer away."""
-    messages = read_conversation(row, column)
-    while messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    return messages
-
-
-def read_conversation(row: Row, column: str) -> list[Message]:
-    value = lookup(row, column)
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-        value = from_text(value)
-    if not isinstance(value, list):
-        if isinstance(value, dict | bytes):
-            raise RowError("has a prompt that is neither text nor a list of messages. Set data.prompt_key.")
-        text = value if isinstance(value, str) else as_text(value)
-        value = [{"role": "user", "content": text or ""}]
-    has_prompt = False
-    for message in map(checked_message, value):
-        filled = message_text(message).strip() or _shows_image(message)
-        has_prompt |= bool(filled) and message["role"] == "user"
-    if not has_prompt:
-        raise RowError(f"has no prompt: `{column}` is missing, empty or has no user message. Mend or remove the row.")
-    return value
-
-
-def checked_message(message: Any) -> Message:
-    if not isinstance(message, dict) or message.get("role") not in _ROLES:
-        raise RowError(f"has the message {message!r:.80}. Each needs `content` and a `role`: {', '.join(_ROLES)}.")
-    return message
-
-
 def message_text(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, str):
@@ -107,22 +58,19 @@ def is_image_part(part: dict[str, Any]) -> bool:
     return named or part.get("type") in ("image", "image_url")
 
 
-def _shows_image(message: Message) -> bool:
-    return isinstance(message.get("content"), list) and any(map(is_image_part, message["content"]))
-
-
-def read_answer(row: Row, key: str | None) -> str | None:
-    for name in (key,) if key else ANSWER_NAMES:
-        if answer := as_text(lookup(row, name)):
-            # GSM8K's worked solution ends in `#### 18`.
-            _, marker, final = answer.rpartition("\n")[2].rpartition("####")
-            # Test cases, as JSON, may hold the same marks.
-            return final.strip() if marker and not answer.endswith(('"}', '"]', "]}", "}]")) else answer
-    return None
+def as_answer(value: Any) -> str:
+    answer = as_text(value)
+    if "####" not in answer:
+        return answer
+    # GSM8K's worked solution ends in `#### 18`. Test cases, as JSON, may hold the same marks.
+    _, marker, final = answer.rpartition("\n")[2].rpartition("####")
+    return final.strip() if marker and not answer.endswith(('"}', '"]', "]}", "}]")) else answer
 
 
 def as_text(value: Any) -> str:
     """A cell as text; empty where it is missing. 18.0 is `18`, as one gap makes pandas store integers as floats."""
+    if isinstance(value, str):
+        return value.strip()
     if isinstance(value, list) and len(value) <= 1:
         return as_text(value[0]) if value else ""
     if value is None or (isinstance(value, float) and math.isnan(value)):

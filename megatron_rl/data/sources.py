@@ -1,5 +1,6 @@
 """This module opens what `data.train` or `data.eval` names: a file, a folder, a hub set or a built-in one."""
 
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -8,20 +9,29 @@ from typing import Literal
 from megatron_rl.config import DataConfig
 from megatron_rl.data import digits
 from megatron_rl.data.generated import generated_table
-from megatron_rl.data.tables import SUFFIXES, Table, arrow_table, read_table
+from megatron_rl.data.table import Table, arrow_table
+from megatron_rl.data.tables import SUFFIXES, read_table
+from megatron_rl.data.text_files import kind_of
+from megatron_rl.utils.text import listing
 from model_bridges.errors import UserError
 
 type Split = Literal["train", "eval"]
 
-_SPLIT_NAMES = {"train": ("train",), "eval": ("test", "validation", "valid", "val", "dev", "eval")}
+_SPLIT_NAMES = {
+    "train": ("train",),
+    "eval": ("test", "validation", "valid", "val", "dev", "eval", "holdout", "heldout"),
+}
+_ENDING = re.compile(r"(ing|uation)?(set|data)?s?$")
+"""`training`, `testset` and `evaluation` name splits too."""
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_FILE_NAME = re.compile(r"\.(\w*json\w*|parquet|[ct]sv|txt|xlsx?|arrow|gz|zip)$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.(\w*json\w*|parquet|[ct]sv|txt|xlsx?|arrow|gz|bz2|zst|xz|zip)$", re.IGNORECASE)
+logger = logging.getLogger(__name__)
 
 
 def open_source(source: str, split: Split, config: DataConfig) -> list[Table]:
     if source in digits.TASKS:
         return [digits.digit_table(source, split, config, _glyphs(config))]
-    return _open(source, split, config.prompt_key)
+    return _open(source, split, config.prompt_key, config.answer_key)
 
 
 def _glyphs(config: DataConfig) -> list[digits.Glyph]:
@@ -36,16 +46,16 @@ def _glyphs(config: DataConfig) -> list[digits.Glyph]:
     return digits.table_glyphs(tables, config)
 
 
-def _open(source: str, split: Split, prompt_key: str | None) -> list[Table]:
+def _open(source: str, split: Split, prompt_key: str | None, answer_key: str | None = None) -> list[Table]:
     if not source:
         raise UserError(f"data.{split} is empty. Set it to a file, a folder or a hub id.")
     if source.startswith("builtin:"):
         return [generated_table(source, split)]
     path = Path(source).expanduser()
     if path.is_file():
-        return [read_table(path, prompt_key)]
+        return [read_table(path, prompt_key, answer_key)]
     if path.is_dir() and not _is_saved_dataset(path):
-        return [read_table(file, prompt_key) for file in _files_in(path, split)]
+        return [read_table(file, prompt_key, answer_key) for file in _files_in(path, split)]
     name, *parts = source.split(":")
     folder = Path(name).expanduser()
     is_local = folder.is_dir()
@@ -67,21 +77,36 @@ def _default_split(names: Collection[str], split: Split) -> str | None:
 
 def _files_in(folder: Path, split: Split) -> list[Path]:
     """A folder's data files; only the split's if names tell splits apart, so as not to train on the test set."""
-    words = {
-        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+    files = [
+        file
         for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in SUFFIXES
+        if _FILE_NAME.search(file.name)
         and file.is_file()
         and not any(part.startswith((".", "dataset_info")) for part in file.relative_to(folder).parts)
-    }
-    if not words:
+    ]
+    splits = {file: _splits_named(str(file.relative_to(folder))) for file in files if kind_of(file) in SUFFIXES}
+    if not splits:
         raise UserError(f"data.{split}: the folder {folder} holds no file that ends in {', '.join(SUFFIXES)}.")
-    named = set().union(*words.values()) & set().union(*_SPLIT_NAMES.values())
-    if not named:
-        return list(words)
-    if (chosen := _default_split(named, split)) is None:
+    named = set().union(*splits.values())
+    if (chosen := _default_split(named, split)) is None and named:
         raise UserError(f"data.{split}: {folder} has files for {', '.join(sorted(named))} only. Name the file to use.")
-    return [file for file in words if chosen in words[file]]
+    read = [file for file in splits if not named or chosen in splits[file]]
+    if left_out := sorted(set(files) - set(read)):
+        # Another split's file is left out on purpose. One of no split may be a surprise.
+        level = logging.INFO if all(map(splits.get, left_out)) else logging.WARNING
+        logger.log(
+            level,
+            "data.%s leaves out %s in %s.",
+            split,
+            listing([str(f.relative_to(folder)) for f in left_out]),
+            folder,
+        )
+    return read
+
+
+def _splits_named(path: str) -> set[str]:
+    words = re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path).lower())
+    return {_ENDING.sub("", word) for word in words} & set().union(*_SPLIT_NAMES.values())
 
 
 def _read_dataset(name: str, parts: list[str], split: Split) -> Table:
@@ -104,4 +129,5 @@ def _read_dataset(name: str, parts: list[str], split: Split) -> Table:
             example = ":".join(filter(None, [name, subset, next(iter(loaded))]))
             raise UserError(f"data.{split}: {name} has the splits {', '.join(loaded)}. Name one, as in `{example}`.")
         loaded = loaded[chosen]
-    return arrow_table(":".join(filter(None, [name, subset, chosen])), loaded.with_format("arrow")[:])
+    arrow = loaded.with_format("arrow")[:]
+    return arrow_table(":".join(filter(None, [name, subset, chosen])), arrow, arrow.nbytes)

@@ -9,12 +9,18 @@ _POINT = re.compile(rf"[-{_MINUS}]?\d+(\.\d+)?([eE][-+]\d\d)?")
 _COMMA = re.compile(rf"[-{_MINUS}]?(\d+|[1-9]\d{{0,2}}([.\s]\d{{3}})+)(,\d+)?([eE][-+]\d\d)?")
 _EITHER = re.compile(rf"[-{_MINUS}]?[1-9]\d{{0,2}}[.,]\d{{3}}")
 """A thousand and more, or a number with three decimals."""
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_DAMAGE = re.compile(
+    rf"(?P<digits>-?\d[.,]\d{{1,9}}E\+(?:1[1-9]|[2-9]\d))|(?P<date>\d\d?-{_MONTH}|{_MONTH}-\d\d)"
+    r"|(?P<error>#(?:NAME\?|VALUE!|DIV/0!|REF!|NUM!|N/A|ERROR!|#{4,}))"
+)
+_CAUSES = {"digits": "lost digits", "date": "taken a fraction or a range for a date", "error": "taken it for a formula"}
 
 
 def respellings(cells: Collection[str], decimal_commas: bool) -> dict[str, str]:
     """New spellings for the cells that change. Only a column of nothing but numbers does, as `0,5` may be a pair.
 
-    `decimal_commas` says that the file may have them, which is why spreadsheets separate by `;`.
+    `decimal_commas` says that the file may have them, which is why spreadsheets separate by `;` or tabs.
     """
     if decimal_commas and _all_match(_COMMA, cells) and any("," in c and not _EITHER.fullmatch(c) for c in cells):
         return {cell: _plain(re.sub(r"[.\s]", "", cell).replace(",", ".")) for cell in cells if cell}
@@ -23,9 +29,15 @@ def respellings(cells: Collection[str], decimal_commas: bool) -> dict[str, str]:
     return {}
 
 
-def is_ambiguous(cell: str) -> bool:
+def is_ambiguous(cell: str, doubts_points: bool) -> bool:
     """Whether the cell's mark may or may not be a decimal point, in a file that may have decimal commas."""
-    return bool(_EITHER.fullmatch(cell) or re.fullmatch(r"-?\d+,\d+", cell))
+    return bool((doubts_points and _EITHER.fullmatch(cell)) or re.fullmatch(r"-?\d+,\d+", cell))
+
+
+def damage(cell: str) -> str | None:
+    """What a spreadsheet has probably done to the value that was typed."""
+    found = _DAMAGE.fullmatch(cell)
+    return _CAUSES[str(found.lastgroup)] if found else None
 
 
 def _all_match(number: re.Pattern[str], cells: Collection[str]) -> bool:

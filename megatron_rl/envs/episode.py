@@ -198,7 +198,7 @@ class Episode:
         if self._messages == self.task.messages:
             prompt = self._first_prompt
         else:
-            prompt = self._renderer.context(self._messages, self._tools.schemas)
+            prompt = self._renderer.context(self._messages, self._tools.schemas or self.task.tools)
         if len(prompt) > self._limits.prompt_tokens:
             raise self._cut("data.max_prompt_tokens")
         return prompt, self._limits.context_length(len(prompt))

@@ -9,8 +9,8 @@ from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Router
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.held_out import sample_held_out, scores
-from megatron_rl.rollout.replay import write_rollouts
-from megatron_rl.run.sources import make_collector
+from megatron_rl.rollout.recording import write_rollouts
+from megatron_rl.run.sources import make_collector, make_renderer
 from megatron_rl.run.starting import starting_model
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
@@ -27,7 +27,8 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     distributed.join()
     source = starting_model(config)
     with phase("Reading the data"), distributed.sharing_errors():
-        collector = make_collector(config, source, ("eval",))
+        collector = make_collector(config, make_renderer(config, source), source.architecture.max_positions, ("eval",))
+        collector.show_example()
     sets = [data_set.tasks for data_set in collector.sets["eval"]]
     count = sum(min(len(tasks), config.eval.max_prompts or len(tasks)) for tasks in sets) * config.eval.samples
     demand = collector.demand(count, config.train.replay_routes)

@@ -1,18 +1,18 @@
 """This is the loop for supervised fine-tuning, on the same `Run` as RL. Every rank runs it."""
 
+import contextlib
 import functools
 import itertools
 
 from megatron_rl.algorithms.loss import CrossEntropy
-from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.data import draw
 from megatron_rl.data.sources import Split
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Group, Sample
-from megatron_rl.run.opening import open_run
+from megatron_rl.run.opening import AlreadyFinished, open_run
 from megatron_rl.run.run import Run
-from megatron_rl.run.sources import RolloutBatch, count_steps
+from megatron_rl.run.sources import RolloutBatch, count_steps, make_renderer
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
@@ -24,17 +24,21 @@ EVAL_ROWS = 1024
 
 
 async def fine_tune(config: Config) -> None:
-    async with open_run(without_rl(config), Conversations, "sft") as run:
-        evaluator = functools.partial(held_out_loss, run)
-        await run.evaluate(evaluator)
-        for _ in run.remaining_steps():
-            samples = as_samples(await run.sample())
-            for mini_batch in await run.prepare(samples, CrossEntropy()):
-                await run.forward_backward(mini_batch)
-                await run.step()
-            await run.evaluate(evaluator)
-            metrics = {name: value for name, value in run.metrics().items() if name in METRICS}
-            await run.finish_step(metrics | {"tokens": sum(len(sample.trajectory.token_ids) for sample in samples)})
+    with contextlib.suppress(AlreadyFinished):
+        async with open_run(without_rl(config), Conversations, "sft") as run:
+            await run.evaluate(functools.partial(held_out_loss, run))
+            for _ in run.remaining_steps():
+                await take_step(run)
+
+
+async def take_step(run: Run) -> None:
+    samples = as_samples(await run.sample())
+    for mini_batch in await run.prepare(samples, CrossEntropy()):
+        await run.forward_backward(mini_batch)
+        await run.step()
+    await run.evaluate(functools.partial(held_out_loss, run))
+    metrics = {name: value for name, value in run.metrics().items() if name in METRICS}
+    await run.finish_step(metrics | {"tokens": sum(len(sample.trajectory.token_ids) for sample in samples)})
 
 
 def without_rl(config: Config) -> Config:
@@ -58,13 +62,11 @@ class Conversations:
         self._batch_size, self.position, model = config.sft.batch_size, position, source.architecture
         splits: list[Split] = ["train"] if config.data.eval is None else ["train", "eval"]
         with distributed.sharing_errors():
-            renderer = Renderer(
-                source.folder, config.data, model.vocab, source.use_images, config.model.trust_remote_code
-            )
+            renderer = make_renderer(config, source)
             self.sets = {split: SFTDataset(config, split, renderer, model.max_positions) for split in splits}
         for dataset in self.sets.values():
             dataset.agree()
-        size = len(self.sets["train"])
+        size, self.fingerprints = len(self.sets["train"]), {"data.train": self.sets["train"].fingerprint}
         self.steps = count_steps(config, size / self._batch_size, -(-size // self._batch_size))
         self._order = draw(size, position, config.seed, config.data.shuffle)
 

@@ -10,14 +10,18 @@ from dataclasses import replace
 import numpy as np
 
 from megatron_rl.chat.renderer import Renderer, Schemas
+from megatron_rl.chat.showing import EXAMPLE_CHARS, shown
 from megatron_rl.config import Config
-from megatron_rl.data.conversations import Conversation, read_sft_row
+from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.demonstrations import REPLY_NAMES, is_trained, read_sft_row
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.row_images import folder_of, image_column, listed_images, with_images
-from megatron_rl.data.rows import RowError, without_nulls
+from megatron_rl.data.rows import RowError, as_text, lookup
 from megatron_rl.data.sources import Split, open_source
+from megatron_rl.data.table import fingerprint
 from megatron_rl.envs.tools import Tool, load_tools
 from megatron_rl.records import PlacedImage, Task, Trajectory, image_parts
+from megatron_rl.utils.text import listing
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
 
@@ -30,11 +34,16 @@ class SFTDataset:
     def __init__(self, config: Config, split: Split, renderer: Renderer, max_positions: int) -> None:
         self._config, self._renderer = config, renderer
         self._first_with_image: str | None = None
+        self._remarks: dict[str, str] = {}
+        self._columns: dict[str, None] = {}
+        self._reply_columns: dict[tuple[int, str], int] = {}
+        """For each table, the columns that replies came from, each with its first row."""
         self._tools = [tool.schema for tool in load_tools(config.env).values()]
         self._interpreter = Tool("code_interpreter").schema
         renderer.check_tools(self._tools)
         self._max_tokens, self.source = min(config.sft.max_tokens, max_positions), getattr(config.data, split)
         self._tables = open_source(self.source, split, config.data)
+        self.fingerprint, self._split = fingerprint(self._tables), split
         self._folders = [folder_of(table) for table in self._tables]
         self._starts = [0, *itertools.accumulate(map(len, self._tables))]
         self._rows: Sequence[int] = range(self._starts[-1])
@@ -49,18 +58,44 @@ class SFTDataset:
             self._expect_images(origin)
         elif key := self._config.data.image_key:
             raise UserError(f"No row of {self.source} has an image in `{key}` (data.image_key). Correct the name.")
+        self._report()
         overlong = {row: problem for part in distributed.gather(self._overlong) for row, problem in part.items()}
         if len(overlong) == len(self._rows):
             raise UserError(f"Every conversation in {self.source} is over sft.max_tokens. Raise it.")
         if overlong:
             logger.warning("%s. It is one of %d rows that are skipped.", overlong[min(overlong)], len(overlong))
             self._rows = [row for row in self._rows if row not in overlong]
+        if self._split == "train":
+            origin, example = self._read(self._rows[0], decode=False)
+            logger.info(
+                "%s, as the model reads it:\n%s",
+                origin,
+                shown(self._renderer, example.token_ids, example.loss_mask, EXAMPLE_CHARS),
+            )
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[str, Trajectory]:
         return self._read(self._rows[index])
+
+    def _report(self) -> None:
+        """Say what was read and what was not, and refuse a reply from another column than its neighbours'."""
+        remarks, columns, replies = zip(
+            *distributed.gather((self._remarks, self._columns, self._reply_columns)), strict=True
+        )
+        firsts = dict(sorted((pair for part in replies for pair in part.items()), key=lambda pair: -pair[1]))
+        for (part, better), row in firsts.items():
+            for worse in REPLY_NAMES[REPLY_NAMES.index(better) + 1 :] if better in REPLY_NAMES else ():
+                if (part, worse) in firsts and as_text(lookup(self._tables[part].row(row), worse)):
+                    origin = self._tables[part].origin(firsts[part, worse])
+                    raise UserError(f"{origin} has no reply in `{better}`, as other rows have. Mend or remove the row.")
+        files, names = listing([table.name for table in self._tables]), dict.fromkeys(itertools.chain(*columns))
+        logger.info(
+            "data.%s: %s rows from %s. Columns: %s.", self._split, f"{len(self._rows):,}", files, ", ".join(names)
+        )
+        for remark, origin in {text: origin for part in reversed(remarks) for text, origin in part.items()}.items():
+            logger.warning("%s %s.", origin, remark)
 
     def _scan(self, rows: Sequence[int]) -> dict[int, str]:
         overlong = {}
@@ -76,15 +111,20 @@ class SFTDataset:
     def _read(self, row: int, decode: bool = True) -> tuple[str, Trajectory]:
         part = bisect.bisect(self._starts, row) - 1
         table, index, data = self._tables[part], row - self._starts[part], self._config.data
-        # In JSON a null is meant, as a tool call's argument for one. In Arrow it stands for a key of another row.
-        values = table.row(index) if table.arrow is None else without_nulls(table.row(index))
+        values = table.as_written(table.row(index))
         origin = table.origin(index)
         picture = functools.partial(Picture, origin=origin, config=data, folder=self._folders[part])
         try:
             conversation = read_sft_row(values, data)
-            messages = with_images(conversation.messages, listed_images(values, image_column(values, data)), picture)
+            messages = with_images(
+                conversation.messages, listed_images(values, image_column(values, data.image_key)), picture
+            )
         except RowError as error:
             raise UserError(f"{origin} {error}") from None
+        self._remarks = dict.fromkeys(conversation.remarks, origin) | self._remarks
+        self._columns |= dict.fromkeys(filter(None, (*conversation.source, conversation.reply_column)))
+        if conversation.reply_column:
+            self._reply_columns.setdefault((part, conversation.reply_column), index)
         if image_parts(messages):
             self._expect_images(origin)
         tools = conversation.tools or self._tools or [self._interpreter] * conversation.from_retool
@@ -99,7 +139,7 @@ def tokenise(
     renderer: Renderer, conversation: Conversation, tools: Schemas, origin: str, decode: bool = True
 ) -> Trajectory:
     """Without `decode` the images have their tokens and nothing else, which is enough to measure a conversation."""
-    messages, runs, covered = conversation.messages, list[list[int]](), 0
+    messages, runs, trained, covered = conversation.messages, list[list[int]](), list[bool](), 0
     images: tuple[PlacedImage, ...] = ()
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -107,6 +147,7 @@ def tokenise(
             given = renderer.bridge(runs[-1][-1], unread) if runs else renderer.prompt(Task(origin, unread), tools)
             images += renderer.images(given, unread, sum(map(len, runs))) if decode else ()
             runs += [given, renderer.reply(messages[: index + 1], tools, origin)]
+            trained += [False, is_trained(message)]
             covered = index + 1
-    mask = (np.arange(len(runs)) % 2 == 1).repeat([len(run) for run in runs])
+    mask = np.array(trained).repeat([len(run) for run in runs])
     return Trajectory(np.fromiter(itertools.chain.from_iterable(runs), np.int32), mask, images=images)

@@ -1,6 +1,7 @@
 """Log messages and the progress bar share one console, which prints messages above the bar."""
 
 import logging
+import re
 import sys
 import time
 from collections import deque
@@ -16,6 +17,7 @@ SILENCE_SECONDS = 10
 # Messages quote paths and model text, which must not be read as markup or broken across lines.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 _SHOWN = {"reward": "reward_mean", "loss": "loss", "grad norm": "grad_norm", "length": "response_tokens_mean"}
+_EVAL_DETAIL = re.compile(r"_(low|high|std|min|max)$|^(mean@|pass@1$|tokens$)|^(?!reward/).+/(?!accuracy$)[^/]+$")
 
 
 def setup_logging(rank: int) -> None:
@@ -94,7 +96,16 @@ class StepDisplay:
             _screen.print("  ".join([f"step {step}/{self._total}", *values, timing]))
 
     def show_eval(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        values = [f"{key} {value:.4g}" for key, value in metrics.items() if value is not None]
+        """Each figure once. eval.jsonl also has it under its other names."""
+        shown = {key: value for key, value in metrics.items() if value is not None and not _EVAL_DETAIL.search(key)}
+        said = shown.get("accuracy"), shown.get("reward_mean")
+        values = [
+            f"{key} {value:.4g}"
+            for key, value in shown.items()
+            if not (value == said[0] and key == "reward_mean") and not (value in said and key.startswith("reward/"))
+        ]
+        if next(iter(shown), None) == "accuracy" and "accuracy_low" in metrics:
+            values[0] += f" (95%: {metrics['accuracy_low']:.3g} to {metrics['accuracy_high']:.3g})"
         _screen.print("  ".join([f"eval at step {step}:", *values]))
 
     def close(self) -> None:

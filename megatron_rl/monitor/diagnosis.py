@@ -38,8 +38,14 @@ def diagnose(metrics: Mapping[str, float | None], groups: Sequence[Group]) -> di
             f"{errors:.0%} of the tool calls were malformed, failed or ran out of time. Read their results in "
             "rollouts/: the tool may be broken, or the model may need `sft` on examples of calls."
         )
+    if (unscored := metrics.get("unscored_frac") or 0) > 0.2:
+        problems["unscored"] = (
+            f"{unscored:.0%} of the responses have no score, since a reward returned None, and are not trained on. "
+            "Read what it returned in rollouts/."
+        )
     if (flat := metrics.get("zero_advantage_frac") or 0) > 0.5:
-        causes = [_cause(g.attempts) for g in groups if len({attempt.reward for attempt in g.attempts}) == 1]
+        scored = (group.scored_attempts for group in groups)
+        causes = [_cause(attempts) for attempts in scored if len({attempt.reward for attempt in attempts}) == 1]
         cause = max(causes, key=causes.count, default="unknown")
         problems[f"no_advantage_{cause}"] = (
             f"{flat:.0%} of the groups have no advantage: their responses got the same reward, so they teach nothing. "

@@ -34,6 +34,10 @@ class MetricsFile:
             temporary.replace(self._path)
 
 
+def has_step(path: Path, step: int) -> bool:
+    return path.exists() and step in map(_step_of, path.read_bytes().splitlines())
+
+
 def _step_of(line: bytes) -> int | None:
     try:
         return int(json.loads(line)["step"])

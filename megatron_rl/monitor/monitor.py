@@ -33,9 +33,10 @@ class Monitor:
         if config.logging.tensorboard:
             self._trackers.append(TensorBoard(config.output_dir / "tensorboard", first_step))
         if config.logging.wandb_project:
-            self._trackers.append(
-                Wandb(config.logging.wandb_project, config.output_dir, config.model_dump(mode="json"))
-            )
+            from megatron_rl.config.secrets import without_secrets
+
+            settings = without_secrets(config.model_dump(mode="json"))
+            self._trackers.append(Wandb(config.logging.wandb_project, config.output_dir, settings))
         self._display = StepDisplay(total_steps, done_steps)
         self._warned_at: dict[str, int] = {}
 

@@ -1,19 +1,18 @@
 """These metrics describe sampled groups. Means are over episodes, however many sequences each has."""
 
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Callable, Sequence
+from statistics import fmean, pstdev
 
 from megatron_rl.records import Group
 
+type Metrics = dict[str, float]
 
-def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
+
+def describe_groups(groups: Sequence[Group]) -> Metrics:
     episodes = [attempt.steps for group in groups for attempt in group.attempts]
     steps = [step for episode in episodes for step in episode]
-    metrics = describe_rewards(groups) | {
-        "truncated_frac": fmean(any(step.truncated for step in episode) for episode in episodes),
-        "response_tokens_mean": sum(step.sampled_tokens for step in steps) / len(episodes),
-        "tokens": sum(len(step.token_ids) for step in steps),
-    }
+    metrics = describe_rewards(groups) | overall_and_by_set(_lengths, groups)
+    metrics["tokens"] = sum(len(step.token_ids) for step in steps)
     if (turns := sum(step.turns for step in steps)) > len(episodes):
         metrics["turns_mean"] = turns / len(episodes)
     if calls := sum(step.tool_calls for step in steps):
@@ -22,13 +21,38 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     return metrics
 
 
-def describe_rewards(groups: Sequence[Group]) -> dict[str, float]:
-    values: dict[str, list[float]] = {}
-    for group in groups:
-        for attempt in group.attempts:
-            named = {"reward_mean": attempt.reward} | {f"reward/{k}": v for k, v in attempt.reward_parts.items()}
-            if group.data_set:
-                named[f"{group.data_set}/reward_mean"] = attempt.reward
-            for name, value in named.items():
-                values.setdefault(name, []).append(value)
-    return {name: fmean(rewards) for name, rewards in values.items()}
+def describe_rewards(groups: Sequence[Group]) -> Metrics:
+    parts: dict[str, list[float]] = {}
+    for attempt in (attempt for group in groups for attempt in group.scored_attempts):
+        for name, value in attempt.reward_parts.items():
+            parts.setdefault(f"reward/{name}", []).append(value)
+    return overall_and_by_set(_rewards, groups) | {name: fmean(values) for name, values in parts.items()}
+
+
+def overall_and_by_set(describe: Callable[[Sequence[Group]], Metrics], groups: Sequence[Group]) -> Metrics:
+    """A set of `data.mix` has its metrics under its name."""
+    metrics = describe(groups)
+    for name in filter(None, dict.fromkeys(group.data_set for group in groups)):
+        of_set = describe([group for group in groups if group.data_set == name])
+        metrics |= {f"{name}/{key}": value for key, value in of_set.items()}
+    return metrics
+
+
+def _rewards(groups: Sequence[Group]) -> Metrics:
+    attempts = [attempt for group in groups for attempt in group.attempts]
+    rewards, metrics = [float(attempt.reward) for attempt in attempts if attempt.scored], {}
+    if rewards:
+        metrics = {"reward_mean": fmean(rewards), "reward_std": pstdev(rewards)}
+        metrics |= {"reward_min": min(rewards), "reward_max": max(rewards)}
+    return metrics | ({"unscored_frac": 1 - len(rewards) / len(attempts)} if len(rewards) < len(attempts) else {})
+
+
+def _lengths(groups: Sequence[Group]) -> Metrics:
+    episodes = [attempt.steps for group in groups for attempt in group.attempts]
+    lengths = [sum(step.sampled_tokens for step in episode) for episode in episodes]
+    return {
+        "truncated_frac": fmean(any(step.truncated for step in episode) for episode in episodes),
+        "response_tokens_mean": fmean(lengths),
+        "response_tokens_min": min(lengths),
+        "response_tokens_max": max(lengths),
+    }

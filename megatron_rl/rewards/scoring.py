@@ -34,6 +34,9 @@ class Rewards:
         self.reads_tests = any(config.name == "code" for config in configs)
         """Whether `check` depends on a row's values, and not only on which columns it has."""
 
+    def __len__(self) -> int:
+        return len(self._rewards)
+
     def check(self, task: Task) -> None:
         """Refuse a task that lacks something that a reward needs."""
         for reward in self._rewards.values():

@@ -1,13 +1,15 @@
 """The collector turns the rows of the data sets into prompts, and prompts into groups of scored trajectories."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from megatron_rl.chat.renderer import Renderer
+from megatron_rl.chat.showing import EXAMPLE_CHARS, shown
 from megatron_rl.data import TaskSet, data_warnings, load_tasks
 from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import Split
@@ -18,7 +20,10 @@ from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajecto
 from megatron_rl.rewards.arguments import Occasion
 from model_bridges.errors import UserError
 
-CHECKED_ROWS = 64
+MEASURED_ROWS = 64
+"""The longest prompts, which size the engine's memory."""
+MAX_TOKENISED_ROWS = 20_000
+"""Of those whose bytes are over the limit, before the model loads. Tokenising a million would take minutes."""
 logger = logging.getLogger(__name__)
 
 
@@ -63,7 +68,10 @@ class Collector:
         for member in sets.members():
             sources = {split: path for split in splits if (path := getattr(member.data, split)) is not None}
             tasks = {split: load_tasks(path, member.data, split) for split, path in sources.items()}
-            for warning in data_warnings(tasks["train"], tasks.get("eval")) if "train" in tasks else ():
+            for split, read in tasks.items():
+                logger.info("data.%s%s: %s", f"mix.{member.name}." if member.name else "", split, read.describe())
+            remarks = [f"{origin} {remark}." for read in tasks.values() for remark, origin in read.remarks.items()]
+            for warning in data_warnings(tasks["train"], tasks.get("eval")) if "train" in tasks else remarks:
                 logger.warning(warning)
             if tasks:
                 environment = make_environment(member)
@@ -77,6 +85,21 @@ class Collector:
             elif need := data_set.environment.need_for_images():
                 self._renderer.expect_images(need)
         self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
+
+    def show_example(self) -> None:
+        data_set = next(iter(self.sets.values()))[0]
+        prompt = next(self.prompts(data_set, data_set.tasks))
+        thinking = " Thinking is on, so an answer counts only after </think>." * self._renderer.opens_reasoning(
+            prompt.tokens
+        )
+        text = shown(self._renderer, prompt.tokens, itertools.repeat(False), EXAMPLE_CHARS)
+        logger.info(
+            "%s, as the model reads it:\n%s\nIts answer: %.200r.%s",
+            prompt.task.origin,
+            text,
+            prompt.task.answer,
+            thinking,
+        )
 
     def demand(self, sequences: int, routes: bool) -> Demand:
         max_length = next(iter(self.sets.values()))[0].environment.limits.length
@@ -116,9 +139,17 @@ class Collector:
     def _check(self, data_set: DataSet) -> int:
         """Returns the tokens of the longest prompt that the engine is likely to get."""
         tasks, environment = data_set.tasks, data_set.environment
-        for task in tasks[:CHECKED_ROWS]:
-            environment.rewards.check(task)
-        prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(CHECKED_ROWS))))
+        for index in range(len(tasks)) if environment.rewards.reads_tests else tasks.examples:
+            environment.rewards.check(tasks[index])
+        doubtful = int((tasks.lengths + self._template_tokens(data_set) > environment.limits.prompt_tokens).sum())
+        count = min(doubtful, MAX_TOKENISED_ROWS) if self._data.overlong_prompts == "error" else 0
+        if 0 < count < doubtful:
+            logger.info(
+                "Only the %d longest prompts of %s are tokenised now. A shorter one may still be over the limit.",
+                count,
+                tasks.source,
+            )
+        prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(max(count, MEASURED_ROWS)))))
         longest = max((len(prompt.tokens) for prompt in prompts), default=environment.limits.prompt_tokens)
         if next(self.prompts(data_set, tasks), None) is None:
             raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
@@ -128,3 +159,14 @@ class Collector:
             if environment.has_turns
             else longest
         )
+
+    def _template_tokens(self, data_set: DataSet) -> int:
+        """The most that the template adds to a row. Each shape of row is rendered, so that a refusal comes now."""
+        most, schemas, said = 0, data_set.environment.tools.schemas, False
+        for task in map(data_set.tasks.__getitem__, data_set.tasks.examples):
+            bare = replace(task, messages=[message | {"content": "?"} for message in task.messages])
+            most = max(most, len(tokens := self._renderer.prompt(bare, schemas)))
+            if task.tools and not said and tokens == self._renderer.prompt(replace(bare, tools=[]), schemas):
+                said, cause = True, "env.tools takes their place" if schemas else "the chat template shows none"
+                logger.warning("%s has `tools`, which the model does not see: %s.", task.origin, cause)
+        return most

@@ -38,7 +38,7 @@ class DynamicSampling:
             sampled += (groups := await sample(count, len(sampled)))
             # A group that was started ahead has waited too long if a step was filled from the surplus alone.
             recent = [group for group in groups if step - _born(group, step) <= self._max_staleness]
-            kept += [(_born(g, step), g) for g in recent if len({attempt.outcome for attempt in g.attempts}) > 1]
+            kept += [(_born(g, step), g) for g in recent if len({each.outcome for each in g.scored_attempts}) > 1]
         used, self._surplus = kept[: self._wanted], kept[self._wanted :]
         if len(used) < self._wanted and not self._warned:
             self._warned = True

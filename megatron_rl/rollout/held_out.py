@@ -7,7 +7,7 @@ from statistics import fmean
 
 from megatron_rl.config import EvalConfig
 from megatron_rl.engines.router import Router
-from megatron_rl.monitor.summary import describe_groups
+from megatron_rl.monitor.summary import describe_groups, overall_and_by_set
 from megatron_rl.records import Group
 from megatron_rl.rewards.arguments import Occasion
 from megatron_rl.rollout.collector import Collector, Sampling
@@ -37,24 +37,22 @@ async def sample_held_out(
 
 def scores(groups: Sequence[Group]) -> dict[str, float]:
     """Over all prompts, and for each set of `data.mix` under its name."""
-    metrics = _accuracy(groups) | describe_groups(groups)
-    for name in filter(None, dict.fromkeys(group.data_set for group in groups)):
-        of_set = _accuracy([group for group in groups if group.data_set == name])
-        metrics |= {f"{name}/{key}": value for key, value in of_set.items()}
-    return metrics
+    return overall_and_by_set(_accuracy, groups) | describe_groups(groups)
 
 
 def _accuracy(groups: Sequence[Group]) -> dict[str, float]:
-    shares = [fmean(attempt.outcome >= 1 for attempt in group.attempts) for group in groups]
+    scored = filter(None, (group.scored_attempts for group in groups))
+    if not (shares := [fmean(attempt.outcome >= 1 for attempt in attempts) for attempts in scored]):
+        return {"prompts": 0}
     accuracy, samples = fmean(shares), len(groups[0].attempts)
-    low, high = wilson_interval(accuracy, len(groups))
+    low, high = wilson_interval(accuracy, len(shares))
     return {
         "accuracy": accuracy,
         "accuracy_low": low,
         "accuracy_high": high,
         f"mean@{samples}": accuracy,
         f"pass@{samples}": fmean(share > 0 for share in shares),
-        "prompts": len(groups),
+        "prompts": len(shares),
     }
 
 

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from megatron_rl.engines.router import Router
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling
-from megatron_rl.utils import progress
+from megatron_rl.utils import preemption, progress
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
 POLL_SECONDS = 1.0
+STILL_POLLS = 10
+"""Once a stop is asked for, so many polls without a new token or a finished group end the wait."""
 
 type Rollout = asyncio.Task[list[Trajectory]]
 
@@ -52,15 +54,16 @@ def _group(number: int, prompt: Prompt, trajectories: list[Trajectory]) -> Group
 
 async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:
     """Wait for every rank's tasks. The ranks meet now and then, as a new engine needs all of them for its weights."""
-    before = engine.sampled
+    before, last, still = engine.sampled, None, 0
     while True:
         if tasks:
             await asyncio.wait(tasks, timeout=POLL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
         failure = next(filter(None, (task.exception() for task in tasks if task.done())), None)
         if failure and not isinstance(failure, UserError | RunError):
             raise failure
-        state = failure, sum(task.done() for task in tasks), len(tasks), max(0, engine.sampled - before), engine.starved
-        failures, done, totals, tokens, starved = zip(
+        counts = sum(task.done() for task in tasks), len(tasks), max(0, engine.sampled - before)
+        state = failure, *counts, engine.starved, preemption.is_asked()
+        failures, done, totals, tokens, starved, asked = zip(
             *await distributed.in_thread(distributed.gather, state), strict=True
         )
         for failure in filter(None, failures):
@@ -70,5 +73,8 @@ async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:
             progress.milestone("The first tokens came")
         if done == totals:
             return
+        last, still = (done, tokens), still + 1 if any(asked) and last == (done, tokens) else 0
+        if still >= STILL_POLLS:
+            raise preemption.Stopped
         if any(starved):
             await engine.restore()

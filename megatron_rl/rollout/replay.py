@@ -1,7 +1,6 @@
-"""A run writes trajectories to `rollouts/` as JSON lines, and `rollout.engine=replay` trains on such lines."""
+"""`rollout.engine=replay` trains on JSON lines such as those that a run writes to `rollouts/`."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,7 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt,
 
 from megatron_rl.data.tables import read_table
 from megatron_rl.records import Group, Trajectory
-from megatron_rl.rollout.image_files import ImageLine, ImageReader, write_images
+from megatron_rl.rollout.image_files import ImageLine, ImageReader
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 
@@ -19,7 +18,7 @@ class Line(BaseModel):
     group: str | int
     token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)]
     loss_mask: list[Literal[0, 1] | bool]
-    reward: FiniteFloat
+    reward: FiniteFloat | None
     logprobs: list[float | None] | None = None
     step: PositiveInt | None = None
     truncated: bool = False
@@ -28,6 +27,8 @@ class Line(BaseModel):
     episode_step: NonNegativeInt = 0
     observed_tokens: NonNegativeInt = 0
     images: list[ImageLine] = []
+    earlier_tokens: NonNegativeInt = 0
+    """So many tokens of the line before it come first, and carry no loss here."""
 
 
 class Replay:
@@ -44,6 +45,8 @@ class Replay:
                     f"{origin} has episode_step {line.episode_step}, but its group's line before it does not have "
                     f"{line.episode_step - 1}. Write an episode's lines in order, from 0."
                 )
+            if line.earlier_tokens:
+                line = _with_context(origin, line, group.trajectories[-1] if line.episode_step else None)
             group.trajectories.append(_trajectory(origin, line, source.architecture.vocab))
             images.attach(group.trajectories[-1], line.images, origin, folder)
             if None in steps and len(steps) > 1:
@@ -60,36 +63,6 @@ class Replay:
         return found
 
 
-def write_rollouts(path: Path, step: int, groups: Sequence[Group]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.with_suffix(".partial").open("w", encoding="utf-8", errors="replace") as file:
-        for group in groups:
-            for trajectory in group.trajectories:
-                logprobs = trajectory.logprobs
-                line = {
-                    "step": step,
-                    "group": group.name,
-                    "reward": trajectory.reward,
-                    "reward_parts": trajectory.reward_parts,
-                    "truncated": trajectory.truncated,
-                    "prompt": trajectory.prompt,
-                    "response": trajectory.response,
-                    "token_ids": trajectory.token_ids.tolist(),
-                    "loss_mask": trajectory.loss_mask.astype(int).tolist(),
-                    "logprobs": None if logprobs is None else logprobs.astype(float).round(6).tolist(),
-                }
-                if (versions := trajectory.versions) is not None and (versions[versions >= 0] != step - 1).any():
-                    line["versions"] = versions.tolist()
-                if trajectory.images:
-                    line["images"] = write_images(path.parent, trajectory.images)
-                if trajectory.episode_step or trajectory.turns > 1 or trajectory.images:
-                    line |= {
-                        key: getattr(trajectory, key) for key in ("episode_step", "observed_tokens", "conversation")
-                    }
-                file.write(json.dumps(line, ensure_ascii=False, default=str) + "\n")
-    path.with_suffix(".partial").replace(path)
-
-
 def _lines(path: Path) -> Iterator[tuple[str, Line]]:
     if not path.exists():
         raise UserError(f"rollout.replay_path: no such file or folder: {path.absolute()}. Correct the path.")
@@ -101,6 +74,13 @@ def _lines(path: Path) -> Iterator[tuple[str, Line]]:
             except ValidationError as error:
                 detail = error.errors()[0]
                 raise UserError(f"{table.origin(index)}: `{detail['loc'][0]}`: {detail['msg']}.") from None
+
+
+def _with_context(origin: str, line: Line, before: Trajectory | None) -> Line:
+    if before is None or (count := line.earlier_tokens) > len(before.token_ids):
+        raise UserError(f"{origin} has more `earlier_tokens` than its episode's line before it holds. Restore that.")
+    whole = {"token_ids": before.token_ids[:count].tolist() + line.token_ids, "loss_mask": [0] * count + line.loss_mask}
+    return line.model_copy(update=whole | {"logprobs": line.logprobs and [0.0] * count + line.logprobs})
 
 
 def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
@@ -117,5 +97,5 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         if not np.isfinite(logprobs).all():
             raise UserError(f"{origin}: `logprobs` needs a finite number wherever loss_mask is 1.")
     ids = np.array(line.token_ids, dtype=np.int32)
-    kept = line.model_dump(include={"reward", "truncated", "prompt", "response", "episode_step", "observed_tokens"})
-    return Trajectory(ids, mask, logprobs, **kept)
+    kept = line.model_dump(include={"truncated", "prompt", "response", "episode_step", "observed_tokens"})
+    return Trajectory(ids, mask, logprobs, line.reward or 0.0, scored=line.reward is not None, **kept)

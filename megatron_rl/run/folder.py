@@ -3,24 +3,21 @@
 import contextlib
 import fcntl
 import logging
-import platform
 import shutil
 import time
-from importlib import metadata
 from pathlib import Path
 from typing import Self
 
-import yaml
-
-from megatron_rl import __version__
 from megatron_rl.checkpoint import merger
-from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatron_rl.checkpoint.manifest import DamagedCheckpoint
 from megatron_rl.checkpoint.reader import Checkpoint, saved_steps
 from megatron_rl.config import Config
+from megatron_rl.monitor.metrics_file import has_step
+from megatron_rl.run import record
+from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
 
-PACKAGES = ("torch", "megatron-core", "transformers", "vllm", "fla-core", "triton")
 logger = logging.getLogger(__name__)
 
 
@@ -30,6 +27,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self._config, self.path = config, config.output_dir
         self._checkpoints = self.path / "checkpoints"
+        self._exported = self._checkpoints / "exported_step"
         self._lock = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -45,12 +43,21 @@ class RunFolder:
         return self._checkpoints / f"step_{step}"
 
     def newest_checkpoint(self) -> Checkpoint | None:
-        """Damaged ones that are newer than a whole one are renamed, never deleted."""
-        with distributed.sharing_errors():
-            if distributed.rank() == 0:
-                self._set_damaged_aside()
-        steps = saved_steps(self._checkpoints)
-        return Checkpoint(steps[-1]) if steps else None
+        """The newest whole one. Damaged ones after it are renamed, never deleted."""
+        damaged: dict[Path, DamagedCheckpoint] = {}
+        for path in reversed(distributed.gather(saved_steps(self._checkpoints))[0]):
+            try:
+                with phase(f"Checking {path}", announce=False), distributed.sharing_errors():
+                    (checkpoint := Checkpoint(path)).verify(distributed.rank(), distributed.size())
+            except DamagedCheckpoint as error:
+                damaged[path] = error
+                continue
+            self._tidy(damaged)
+            return checkpoint
+        for error_ in damaged.values():
+            raise error_
+        self._tidy({})
+        return None
 
     def claim(self, command: str, resumes: bool) -> None:
         """`train` must not take the checkpoints of `sft` for its own, with their step and their optimizer."""
@@ -65,17 +72,15 @@ class RunFolder:
                 )
 
     def record_config(self) -> None:
-        if distributed.rank() > 0:
-            return
-        versions = {"megatron-rl": __version__, "python": platform.python_version()}
-        for name in PACKAGES:
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                versions[name] = metadata.version(name)
-        text = yaml.safe_dump(self._config.model_dump(mode="json") | {"versions": versions}, sort_keys=False)
-        path = self.path / "config.yaml"
-        if path.exists() and path.read_text() != text:
-            path.rename(path.with_name(f"config.until_{time.strftime('%Y%m%d_%H%M%S')}.yaml"))
-        path.write_text(text)
+        if distributed.rank() == 0:
+            record.write_config(self._config)
+
+    def is_exported(self, step: int) -> bool:
+        is_there = (self.path / "hf").is_dir() and self._exported.exists()
+        return all(distributed.gather(is_there and self._exported.read_text() == str(step)))
+
+    def has_evaluation(self, step: int) -> bool:
+        return distributed.gather(distributed.rank() == 0 and has_step(self.path / "eval.jsonl", step))[0]
 
     def prune(self) -> None:
         if distributed.rank() == 0 and self._config.checkpoint.keep:
@@ -85,18 +90,15 @@ class RunFolder:
 
     def export(self, step: int) -> None:
         """Write `hf/`, unless it is already this step's."""
-        marker = self._checkpoints / "exported_step"
-        if not all(
-            distributed.gather((self.path / "hf").is_dir() and marker.exists() and marker.read_text() == str(step))
-        ):
+        if not self.is_exported(step):
             merger.export(Checkpoint(self.checkpoint(step)), self.path / "hf")
             if distributed.rank() == 0:
-                marker.write_text(str(step))
+                self._exported.write_text(str(step))
 
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = self._lock.enter_context((self.path / ".lock").open("w"))
+            file = self._lock.enter_context((self.path / ".lock").open("a"))
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}. Name another.") from None
         try:
@@ -110,19 +112,12 @@ class RunFolder:
         if (self.path / "hf").exists() and not saved_steps(self._checkpoints):
             raise UserError(f"{self.path} holds a model in hf/ and no checkpoint to resume. Name another output_dir.")
 
-    def _set_damaged_aside(self) -> None:
-        damaged: dict[Path, DamagedCheckpoint] = {}
-        for path in reversed(saved_steps(self._checkpoints)):
-            try:
-                Manifest.read(path)
-                break
-            except DamagedCheckpoint as error:
-                damaged[path] = error
-        else:
-            for error_ in damaged.values():
-                raise error_
-        for path, cause in damaged.items():
-            aside = path.rename(path.with_name(f"{path.name}.damaged_{time.strftime('%Y%m%d_%H%M%S')}"))
-            logger.warning("%s It is set aside as %s, and the run goes on from the one before.", cause, aside.name)
-        for leftover in (*self._checkpoints.glob("step_*.deleting"), *self._checkpoints.glob("step_*.partial")):
-            shutil.rmtree(leftover)
+    def _tidy(self, damaged: dict[Path, DamagedCheckpoint]) -> None:
+        if distributed.rank() == 0:
+            for path, cause in damaged.items():
+                aside = path.rename(path.with_name(f"{path.name}.damaged_{time.strftime('%Y%m%d_%H%M%S')}"))
+                logger.warning("%s It is set aside as %s, and the run goes on from the one before.", cause, aside.name)
+                self._exported.unlink(missing_ok=True)  # That step is trained again, and may end otherwise.
+            for leftover in (*self._checkpoints.glob("step_*.deleting"), *self._checkpoints.glob("step_*.partial")):
+                shutil.rmtree(leftover)
+        distributed.barrier()

@@ -12,6 +12,7 @@ from megatron_rl.checkpoint.state import Saver
 from megatron_rl.config import Config
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.monitor import Monitor
+from megatron_rl.run import record
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.run import Run
 from megatron_rl.run.sources import BatchSource, LiveRollouts
@@ -28,6 +29,10 @@ from model_bridges.runtime import distributed
 logger = logging.getLogger(__name__)
 
 
+class AlreadyFinished(Exception):
+    """The run has all its steps and its exported model. That has been said, and no file has changed."""
+
+
 @contextlib.asynccontextmanager
 async def open_run(
     config: Config, make_source: Callable[[Config, HFCheckpoint, Layout, int], BatchSource], command: str = "train"
@@ -40,13 +45,20 @@ async def open_run(
         folder = stack.enter_context(RunFolder(config))
         checkpoint = folder.newest_checkpoint()
         folder.claim(command, resumes=checkpoint is not None)
-        progress = checkpoint.progress if checkpoint else Progress()
+        progress = checkpoint.progress if checkpoint else Progress(model_path=config.model.path)
         model = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
         reference = starting_model(config) if config.algorithm.kl_coef else None
         with phase("Reading the data"), distributed.sharing_errors():
             layout = checked_layout(config, model.architecture, distributed.size())
             source = make_source(config, model, layout, progress.tasks_drawn)
-        folder.record_config()
+        fingerprints = source.fingerprints | (
+            {record.REFERENCE: record.weights_fingerprint(reference)} if reference else {}
+        )
+        if checkpoint:
+            _check_resume(config, folder, checkpoint, source.steps, fingerprints)
+        else:
+            folder.record_config()
+        progress = progress.model_copy(update={"fingerprints": progress.fingerprints | fingerprints})
         router, starts_first = None, False
         if isinstance(source, LiveRollouts):
             router, starts_first = stack.enter_context(source.start_engines()), source.starts_first
@@ -67,17 +79,23 @@ async def open_run(
             await router.started()
         monitor = stack.enter_context(Monitor(config, source.steps, progress.step)) if distributed.rank() == 0 else None
         last = checkpoint.folder if checkpoint else None
-        run = Run(config, folder, trainer, source, router, monitor, Saver(trainer, folder.prune), last, progress.step)
+        run = Run(config, folder, trainer, source, router, monitor, Saver(trainer, folder.prune), last, progress)
         for stage in trainer.model.stages:
             stage.register_forward_pre_hook(watchdog.count_pass)
-        with watchdog.expecting_progress():
-            try:
+        is_cut_short = False
+        try:
+            with watchdog.expecting_progress():
                 yield run
-            except (UserError, RunError):
-                # A checkpoint that is being written is what the next run resumes from.
-                run.saver.wait()
-                raise
-        if run.done < source.steps:
+        except preemption.Stopped:
+            run.rescue()
+            is_cut_short = True
+        except (UserError, RunError) as error:
+            raise type(error)(f"{error}{run.rescue()}") from None
+        except Exception as error:
+            if distributed.size() == 1:  # Other ranks would not have met it.
+                error.add_note(run.rescue().strip())
+            raise
+        if is_cut_short or run.done < source.steps:
             logger.info("Stopped after step %d, as a signal asked. The same command resumes the run.", run.done)
             if distributed.rank() == 0:
                 preemption.ask_for_requeue()
@@ -93,5 +111,25 @@ def _resumed_model(config: Config, checkpoint: Checkpoint) -> HFCheckpoint:
         if (named / "config.json").exists() and HFModelSpec.read(named).architecture != model.architecture:
             raise UserError(f"{config.output_dir} holds a run of another model, {began_with}. Name another output_dir.")
         logger.warning("This run began with %s. It goes on from its checkpoint, not from %s.", began_with, named)
-    logger.info("Resuming from %s.", checkpoint.folder)
     return model
+
+
+def _check_resume(
+    config: Config, folder: RunFolder, checkpoint: Checkpoint, steps: int, fingerprints: dict[str, str]
+) -> None:
+    progress = checkpoint.progress
+    changes = record.changes(config, progress, fingerprints) if distributed.rank() == 0 else ""
+    if progress.step >= steps and folder.is_exported(progress.step):
+        logger.info(
+            "This run was already finished at step %d, so nothing is trained or changed. Its model is in %s. To train "
+            "on, raise train.steps; to start again, name another output_dir.",
+            *(progress.step, folder.path / "hf"),
+        )
+        if changes:
+            logger.warning("These settings differ from the run's, and have had no effect:%s", changes)
+        raise AlreadyFinished
+    if record.REFERENCE in fingerprints:
+        record.check_reference(config, progress, fingerprints[record.REFERENCE])
+    logger.info("Resuming from %s.", checkpoint.folder)
+    if changes:
+        logger.warning("The run goes on with a changed config:%s", changes)

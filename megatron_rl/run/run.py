@@ -13,7 +13,8 @@ from megatron_rl.config import Config
 from megatron_rl.engines.router import Router
 from megatron_rl.monitor import Monitor
 from megatron_rl.records import Group, Sample
-from megatron_rl.rollout.replay import write_rollouts
+from megatron_rl.rollout import held_out
+from megatron_rl.rollout.recording import write_rollouts
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.sources import BatchSource, LiveRollouts
 from megatron_rl.training.minibatch import MiniBatch
@@ -22,6 +23,7 @@ from megatron_rl.training.trainer import Trainer
 from megatron_rl.training.update import Metrics, Update
 from megatron_rl.utils import preemption
 from megatron_rl.utils.progress import phase
+from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
 type Evaluator = Callable[[], Awaitable[Mapping[str, float] | None]]
@@ -39,14 +41,22 @@ class Run:
     monitor: Monitor | None
     saver: Saver
     last_checkpoint: Path | None
-    done: int
-    """How many steps are finished."""
+    progress: Progress
+    """At the end of the last finished step."""
     stopping: bool = False
     _metrics: Metrics = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._resumed_at = self.current = self.done
         """The step that is under way; before the first, the one that the weights are from."""
+        self._saved, self._has_updated = self.done, False
+        self._failure: Exception | None = None
+        self._samples: Sequence[Sample] = ()
+
+    @property
+    def done(self) -> int:
+        """How many steps are finished."""
+        return self.progress.step
 
     def remaining_steps(self) -> Iterator[int]:
         while self.done < self.source.steps and not self.stopping:
@@ -66,6 +76,7 @@ class Run:
 
     async def prepare(self, samples: Sequence[Sample], loss: Loss, updates: int = 1) -> list[MiniBatch]:
         """Divide the step's samples into a mini-batch for each update."""
+        self._samples = samples
         self._metrics["lr"] = self._lr = learning_rate(self.config.optimizer, self.current, self.source.steps)
         return await self._compute("preparing", lambda: self._update.prepare(samples, loss, updates))
 
@@ -74,11 +85,12 @@ class Run:
 
     async def step(self) -> None:
         """Clip the gradients, and update the weights at this step's rate."""
+        self._has_updated = True
         await self._compute("updating the weights", lambda: self._update.step(self._lr))
 
     async def sync(self) -> None:
         """Give the engines the trainer's weights."""
-        with self._timed("time_sync"), phase("Syncing the weights", announce=False):
+        with self._timed("time_sync"), phase("Syncing the weights", announce=False), self._finishing_first():
             if self.router:
                 if self.router.placement.sleeps:
                     self.trainer.optimizer.release_gradients()
@@ -87,10 +99,12 @@ class Run:
     async def evaluate(self, evaluator: Evaluator | None = None) -> None:
         """If that is due. The default samples the held-out prompts."""
         settings, step = self.config.eval, self.current
-        is_due = step > self.done and self._is_due(settings.every) if step else settings.before_training
-        evaluator = evaluator or (self.source.evaluate if isinstance(self.source, LiveRollouts) else None)
-        if is_due and evaluator and (scores := await evaluator()) and self.monitor:
-            self.monitor.log_eval(step, scores)
+        is_due = self._is_due(settings.every) if step else settings.before_training
+        # A resumed run makes up for an evaluation that failed.
+        if is_due and not self._failure and not (0 < step == self.done and self.folder.has_evaluation(step)):
+            with self._finishing_first():
+                if (scores := await (evaluator or self._held_out_scores)()) and self.monitor:
+                    self.monitor.log_eval(step, scores)
 
     def metrics(self) -> Metrics:
         """Of this step so far."""
@@ -100,26 +114,56 @@ class Run:
         """Record the step, and save it if that is due."""
         # In a thread: in asynchronous RL tools are under way, and their time limits would pass meanwhile.
         await distributed.in_thread(self._finish_step, metrics, groups)
+        if self._failure:
+            raise self._failure
+
+    def rescue(self) -> str:
+        """After a failure, save the last finished step if the weights are still its own. Returns how to go on."""
+        try:
+            if self.saver.is_joined_by_all_ranks() and self._saved < self.done and not self._has_updated:
+                self._save(background=False)
+        except (UserError, RunError, RuntimeError, OSError) as error:
+            return f"\nStep {self.done} could not be saved: {error}"
+        if self.last_checkpoint is None or not self.last_checkpoint.exists():
+            return ""
+        return f"\nStep {self._saved} is saved in {self.last_checkpoint}. The same command resumes the run from there."
 
     def _finish_step(self, metrics: Mapping[str, float | None], groups: Sequence[Group]) -> None:
         step = self.current
+        if self._resumed_at and self._is_first_step:  # Only now has this config had a part in the model.
+            self.folder.record_config()
         if self.monitor:
             self.monitor.log_step(step, metrics, groups)
             every = self.config.logging.rollouts_every
             if groups and every and step % every == 0 and self.config.rollout.engine != "replay":
-                write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups)
-        self.stopping = any(distributed.gather(preemption.is_asked()))
+                write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups, self._samples)
+        self.progress = self.progress.model_copy(update={"step": step, "tasks_drawn": self.source.position})
+        self._has_updated, self.stopping = False, any(distributed.gather(preemption.is_asked()))
         self.saver.check()
         if self.stopping or self._is_due(self.config.checkpoint.every):
-            self._save()
-        self.done = step
+            self._save(self.config.checkpoint.background and step < self.source.steps and not self.stopping)
 
-    def _save(self) -> None:
-        progress = Progress(step=self.current, tasks_drawn=self.source.position, model_path=self.config.model.path)
-        folder, previous = self.folder.checkpoint(self.current), self.last_checkpoint
-        goes_on = self.current < self.source.steps and not self.stopping
-        self.saver.save(folder, progress, previous, background=goes_on and self.config.checkpoint.background)
-        self.last_checkpoint = folder
+    def _save(self, background: bool) -> None:
+        folder = self.folder.checkpoint(self.done)
+        self.saver.save(folder, self.progress, self.last_checkpoint, background)
+        self.last_checkpoint, self._saved = folder, self.done
+
+    async def _held_out_scores(self) -> Mapping[str, float] | None:
+        groups = await self.source.evaluate(self.current) if isinstance(self.source, LiveRollouts) else []
+        if groups and self.monitor:
+            path = self.folder.path / "evals" / f"step_{self.current}.jsonl"
+            write_rollouts(path, self.current, groups, with_tokens=False)
+        return held_out.scores(groups) if groups else None
+
+    @contextlib.contextmanager
+    def _finishing_first(self) -> Iterator[None]:
+        """A step's update is its work. What fails on all ranks after that is raised once the step is recorded."""
+        try:
+            yield
+        except (UserError, RunError, preemption.Stopped) as error:
+            if self.current == self.done:
+                raise
+            self._failure = error
 
     @property
     def _is_first_step(self) -> bool:

@@ -55,19 +55,24 @@ class BatchSource(Protocol):
     """How many tasks have been drawn. A resumed run goes on from there."""
     description: str
     """Of its engine."""
+    fingerprints: dict[str, str]
+    """Of its training data, by the key that names it."""
 
     async def next_batch(self, step: int) -> RolloutBatch: ...
 
 
-def make_collector(config: Config, source: HFCheckpoint, splits: Sequence[Split]) -> Collector:
-    model = source.architecture
-    renderer = Renderer(source.folder, config.data, model.vocab, source.use_images, config.model.trust_remote_code)
+def make_renderer(config: Config, source: HFCheckpoint) -> Renderer:
+    vocab = source.architecture.vocab
+    return Renderer(source.folder, config.data, vocab, source.use_images, config.model.trust_remote_code)
+
+
+def make_collector(config: Config, renderer: Renderer, max_positions: int, splits: Sequence[Split]) -> Collector:
     make_environment = functools.partial(
         Environment,
         renderer=renderer,
         services=Services(config.sandbox),
         new_tokens=config.rollout.max_new_tokens,
-        max_positions=model.max_positions,
+        max_positions=max_positions,
         each_turn=config.algorithm.step_advantage == "per_step",
     )
     sets = SetConfig(config.data, config.env, config.rewards)
@@ -78,14 +83,17 @@ class LiveRollouts:
     def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, position: int) -> None:
         rollout, algorithm, model = config.rollout, config.algorithm, source.architecture
         self._config, self.position = config, position
-        self._collector = make_collector(config, source, ("train", "eval"))
+        self._collector = make_collector(config, make_renderer(config, source), model.max_positions, ("train", "eval"))
+        self._collector.show_example()
         self._prompts = self._draw()
         self._ahead: deque[tuple[Prompt, int]] = deque()
         """The prompts in flight, each with the place in the data after it. A resumed run draws them again."""
         self._scoring = Stopwatch()
         self._probes: list[asyncio.Task[Trajectory]] = []
         self._dynamic = DynamicSampling(rollout, algorithm.max_sampling_rounds) if algorithm.dynamic_sampling else None
-        rows = sum(len(data_set.tasks) for data_set in self._collector.sets["train"])
+        sets = self._collector.sets["train"]
+        self.fingerprints = {f"data.mix.{s.name}.train" if s.name else "data.train": s.tasks.fingerprint for s in sets}
+        rows = sum(len(data_set.tasks) for data_set in sets)
         self.steps = count_steps(config, rows / rollout.prompts_per_step, DEFAULT_STEPS)
 
         demand = self._collector.demand(rollout.sequences_in_flight, config.train.replay_routes)
@@ -128,11 +136,10 @@ class LiveRollouts:
             return RolloutBatch(groups, metrics)
         return RolloutBatch(groups, metrics | _staleness(groups, step), await self._take_probes())
 
-    async def evaluate(self) -> dict[str, float] | None:
+    async def evaluate(self, step: int) -> list[Group]:
         if not self._collector.sets["eval"]:
-            return None
-        settings, seed = self._config.eval, self._config.seed
-        return held_out.scores(await held_out.sample_held_out(settings, seed, self._collector, self._router))
+            return []
+        return await held_out.sample_held_out(self._config.eval, self._config.seed, self._collector, self._router, step)
 
     async def _take_probes(self) -> list[Trajectory]:
         tasks, self._probes = self._probes, []
@@ -154,10 +161,10 @@ class RecordedRollouts:
 
     def __init__(self, config: Config, source: HFCheckpoint, layout: Layout, position: int) -> None:
         assert config.rollout.replay_path is not None
-        self._replay = Replay(config.rollout.replay_path, source)
+        self._replay = Replay(config.rollout.replay_path.expanduser(), source)
         if config.algorithm.correction != "none" and not self._replay.has_logprobs:
             raise UserError(f"algorithm.correction needs `logprobs` on every line of {config.rollout.replay_path}.")
-        last = self._replay.last_step
+        last, self.fingerprints = self._replay.last_step, dict[str, str]()
         self.steps, self.position = count_steps(config, last or 1, last or DEFAULT_STEPS), position
         for step in range(1, self.steps + 1):
             self._replay.groups(step)

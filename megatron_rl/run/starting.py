@@ -1,16 +1,20 @@
 """This module gives the model and the layout that a config names."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.folders import building
-from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.checkpoint.reader import find_checkpoint, open_model
 from megatron_rl.config import Config
 from megatron_rl.planning.planner import layout_of
 from megatron_rl.run import tiny
 from megatron_rl.utils.progress import phase
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFCheckpoint
+from model_bridges.hf.checkpoint import HFCheckpoint, locate
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
@@ -32,6 +36,18 @@ def starting_model(config: Config) -> HFCheckpoint:
     ):
         source = open_model(path)
     return source
+
+
+@contextlib.contextmanager
+def without_weights(name: str) -> Iterator[Path]:
+    """The folder with a model's config and tokenizer. Its weights are not downloaded, and nothing is left behind."""
+    if name in tiny.WRITERS:
+        with tempfile.TemporaryDirectory() as scratch:
+            tiny.WRITERS[name](Path(scratch), 0)
+            yield Path(scratch)
+    else:
+        checkpoint = find_checkpoint(folder := locate(name, weights=False))
+        yield checkpoint / manifest.SOURCE if checkpoint else folder
 
 
 def checked_layout(config: Config, model: Architecture, ranks: int) -> Layout:

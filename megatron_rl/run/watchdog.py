@@ -19,9 +19,11 @@ from typing import Self
 
 import torch.distributed as dist
 
+from megatron_rl.utils import interrupts
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
+UNSTICK_SECONDS = 5
 logger = logging.getLogger(__name__)
 
 
@@ -37,7 +39,7 @@ class Status:
 
 
 class Watchdog:
-    """All ranks enter and leave together. It does nothing for a single rank."""
+    """All ranks enter and leave together."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._period = timeout, min(1.0, timeout / 10) * (1 + distributed.size() / 128)
@@ -49,12 +51,14 @@ class Watchdog:
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._judge)]
 
     def __enter__(self) -> Self:
-        for thread in self._threads if distributed.size() > 1 else ():
+        interrupts.allow()
+        for thread in self._threads if distributed.size() > 1 else self._threads[1:]:
             thread.start()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if distributed.size() == 1:
+            self._stop.set()
             return
         silent = None
         if isinstance(error, RuntimeError) and not isinstance(error, UserError | RunError):
@@ -103,13 +107,16 @@ class Watchdog:
         limit = self._timeout / self._period
         while not self._stop.wait(self._period):
             self._beat += 1
+            if distributed.size() == 1:
+                self._note(0, self._status())
             if silent := self._silent(limit):
                 self._end(f"{silent} has been silent for parallel.timeout ({self._timeout:g} s): it is dead or frozen.")
             if self._expecting_progress and self._seen and self._beat - self._last_progress > limit + 3:
                 rank = min(self._seen, key=lambda rank: (self._seen[rank][1].waiting, self._seen[rank][1].meetings))
-                self._end(
+                self._unstick_or_end(
+                    rank,
                     f"No rank has made progress for parallel.timeout ({self._timeout:g} s). {self._name(rank)} is "
-                    f"stuck, or furthest behind, at {self._seen[rank][1].place}."
+                    f"stuck, or furthest behind, at {self._seen[rank][1].place}.",
                 )
 
     def _silent(self, beats: float) -> str | None:
@@ -133,6 +140,19 @@ class Watchdog:
         place = f"{stack[0].filename}:{stack[0].lineno}" if stack else "an unknown place"
         process = f"process {os.getpid()} on {socket.gethostname()}"
         return Status(self._beat, distributed.meetings, self._passes, waiting, process, place)
+
+    def _unstick_or_end(self, rank: int, message: str) -> None:
+        """Where it is stuck in Python, as in a user's function, an error raised there lets the run save first."""
+
+        def fail() -> None:
+            raise RunError(message)
+
+        if not self._seen[rank][1].waiting:
+            if rank == distributed.rank():
+                interrupts.run_on_main_thread(fail)
+            if self._stop.wait(UNSTICK_SECONDS) or not self._expecting_progress:
+                return
+        self._end(message)
 
     def _end(self, message: str) -> None:
         """The main thread cannot be interrupted in a collective. Engines and sandboxes end with this process."""

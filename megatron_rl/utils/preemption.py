@@ -35,3 +35,7 @@ def ask_for_requeue() -> None:
     """Ask for a requeue, even when preempted: Slurm takes a job that ends within its grace time for finished."""
     if REQUEUE in os.environ:
         Path(os.environ[REQUEUE]).touch()
+
+
+class Stopped(Exception):
+    """A stop was asked for while sampling stood still, so all ranks give the step up."""

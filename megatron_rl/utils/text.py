@@ -1,4 +1,6 @@
-"""This module cuts long texts for a reader."""
+"""This module cuts long texts and lists for a reader."""
+
+from collections.abc import Sequence
 
 
 def shorten(text: str, limit: int) -> str:
@@ -6,3 +8,7 @@ def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[{len(text) - limit} characters cut]\n{text[len(text) - (limit + 1) // 2 :]}"
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,5 +1,6 @@
 """An `HFCheckpoint` is a model on disk, checked against its family's weight table before anything is loaded."""
 
+import re
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,12 +16,14 @@ from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.families import FAMILIES, qwen3_5_vision
 from model_bridges.families.common import HEAD, Family
+from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.separate_experts import Fused
 from model_bridges.hf.tensor_files import Tensors, read_json
 from model_bridges.mapping import Rule, source_shapes
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
+_DOUBLED_PREFIX = re.compile(r"language_model\.(language_model|visual)\.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class HFModelSpec:
             raise UserError(f"{path}: model_type `{kind}` is not supported. Supported: {', '.join(FAMILIES)}.")
         if values.get("quantization_config"):
             raise UserError(f"{path} is a quantized model. Train from the bf16 release.")
+        check_keys(path, values, AutoConfig.for_model(kind).to_dict())
         try:
             config = AutoConfig.for_model(kind, **values)
             return cls(config, FAMILIES[kind], FAMILIES[kind].translate(config))
@@ -61,6 +65,12 @@ class HFCheckpoint:
         self.folder, self.stored = folder, stored
         model_spec = HFModelSpec.read(folder)
         self.config, self.architecture = model_spec.config, model_spec.architecture
+        if name := next((name for name in stored.specs if _DOUBLED_PREFIX.search(name)), None):
+            raise UserError(
+                f"{folder} has tensor names with a misplaced `language_model.`, such as {name}. Some releases of "
+                "transformers save Qwen3.5 so. Rename the tensors, in the index too, to start with "
+                "`model.language_model.` once, and the vision encoder's with `model.visual.`."
+            )
         self.table = model_spec.table(stored.specs)
         self.shapes = source_shapes(self.table)
         """The shapes of the tensors that the model is made of."""
@@ -116,6 +126,16 @@ class HFCheckpoint:
         for name, shape in self.shapes.items():
             if name not in specs:
                 hint = "set tie_word_embeddings if the model is tied" if name == HEAD else "is a shard missing?"
+                ending = name.removeprefix("model.").removeprefix("language_model.")
+                if alike := next(
+                    (
+                        other
+                        for other in specs
+                        if other.endswith(ending) and other not in self.shapes and not other.startswith("mtp.")
+                    ),
+                    None,
+                ):
+                    hint = f"it has {alike}, so its tensors were saved under another prefix. Rename them."
                 raise UserError(f"{self.folder} lacks the tensor {name}, which its config.json calls for: {hint}")
             if specs[name].shape != shape:
                 raise UserError(

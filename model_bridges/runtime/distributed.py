@@ -85,10 +85,10 @@ def leave() -> None:
 
 def gather[T](value: T) -> list[T]:
     """Every rank's value. Waiting here leaves the GPU free for an engine; an NCCL collective would spin on it."""
+    global meetings
+    meetings += getattr(_thread, "channel", None) is None
     if size() == 1:
         return [value]
-    global meetings
-    meetings += channel() is _host_group()
     values: list[Any] = [None] * size()
     dist.all_gather_object(values, value, group=channel())
     return values
@@ -96,6 +96,15 @@ def gather[T](value: T) -> list[T]:
 
 def barrier() -> None:
     gather(None)
+
+
+def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
+    """A barrier that gives up, for a failure that only some ranks may have met. The group is then of no more use."""
+    try:
+        dist.monitored_barrier(group, timedelta(seconds=seconds))
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextmanager

@@ -1,6 +1,10 @@
 """Rewards that test runs name by their path."""
 
+import asyncio
+import os
 import random
+import time
+from pathlib import Path
 
 
 async def noise(response):
@@ -22,3 +26,16 @@ async def not_a_number(response):
 
 async def constant(response):
     return 0.0
+
+
+async def fails_in_step_3(response, step, is_eval):
+    """As the variable FAULT says."""
+    fault = os.environ.get("FAULT")
+    if step == 3 and fault and is_eval == (fault == "eval") and os.environ.get("RANK", "1") == "1":
+        if fault == "hang":
+            Path(os.environ["HUNG"]).touch()
+            await asyncio.sleep(600)
+        if fault == "block":
+            time.sleep(600)
+        raise ConnectionError("HTTP 500")
+    return {"score": None if response.startswith("1") else len(set(response)), "why": f"step {step}"}

@@ -8,7 +8,8 @@ from megatron_rl.cli.from_verl.draft import Draft
 from megatron_rl.cli.from_verl.flags import Flags
 from megatron_rl.cli.from_verl.leftovers import account_for_the_rest
 from megatron_rl.config import Config
-from megatron_rl.config.loading import parse_yaml, validate
+from megatron_rl.config.loading import validate
+from megatron_rl.config.yaml_text import parse_yaml
 
 _PARTS = (
     *(running.model, tasks.data, tasks.sampling, tasks.rewards, tasks.tools),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.loading import MAX_BYTES, parse_yaml
+from megatron_rl.config.yaml_text import MAX_BYTES, parse_yaml
 from model_bridges.errors import UserError
 
 _SPELLINGS = {
@@ -18,6 +18,7 @@ _SPELLINGS = {
     r"^reward_model\.(?=sandbox_fusion)": "",
     r"^(reward_model\.reward_manager|reward\.reward_manager\.name)$": "reward_manager",
     r"^(actor|ref)\.(fsdp_config|megatron)\.(?=\w+_offload$|ulysses)": r"\1.",
+    r"^actor\.optim\.override_optimizer_config\.(?=optimizer_cpu_offload$)": "actor.",
     r"^actor\.optim\.clip_grad$": "actor.grad_clip",
     r"^actor\.optim\.(warmup_style|lr_decay_style)$": "actor.optim.lr_scheduler_type",
 }
@@ -36,7 +37,7 @@ class Flags:
         """By short name: the key as it was written, and its value. A later flag wins."""
         for word in _words(arguments):
             key, equals, text = word.partition("=")
-            if not equals or not re.fullmatch(r"(\+{0,2}\w|--config)[\w./-]*", key):
+            if not equals or not re.fullmatch(r"(\+{0,2}\w|--config)[\w./-]*(@[\w.]*)?", key):
                 raise UserError(f"Cannot read {word!r:.80}: give verl's flags as key=value, or a file that holds them.")
             name = key = key.lstrip("+")
             for pattern, short in _SPELLINGS.items():
@@ -112,6 +113,9 @@ def _expand(argument: str) -> list[str]:
         words = shlex.split(re.sub(r"\\[ \t]*(\r?\n|\r|$)", " ", text).replace("\r", "\n"), comments=True)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the flags in {argument}: {error}.") from None
-    start = next((index for index, word in enumerate(words) if re.match(r"--config|\+*\w+\.[\w.]+=", word)), 0)
+    start = next(
+        (index for index, word in enumerate(words) if re.match(r"--config|\+*(\w+[.@/][\w.@/]+|model_engine)=", word)),
+        0,
+    )
     flags = itertools.takewhile(lambda word: not re.match(r"\d?>|[|&;]", word), words[start:])
     return [word for word in flags if word != "$@"]

@@ -130,7 +130,8 @@ def optimizer(draft: Draft) -> None:
     draft.carry("optimizer.betas", f"{prefix}betas", [0.9, 0.999])
     draft.carry("optimizer.weight_decay", f"{prefix}weight_decay", 0.01)
     draft.carry("optimizer.clip_grad", "actor.grad_clip", 1.0)
-    draft.carry_if_set("optimizer.offload", "actor.optimizer_offload", False)
+    if offloads := [name for name in ("actor.optimizer_offload", "actor.optimizer_cpu_offload") if name in flags]:
+        draft.put("optimizer.offload", any(flags.get(name, False) for name in offloads), *offloads)
     draft.carry("optimizer.schedule", f"{prefix}lr_scheduler_type", "constant")
     if (ratio := f"{prefix}min_lr_ratio") in flags:
         draft.put("optimizer.min_lr", lr * flags.get(ratio, 0.0), ratio)

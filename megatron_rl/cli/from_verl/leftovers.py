@@ -22,8 +22,18 @@ _HARMLESS = {
     r"model\.(use_fused_kernels|use_liger|fused_kernel_\w+\..*)|\w+\.use_torch_compile": "Kernels are always fused.",
     r"(actor|ref)\.entropy_\w*(chunk|checkpoint)\w*": "Entropy is always taken in chunks; full logits never exist.",
     r"actor\.(param|grad)_offload|model\.enable_activation_offload": "The weights stay on the GPUs; see `plan`.",
-    r"(actor|ref)\.(strategy|fsdp_config\..*|megatron\..*|ulysses\w+)": (
+    r"model_engine|(actor|ref)\.(strategy|ulysses\w+)|ref\.(fsdp_config|megatron)\..*"
+    r"|actor\.fsdp_config\.(fsdp_size|wrap_policy\..*|offload_policy|reshard_after_forward|forward_prefetch"
+    r"|use_orig_params|model_dtype|strategy|entropy_\w+|use_torch_compile)"
+    r"|actor\.megatron\.(\w+_parallel_size|sequence_parallel|use_distributed_optimizer|use_mbridge|vanilla_mbridge|seed"
+    r"|use_remove_padding|override_ddp_config\.overlap_\w+)": (
         "Megatron-Core trains, in the layout under `parallel`, and the reference shares it."
+    ),
+    r"actor\.megatron\.override_transformer_config\.(recompute_\w+|\w+_fusion|persist_layer_norm|attention_backend"
+    r"|moe_(grouped_gemm|enable_deepep|token_dispatcher_type|shared_expert_overlap|router_dtype)|use_flash_attn"
+    r"|num_layers_in_\w+|account_for_\w+|deallocate_pipeline_outputs)"
+    r"|actor\.optim\.override_optimizer_config\.(optimizer_offload_fraction|overlap_\w+|use_precision_aware\w+)": (
+        "It tunes speed or memory, which `plan`, train.recompute and optimizer.offload decide here."
     ),
     r"critic\..*|trainer\.(critic_warmup|max_critic_ckpt_to_keep)|algorithm\.(gamma|lam)": "GRPO has no critic.",
     r"trainer\.(nnodes|n_gpus_per_node|device)": "The launcher decides this; see the commands above.",
@@ -48,14 +58,20 @@ _HARMLESS_VALUES = {
     r"rllm\.(disable_thinking|.*\.enable|workflow\.use_workflow)": ("false",),
     r"model\.target_modules": ("all-linear",),
     r"model\.override_config\.\w*drop\w*": ("0", "0.", "0.0"),
-    r"rollout\.dtype": ("bfloat16",),
+    r"rollout\.dtype|actor\.(megatron|fsdp_config)\.dtype": ("bfloat16",),
+    r"actor\.megatron\.use_dist_checkpointing": ("false",),
+    r"actor\.(megatron\.)?router_replay\.mode": ("disabled",),
+    r"actor\.megatron\.override_transformer_config\.\w+_(loss_coeff|dropout)": ("0", "0.", "0.0"),
     r"data\.image_key": ("images",),
     r"data\.reward_fn_key": ("data_source",),
     r"actor\.optim\.optimizer": ("adamw", "adam"),
 }
 """With these values, a flag asks for what happens here anyway."""
 _CHANGES = {
-    r"--config.*": "Hydra's config files are not read. Add what a file of your own sets as flags.",
+    r"--config.*|.*@.*": "Hydra's config files and groups are not read. Add what one of your own sets as flags.",
+    r"actor\.(megatron\.)?router_replay\..*": "train.replay_routes replays the engine's routes, as R3 does.",
+    r"actor\.megatron\..*(loss_coeff|load_balancing_type)": "Experts are trained without an auxiliary loss.",
+    r"actor\.megatron\.(use_)?dist_checkpointing\w*": "The run starts from model.path, not from verl's checkpoint.",
     r"model\.(lora\.)?(target|exclude)_modules": "The adapters go on the layers that docs/algorithms.md lists.",
     r"rollout\.multi_turn\..*": "Tools are functions in env.tools, and both Qwen3.5's and Hermes' calls are read.",
     r"rllm\.\w*group_reward\..*": "Write it as a reward that takes `responses`, and so scores a whole group.",

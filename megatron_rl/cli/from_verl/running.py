@@ -1,5 +1,6 @@
 """This module translates the settings for how the job runs: its model, layout, engine, length and records."""
 
+import re
 from typing import Any
 
 from megatron_rl.cli.from_verl.draft import Draft
@@ -35,6 +36,11 @@ def model(draft: Draft) -> None:
     )
     if (frozen in flags or "data.image_key" in flags) and not has_adapters:
         draft.put("model.train_vision", not flags.get(frozen, False), frozen)
+    elif not has_adapters and re.search(r"(?i)qwen3[._]?[5-9]|\bvl\b", flags.get("model.path", "")):
+        draft.differ(
+            "model.train_vision",
+            "verl trains the vision encoder by default, and here it is frozen. With images, set this to true.",
+        )
 
 
 def layout(draft: Draft) -> None:

@@ -53,6 +53,8 @@ def sampling(draft: Draft) -> None:
     flags = draft.flags
     length = "rollout.response_length" if "rollout.response_length" in flags else "data.max_response_length"
     draft.carry("rollout.max_new_tokens", length, 512)
+    if length == "rollout.response_length":
+        draft.drop("rollout.response_length wins over it.", "data.max_response_length")
     draft.carry("rollout.temperature", "rollout.temperature", 1.0)
     draft.carry("rollout.top_p", "rollout.top_p", 1.0)
     draft.put("rollout.top_k", max(0, flags.get("rollout.top_k", -1)), "rollout.top_k")
@@ -61,17 +63,13 @@ def sampling(draft: Draft) -> None:
     prefix = "rollout.val_kwargs."
     switch, temperature, top_p, top_k = (prefix + name for name in ("do_sample", "temperature", "top_p", "top_k"))
     draft.carry("eval.samples", f"{prefix}n", 1)
-    # rLLM changes this default.
-    if flags.get(switch, bool(flags.under("rllm."))):
-        draft.put("eval.temperature", flags.get(temperature, 0.0), switch, temperature)
-        draft.carry("eval.top_p", top_p, 1.0)
-        if flags.get(top_k, -1) > 0:
-            draft.differ(top_k, "Evaluation has no top-k.")
-        else:
-            draft.drop("Evaluation has no top-k here either.", top_k)
+    # verl's agent loop applies the temperature whatever do_sample says.
+    draft.put("eval.temperature", flags.get(temperature, 0.0), switch, temperature)
+    draft.carry("eval.top_p", top_p, 1.0)
+    if flags.get(temperature, 0.0) and flags.get(top_k, -1) > 0:
+        draft.differ(top_k, "Evaluation has no top-k.")
     else:
-        draft.put("eval.temperature", 0.0, switch)
-        draft.drop("Without val_kwargs.do_sample=True, evaluation is greedy.", temperature, top_p, top_k)
+        draft.drop("Evaluation has no top-k here either.", top_k)
 
 
 def rewards(draft: Draft) -> None:

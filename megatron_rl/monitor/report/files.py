@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.loading import MAX_BYTES, parse_yaml
+from megatron_rl.config.secrets import without_secrets
+from megatron_rl.config.yaml_text import MAX_BYTES, parse_yaml
 from model_bridges.errors import UserError
 
 type Series = dict[int, float]
 """A metric's values by step, in order."""
-
-_SECRET = re.compile(r"(^|[_-])(token|secret|password|api_?key|authorization)$", re.IGNORECASE)
 
 
 class RunFiles:
@@ -62,11 +61,11 @@ class RunFiles:
                     series.setdefault(key, {})[step] = value
         return series
 
-    def rollout_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in self.folder.glob("rollouts/step_*"))
+    def steps_in(self, folder: str) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in self.folder.glob(f"{folder}/step_*"))
         return sorted(int(match[1]) for match in names if match)
 
-    def config(self) -> dict[str, Any]:
+    def config(self, show_options: bool) -> dict[str, Any]:
         """The run's config without its secrets. It is not validated, since another release may have written it."""
         if (path := self.find("config.yaml")) is None:
             return {}
@@ -76,12 +75,4 @@ class RunFiles:
         except UserError as error:
             self.omit(str(error))
             return {}
-        return _without_secrets(values) if isinstance(values, dict) else {}
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {k: "(hidden)" if v and _SECRET.search(str(k)) else _without_secrets(v) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return re.sub(r"(?<=://)[^/@\s]+@", "(hidden)@", value) if isinstance(value, str) else value
+        return without_secrets(values, show_options=show_options) if isinstance(values, dict) else {}

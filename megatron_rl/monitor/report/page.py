@@ -28,11 +28,11 @@ _FIGURES = {
 }
 
 
-def write_report(folder: Path, steps: Sequence[int] = ()) -> Path:
+def write_report(folder: Path, steps: Sequence[int] = (), show_options: bool = False) -> Path:
     """Write report.html. `steps` are those whose samples to show; without any, they are spread over the run."""
     run, path = RunFiles(folder), folder / "report.html"
     try:
-        page = _render(run, steps)
+        page = _render(run, steps, show_options)
         partial = path.with_suffix(".partial")
         partial.unlink(missing_ok=True)
         partial.write_text(page, encoding="utf-8", errors="replace")
@@ -41,14 +41,15 @@ def write_report(folder: Path, steps: Sequence[int] = ()) -> Path:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Copy the run to a folder of yours.") from None
 
 
-def _render(run: RunFiles, wanted: Sequence[int]) -> str:
+def _render(run: RunFiles, wanted: Sequence[int], show_options: bool) -> str:
     metrics = run.metrics("metrics.jsonl")
     done = max(metrics.pop("step", {}), default=0)
     metrics |= {f"eval/{name}": series for name, series in run.metrics("eval.jsonl").items()}
     shown, last_groups = _samples(run, wanted, done)
     if not (metrics or shown):
         raise UserError(f"{run.folder} has no metrics.jsonl with a finished step. Name a run's output_dir.")
-    config, rewards = run.config(), [reward for step in shown for group in step.groups for reward in group.rewards]
+    config = run.config(show_options)
+    rewards = [reward for step in shown for group in step.groups for reward in group.rewards]
     low, high = min(rewards, default=0), max(rewards, default=0)
     low, high = min(low, 0), max(high, low + 1e-9, 1 if low == high else high)
     style, script = ((_HERE / name).read_text() for name in ("page.css", "page.js"))
@@ -76,8 +77,8 @@ def _render(run: RunFiles, wanted: Sequence[int]) -> str:
 
 def _samples(run: RunFiles, wanted: Sequence[int], done: int) -> tuple[list[samples.StepSamples], list[Group]]:
     """The samples to show, and the latest groups. Files after the last step are from before a resume, and ignored."""
-    recorded = [step for step in run.rollout_steps() if step <= done]
-    for step in set(wanted) - set(recorded):
+    recorded, evaluated = ([step for step in run.steps_in(name) if step <= done] for name in ("rollouts", "evals"))
+    for step in set(wanted) - {*recorded, *evaluated}:
         known = f"it has steps {recorded[0]} to {recorded[-1]}" if recorded else "it has none"
         raise UserError(f"--step {step}: {run.folder / 'rollouts'} has no samples of that step; {known}.")
     chosen = sorted(set(wanted)) or samples.spread(recorded, samples.STEPS)
@@ -86,7 +87,9 @@ def _samples(run: RunFiles, wanted: Sequence[int], done: int) -> tuple[list[samp
             f"Samples are shown for {len(chosen)} of the {len(recorded):,} recorded steps; `--step N` shows another."
         )
     shown, last_groups = [], list[Group]()
-    files = {f"rollouts/step_{step}.jsonl": str(step) for step in chosen}
+    evaluations = sorted(set(wanted) & set(evaluated)) or samples.spread(evaluated, samples.EVALUATIONS)
+    files = {f"evals/step_{step}.jsonl": f"eval {step}" for step in evaluations}
+    files |= {f"rollouts/step_{step}.jsonl": str(step) for step in chosen}
     for file, label in ({"eval_samples.jsonl": "eval"} | files).items():
         groups, has_more = read_groups(run, file, samples.GROUPS)
         if groups:

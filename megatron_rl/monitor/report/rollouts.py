@@ -2,13 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from megatron_rl.monitor.report.files import RunFiles
-from megatron_rl.records import Group, Message, Trajectory
+from megatron_rl.records import Group, Message, Reply, Trajectory
 
 
 class _Image(BaseModel):
@@ -17,7 +17,7 @@ class _Image(BaseModel):
 
 class _Line(BaseModel):
     group: str | int
-    reward: FiniteFloat
+    reward: FiniteFloat | None
     reward_parts: dict[str, FiniteFloat] = {}
     truncated: bool = False
     prompt: str = ""
@@ -26,6 +26,19 @@ class _Line(BaseModel):
     episode_step: int = 0
     conversation: list[Message] = []
     images: list[_Image] = []
+    earlier_messages: int = 0
+    tokens: Annotated[int, Field(ge=0, le=1 << 24)] = 0
+    row: str = ""
+    set: str = ""
+    answer: str | None = None
+    advantage: FiniteFloat | None = None
+    notes: dict[str, str] = {}
+    unfinished_reasoning: bool = False
+
+
+@dataclass
+class Recorded(Trajectory):
+    advantage: float | None = None
 
 
 @dataclass(frozen=True)
@@ -48,14 +61,24 @@ def read_groups(run: RunFiles, name: str, most: int) -> tuple[list[Group], bool]
             continue
         if (key := str(line.group)) not in groups and len(groups) == most:
             return list(groups.values()), True
-        group = groups.setdefault(key, Group(key, []))
-        kept = line.model_dump(include={"reward", "reward_parts", "truncated", "prompt", "response"})
-        step, mask = line.episode_step if group.trajectories else 0, np.array(line.loss_mask, dtype=bool)
-        messages = _conversation(line)
-        group.trajectories.append(
-            Trajectory(np.zeros(0, np.int32), mask, episode_step=step, conversation=messages, **kept)
-        )
+        group = groups.setdefault(key, Group(key, [], line.set, line.row, line.answer))
+        group.trajectories.append(_recorded(line, group.trajectories[-1] if group.trajectories else None))
     return list(groups.values()), False
+
+
+def _recorded(line: _Line, before: Trajectory | None) -> Recorded:
+    if before and line.earlier_messages:
+        line.conversation[:0] = before.conversation[: line.earlier_messages]
+    return Recorded(
+        token_ids=np.zeros(0, np.int32),
+        loss_mask=np.array(line.loss_mask, dtype=bool) if line.loss_mask else np.ones(line.tokens, dtype=bool),
+        reward=line.reward or 0.0,
+        scored=line.reward is not None,
+        episode_step=line.episode_step if before else 0,
+        conversation=_conversation(line),
+        reply=Reply(finished=not line.unfinished_reasoning),
+        **line.model_dump(include={"reward_parts", "truncated", "prompt", "response", "notes", "advantage"}),
+    )
 
 
 def _conversation(line: _Line) -> list[Message]:

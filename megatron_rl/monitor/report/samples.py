@@ -4,6 +4,7 @@ import base64
 import functools
 import html
 import io
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +12,15 @@ from statistics import fmean
 
 from PIL import Image
 
+from megatron_rl.config.secrets import without_url_secrets
 from megatron_rl.monitor.report.files import RunFiles
 from megatron_rl.monitor.report.rollouts import Turn, episode_turns
 from megatron_rl.records import EpisodeResult, Group
+from megatron_rl.utils.text import shorten
 
-STEPS, GROUPS, EPISODES = 16, 12, 16
+STEPS, EVALUATIONS, GROUPS, EPISODES = 16, 4, 12, 16
 STEP_BYTES = 1 << 20
-MESSAGE_CHARS = 12_000
+MESSAGE_CHARS, NOTE_CHARS, NOTES = 12_000, 2000, 8
 IMAGE_PIXELS = 512
 _MARKUP_BYTES = 200
 # Qwen3.5's template opens the reasoning in the prompt, so a reply may have only the closing tag.
@@ -46,20 +49,40 @@ class ShownEpisode:
     def truncated(self) -> bool:
         return any(step.truncated for step in self.attempt.steps)
 
+    @property
+    def advantages(self) -> list[float]:
+        """One, unless its turns have their own."""
+        found = (getattr(step, "advantage", None) for step in self.attempt.steps)
+        return [value for value in dict.fromkeys(found) if value is not None][:NOTES]
+
+    @property
+    def is_unfinished(self) -> bool:
+        reply = self.attempt.steps[-1].reply
+        return reply is not None and not reply.finished
+
+    @property
+    def notes(self) -> list[tuple[str, str]]:
+        """A failed request's error often quotes its address, with the key."""
+        notes = list(self.attempt.steps[-1].notes.items())[:NOTES]
+        return [(name[:40], without_url_secrets(shorten(text, NOTE_CHARS))) for name, text in notes]
+
 
 @dataclass
 class ShownGroup:
     name: str
     title: str
     rewards: list[float]
-    """The rewards of all its episodes, shown or not."""
+    """The rewards of all its scored episodes, shown or not."""
+    size: int
+    data_set: str
+    reference: str
     truncated: bool
     prompt: list[Shown]
     episodes: list[ShownEpisode] = field(default_factory=list)
 
     @property
-    def mean(self) -> float:
-        return fmean(self.rewards)
+    def mean(self) -> float | None:
+        return fmean(self.rewards) if self.rewards else None
 
 
 def spread[T](items: Sequence[T], most: int) -> list[T]:
@@ -89,7 +112,10 @@ class StepSamples:
         shown = ShownGroup(
             name=group.name[-80:],
             title=group.trajectories[0].prompt[:300],
-            rewards=[attempt.reward for attempt in attempts],
+            rewards=[attempt.reward for attempt in group.scored_attempts],
+            size=len(attempts),
+            data_set=group.data_set[:80],
+            reference=shorten(group.answer or "", NOTE_CHARS),
             truncated=any(trajectory.truncated for trajectory in group.trajectories),
             prompt=list(self._messages(prompt)),
         )
@@ -99,6 +125,7 @@ class StepSamples:
             differs = head != prompt and len(attempt.steps[0].conversation) > 2
             shown.episodes.append(ShownEpisode(attempt, list(self._messages(head + rest if differs else rest))))
             self._room -= _MARKUP_BYTES * (1 + len(attempt.reward_parts))
+            self._room -= sum(_MARKUP_BYTES + len(html.escape(text)) for _, text in shown.episodes[-1].notes)
         return shown
 
     def _messages(self, turns: list[Turn]) -> Iterator[Shown]:
@@ -111,7 +138,11 @@ class StepSamples:
                 if self._room <= 0:
                     pieces.append(("note", "The rest is left out."))
                     break
-                new = [_image(self._run, value)] if kind == "image" else list(_text(value, turn.role))
+                new = (
+                    [_image(self._run, posixpath.dirname(self.file), value)]
+                    if kind == "image"
+                    else list(_text(value, turn.role))
+                )
                 self._room -= sum(_MARKUP_BYTES + len(html.escape(text).encode(errors="replace")) for _, text in new)
                 pieces += new
             self._room -= _MARKUP_BYTES
@@ -134,9 +165,9 @@ def _text(text: str, role: str) -> Iterator[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _image(run: RunFiles, file: str) -> tuple[str, str]:
+def _image(run: RunFiles, folder: str, file: str) -> tuple[str, str]:
     """An image as a data URL, or a note on why not. It is redrawn small, so that only pixels reach the page."""
-    if (path := run.find(f"rollouts/{file}")) is None:
+    if (path := run.find(f"./{folder}/{file}")) is None:
         return "note", f"The image {file:.100} is not in the run's folder."
     try:
         with Image.open(path, formats=("PNG", "JPEG", "WEBP", "GIF", "BMP")) as image:

@@ -17,6 +17,7 @@ MIN_STEPS = 20
 _TITLES = {
     "truncated": "Most responses are cut off",
     "tool_errors": "Most tool calls fail",
+    "unscored": "Many responses have no score",
     "no_advantage": "Most groups teach nothing",
 }
 

@@ -11,7 +11,7 @@ ROUNDED_DIGITS = 6
 """A decimal with so many significant digits may stand for a number whose digits never end."""
 FLOAT_DIGITS = 15
 
-HEDGE = re.compile(r"\b(or|maybe|perhaps|possibly|probably|either|not|unless|otherwise|guess)\b", re.IGNORECASE)
+HEDGE = re.compile(r"\b(or|maybe|perhaps|possibly|probably|either|not|unless|otherwise|guess)\b", re.I)
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -20,8 +20,8 @@ _WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 # Words that change a value, or take it back, and so are no part of a unit.
 _NO_UNIT = re.compile(
-    rf"\b({'|'.join([*_WORDS, *_SCALES])}|\w+illion|lakh|crore|half|halve|third|quarter|(four|fif|six|seven|eigh|nin|ten"
-    r"|hundred|thousand)th|and|but|no|never|if|is|to|than|least|most|max|minimum|maximum|plus|minus|over|under"
+    rf"\b({'|'.join([*_WORDS, *_SCALES])}|\w+illion|lakh|crore|half|halve|third|quarter|(four|fif|six|seven|eigh"
+    r"|nin|ten|hundred|thousand)th|and|but|no|never|if|is|to|than|least|most|max|minimum|maximum|plus|minus|over|under"
     r"|negative|below|above|root|factorial|doubled?|tripled?|wrong|incorrect|false|ish|bn|mod|recurring|repeating)s?\b"
     r"|^(squared|cubed|[kM]|[a-z]\s[a-z])$|^(times|more|less)\s\w$"
 )

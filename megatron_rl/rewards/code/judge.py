@@ -80,7 +80,7 @@ def _same_word(got: str, expected: str) -> bool:
     number, wanted = _NUMBER.fullmatch(got), _NUMBER.fullmatch(expected)
     if not number or not wanted or not (number["float"] or wanted["float"]):
         return False
-    scale = max(1, abs(Decimal(expected))) if wanted["float"] else 1
+    scale = max(Decimal(1), abs(Decimal(expected if wanted["float"] else 1)))
     return abs(Decimal(got) - Decimal(expected)) <= TOLERANCE * scale
 
 

@@ -30,8 +30,8 @@ def can_fail(source: str, has_entry_point: bool) -> bool:
             )
     pending, reached = [*started, *(node for node in tree.body if not isinstance(node, _DEFINITIONS))], []
     while pending:
-        reached.append(node := pending.pop())
-        pending += [defined.pop(name) for name in names_in(node) & defined.keys()]
+        reached.append(part := pending.pop())
+        pending += [defined.pop(name) for name in names_in(part) & defined.keys()]
     checks = [check for node in reached for check in _running(node) if is_check(check)]
     return any(not _always_holds(check) for check in checks) and _needs_a_program(tree, bool(started))
 

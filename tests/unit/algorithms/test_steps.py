@@ -11,14 +11,18 @@ from hypothesis import strategies as st
 from support import ranks
 from support.agents import make_config
 
-from megatron_rl.algorithms.advantages import advantages
+from megatron_rl.algorithms.advantages import advantages, with_advantages
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import AlgorithmConfig
 from megatron_rl.data import draw
 from megatron_rl.data.mix import draw_mixed
+from megatron_rl.monitor.report.files import RunFiles
+from megatron_rl.monitor.report.rollouts import read_groups
+from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
-from megatron_rl.rollout.replay import Replay, write_rollouts
+from megatron_rl.rollout.recording import write_rollouts
+from megatron_rl.rollout.replay import Replay
 from model_bridges.errors import UserError
 
 
@@ -34,6 +38,36 @@ EPISODES = ([0, 0, 4], [1, 2], [2])
 def test_broadcast_compares_episodes_whatever_their_lengths():
     # The totals are 4, 3 and 2: their mean is 3 and their deviation 1.
     assert advantages(group(*EPISODES), AlgorithmConfig(), 9) == pytest.approx([1, 1, 1, 0, 0, -1], abs=1e-5)
+
+
+def test_an_episode_without_a_score_is_in_no_baseline_no_loss_and_no_mean():
+    mixed, blank = group([9, 9], *EPISODES), group([1], scored=False)
+    mixed.trajectories[1].scored = False
+    samples = with_advantages([mixed, blank], AlgorithmConfig(), 9)
+    assert [sample.trajectory.reward for sample in samples] == [0, 0, 4, 1, 2, 2]
+    assert [sample.advantage for sample in samples] == pytest.approx([1, 1, 1, 0, 0, -1], abs=1e-5)
+    metrics = describe_groups([mixed, blank])
+    assert [metrics[key] for key in ("reward_mean", "reward_max", "unscored_frac")] == pytest.approx([3, 4, 0.4])
+
+
+def test_a_file_grows_with_the_turns_and_replays_whole(tmp_path, model_folder):
+    def episode(turns):
+        ids, said = np.arange(40 * turns, dtype=np.int32) % 50, [{"role": "user", "content": "x" * 200}] * turns
+        steps = [(n, np.arange(40 * n) >= 40 * n - 20) for n in range(1, turns + 1)]
+        return [
+            Trajectory(ids[: 40 * n], mask, -mask.astype(np.float32), n, episode_step=n - 1, conversation=said[:n])
+            for n, mask in steps
+        ]
+
+    for turns in (4, 40):
+        write_rollouts(tmp_path / f"{turns}.jsonl", 1, [written := Group("g", episode(turns) + episode(2))])
+    assert (tmp_path / "40.jsonl").stat().st_size < 10 * (tmp_path / "4.jsonl").stat().st_size
+    (replayed,) = Replay(tmp_path / "40.jsonl", open_model(str(model_folder("dense")))).groups(1)
+    for own, other in zip(written.trajectories, replayed.trajectories, strict=True):
+        for field in ("token_ids", "loss_mask", "logprobs", "reward"):
+            np.testing.assert_array_equal(getattr(own, field), getattr(other, field))
+    (shown,), _ = read_groups(RunFiles(tmp_path), "40.jsonl", 1)
+    assert shown.trajectories[39].conversation == written.trajectories[39].conversation
 
 
 def test_per_step_compares_discounted_returns_of_the_same_index():
@@ -77,7 +111,8 @@ def sample_dynamically(informative, steps, staleness=0, rounds=10):
 def test_dynamic_sampling_fills_a_step_and_reports_all_that_it_sampled():
     used, metrics = sample_dynamically(lambda n: n != 1, steps=2)
     assert used == [[0, 2, 3, 4], [6, 7, 8, 9]]
-    assert metrics[0] == {"groups_sampled": 6, "groups_kept": 4, "staleness_max": 0, "reward_mean": 5 / 12}
+    rewards = {"reward_mean": 5 / 12, "reward_std": pytest.approx(35**0.5 / 12), "reward_min": 0, "reward_max": 1}
+    assert metrics[0] == {"groups_sampled": 6, "groups_kept": 4, "staleness_max": 0} | rewards
 
 
 def test_surplus_groups_are_used_where_staleness_allows():

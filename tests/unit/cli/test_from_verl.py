@@ -97,7 +97,13 @@ def test_dapo(check, buffer):
             {"parallel.tp": 4, "optimizer.offload": True},
         ),
         ("@ulysses_sequence_parallel_size=2 @use_dynamic_bsz=True", {"train.max_tokens_per_microbatch": 32768}),
-        (f"{ROLLOUT}val_kwargs.temperature=0.6", {"eval.temperature": 0}),
+        (f"{ROLLOUT}val_kwargs.temperature=0.6", {"eval.temperature": 0.6}),
+        (f"data.max_response_length=9 {ROLLOUT}response_length=7", {"rollout.max_new_tokens": 7}),
+        (
+            "model_engine=megatron @optim.override_optimizer_config.optimizer_cpu_offload=True",
+            {"optimizer.offload": True},
+        ),
+        ("@megatron.use_mbridge=True @megatron.override_transformer_config.moe_aux_loss_coeff=0", {"parallel.tp": 1}),
         ("+data.apply_chat_template_kwargs.enable_thinking=False", {"data.enable_thinking": False}),
         ("data.image_key=images", {"model.train_vision": True}),
         ("trainer.logger=[console,tensorboard]", {"logging.tensorboard": True, "logging.wandb_project": None}),
@@ -152,3 +158,17 @@ def test_a_script_reads_as_its_flags(tmp_path, encoding):
     )
     (tmp_path / "job.sh").write_bytes(script.encode(encoding))
     assert translate([str(tmp_path / "job.sh")]) == translate(GRPO)
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        (f"{ACTOR}megatron.router_replay.mode=R2", None),
+        (f"+{ACTOR}megatron.override_transformer_config.moe_aux_loss_coeff=0.01", None),
+        (f"+{ACTOR}megatron.override_transformer_config.fp8=e4m3", None),
+        ("actor@actor_rollout_ref.actor=megatron_actor", None),
+        ("actor_rollout_ref.model.path=Qwen/Qwen3.5-9B", "model.train_vision"),
+    ],
+)
+def test_what_would_train_otherwise_is_listed_as_a_difference(check, flag, named):
+    assert check([*GRPO, flag], {})[0] == {named or flag.lstrip("+").partition("=")[0]}

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from megatron_rl.config.loading import load_config
@@ -56,6 +58,24 @@ def test_files_from_windows_editors_load(load, encoding):
     assert load(MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load()
 
 
+def test_values_are_read_as_people_mean_them(load):
+    config = load(
+        "model: {path: 2024}\noutput_dir: ~/x\ndata.train: t\noptimizer.lr: 1e-5\nrewards: exact\nseed: 0100\n"
+        "train: {steps: 1e3}\ncheckpoint: {every: off}\nenv: {tools: zoom, options: {a.b: 1e5}}"
+    )
+    assert (config.optimizer.lr, config.seed, config.train.steps, config.checkpoint.every) == (1e-5, 100, 1000, 0)
+    assert (config.model.path, config.output_dir, config.data.train) == ("2024", Path.home() / "x", "t")
+    assert (config.rewards[0].name, config.env.tools, config.env.options) == ("exact", ["zoom"], {"a.b": "1e5"})
+    assert load(MINIMAL, "train.steps=010").train.steps == 10
+
+
+def test_a_run_in_a_folder_named_tilde_stays_there(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~/x").mkdir(parents=True)
+    (tmp_path / "~/x/config.yaml").touch()
+    assert load(MINIMAL, "output_dir=~/x").output_dir == Path("~/x")
+
+
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -83,6 +103,12 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("a: " + "[" * 5000, "seed=0", "nested more than"),
         ("#" * (1 << 20) + "\n", "seed=0", "over 1 MiB"),
         (LAUGHS, "seed=0", "expands to more than"),
+        (LAUGHS + "? *a40\n: 1", "seed=0", "a list or a section as a key"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(400)), "seed=0", "nested more than"),
+        (MINIMAL + "".join(f"k{n}: 1\n" for n in range(1000)), "seed=0", "k11: unknown key.*\n  and 988 more$"),
+        (MINIMAL + "train: {steps: true}", "seed=0", "train.steps: should be a number"),
+        (MINIMAL, "optimizer.lr=yes", "optimizer.lr: should be a number"),
+        (MINIMAL + "data.train: u.jsonl", "seed=0", "sets `data.train` twice"),
         ("a: !!python/object/apply:os.getcwd []", "seed=0", "not valid YAML"),
     ],
     ids=lambda value: value[:24],

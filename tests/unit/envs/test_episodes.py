@@ -77,7 +77,7 @@ def test_sampled_ids_are_trained_as_they_are_under_qwen35s_templates(stage, temp
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, **options) + rest
 
     # sft lays the same conversation out in the same way.
-    conversation = Conversation([*messages, {"role": "user", "content": "Are you sure?"}, said[2]], [], False)
+    conversation = Conversation([*messages, {"role": "user", "content": "Are you sure?"}, said[2]], [], (), [])
     taught = tokenise(played.renderer, conversation, options["tools"], "row")
     assert taught.token_ids[~taught.loss_mask].tolist() == ids[~mask].tolist()
     assert tokenizer.decode(taught.token_ids[taught.loss_mask]) == tokenizer.decode(ids[mask])

@@ -8,6 +8,8 @@ import transformers
 from support.models import shared
 
 from model_bridges import slices
+from model_bridges.errors import UserError
+from model_bridges.hf import config_keys
 from model_bridges.hf.checkpoint import HFCheckpoint, HFModelSpec
 from model_bridges.hf.tensor_files import TensorSpec
 from model_bridges.model.layout import Layout
@@ -53,3 +55,41 @@ def test_the_ranks_pieces_tile_every_tensor(size, tp):
         own = pieces[name]
         assert sum(map(slices.volume, own)) == slices.volume(slices.whole(shape)), name
         assert not any(slices.overlap(a, b) for i, a in enumerate(own) for b in own[:i]), name
+
+
+def changed_config(tmp_path, section, **values):
+    config = json.loads(shared("qwen35/Qwen3.5-35B-A3B/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {section: config[section] | values}))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("output_gate_type", "sigmoid"), ("attn_output_gate", False), ("norm_topk_prob", False), ("mlp_only_layers", [0])],
+)
+def test_a_key_that_would_change_the_model_is_refused(tmp_path, key, value):
+    with pytest.raises(UserError, match=f"text_config.{key} is .* not supported"):
+        HFModelSpec.read(changed_config(tmp_path, "text_config", **{key: value}))
+
+
+def test_an_unknown_key_is_named_and_the_releases_have_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(config_keys, "_warn_once", (said := []).append)
+    for size in SIZES:
+        HFModelSpec.read(shared(f"qwen35/Qwen3.5-{size}"))
+    HFModelSpec.read(changed_config(tmp_path, "text_config", output_gate_type="swish", gate_floor=0.5))
+    assert said == ["text_config.gate_floor"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("language_model.", "language_model." * 3, "misplaced `language_model.`"),
+        ("model.visual.", "model.language_model.visual.", "misplaced `language_model.`"),
+        ("model.language_model.", "module.model.language_model.", "another prefix"),
+    ],
+)
+def test_tensors_under_another_prefix_are_refused_for_that(old, new, cause):
+    folder = shared("qwen35/Qwen3.5-0.8B")
+    listed = json.loads((folder / "tensors.derived.json").read_text())
+    with pytest.raises(UserError, match=cause):
+        HFCheckpoint(folder, Listed({name.replace(old, new): (e["shape"], e["dtype"]) for name, e in listed.items()}))

@@ -10,7 +10,7 @@ from support.agents import Stage, write_tokenizer
 
 from megatron_rl.chat.replies import split_reply
 from megatron_rl.config import DataConfig
-from megatron_rl.data.conversations import read_sft_row
+from megatron_rl.data.demonstrations import read_sft_row
 from megatron_rl.loops.sft_dataset import SFTDataset
 from model_bridges.errors import UserError
 
@@ -103,3 +103,58 @@ def test_calls_and_tools_may_be_json_text():
 def test_a_bad_row_is_named_at_the_start(tmp_path, row, message):
     with pytest.raises(UserError, match=f"bad.jsonl line 2 .*{message}"):
         read(tmp_path, ranks.write_lines(tmp_path / "bad.jsonl", [{"messages": chat("Q", "A")}, row]))
+
+
+def trained_and_given(tmp_path, row, **options):
+    tokenizer, trajectory = read(tmp_path, ranks.write_lines(tmp_path / "a.jsonl", [row]), **options)
+    return [tokenizer.decode(trajectory.token_ids[trajectory.loss_mask == wanted]) for wanted in (True, False)]
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0}, {"train": "false"}, {"masked": True}])
+def test_a_reply_that_is_marked_so_carries_no_loss(tmp_path, mark):
+    messages = chat("2+2?", "5", "No.", "4")
+    messages[1] |= mark
+    trained, given = trained_and_given(tmp_path, {"messages": messages})
+    assert trained == "4<|im_end|>" and "5<|im_end|>" in given
+
+
+def test_a_system_column_is_the_system_message(tmp_path):
+    trained, given = trained_and_given(tmp_path, {"system": "In French.", "query": "Hello", "response": "Bonjour"})
+    assert trained == "Bonjour<|im_end|>" and given.startswith("<|im_start|>system\nIn French.<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": "<think>\nTwo pairs.\n</think>\n\n4"},
+        {"content": "4", "reasoning": "Two pairs."},
+        {"content": [{"type": "thinking", "thinking": "Two pairs."}, {"type": "text", "text": "4"}]},
+    ],
+)
+def test_reasoning_is_put_where_the_template_looks_for_it(tmp_path, reply):
+    row = {"messages": [*chat("2+2?"), {"role": "assistant"} | reply]}
+    template = write_tokenizer(tmp_path, "4B") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("'</think>' in content", "false"))
+    stage = Stage(tmp_path, thinking=True)
+    tokens = stage.renderer.reply(read_sft_row(row, DataConfig()).messages, (), "row")
+    assert stage.tokenizer.decode(tokens) == "Two pairs.\n</think>\n\n4<|im_end|>"
+    assert trained_and_given(tmp_path, row, template="hermes")[0] == "<think>\nTwo pairs.\n</think>\n\n4<|im_end|>"
+
+
+def test_what_is_not_honoured_is_named():
+    messages = [
+        {"role": "user", "content": "Q", "loss": True},
+        {"role": "assistant", "content": "A", "weight": 0.5, "mask": 1},
+    ]
+    remarks = " ".join(read_sft_row({"messages": messages, "context": "C", "reasoning": "R"}, DataConfig()).remarks)
+    assert [name for name in ("loss", "weight", "mask", "context", "reasoning") if f"`{name}`" not in remarks] == []
+
+
+def test_a_bare_answer_does_not_stand_in_for_a_missing_solution(tmp_path):
+    rows = [{"problem": "Q", "solution": "So 4.", "answer": "4"}, {"problem": "Q", "solution": "", "answer": "4"}]
+    stage = Stage(write_tokenizer(tmp_path))
+    config = stage.config.model_copy(
+        update={"data": DataConfig(train=str(ranks.write_lines(tmp_path / "a.jsonl", rows)))}
+    )
+    with pytest.raises(UserError, match="line 2 has no reply in `solution`"):
+        SFTDataset(config, "train", stage.renderer, 100_000).agree()

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from PIL import Image
+from support.ranks import write_lines
 from support.reports import evaluation, line, metrics, write_run
 
 from megatron_rl.monitor.report import samples
@@ -98,3 +99,22 @@ def test_images_count_towards_the_bound(tmp_path):
     assert "data:image/jpeg" in page
     assert "the rest are left out" in page
     assert len(page) < 1.3 * samples.STEP_BYTES
+
+
+def test_no_text_in_options_is_shown_unless_asked_for(tmp_path):
+    names = ("aws_secret_access_key", "openai_key", "accessToken", "odd")
+    options = dict.fromkeys(names, "hunter2") | {"url": "https://judge.test/v1?api_key=hunter2", "tries": 4321}
+    lines = [line(notes={"judge/error": "No reply from https://judge.test/v1?key=hunter2"})]
+    write_run(tmp_path, metrics(2), {1: lines}, env={"options": options}, rewards=[{"options": {"h": ["hunter2"]}}])
+    assert "hunter2" not in (page := write_report(tmp_path).read_text()) and "4321" in page
+    assert write_report(tmp_path, show_options=True).read_text().count("hunter2") == 2
+
+
+def test_a_sample_is_shown_with_what_explains_its_reward(tmp_path):
+    about = {"answer": "the reference", "set": "sums", "advantage": -0.125, "notes": {"judge/why": "too curt"}}
+    write_run(tmp_path, metrics(2), {1: [line(**about), line(reward=None, unfinished_reasoning=True)]})
+    (tmp_path / "evals").mkdir()
+    write_lines(tmp_path / "evals/step_0.jsonl", [line(response="held out", reward=None)])
+    page = write_report(tmp_path).read_text()
+    shown = ("the reference", "set sums", "0.125", "too curt", "no score", "reasoning never ends", "eval 0", "held out")
+    assert [words for words in shown if words not in page] == []

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from megatron_rl.config import RewardConfig, SandboxConfig
-from megatron_rl.data.rows import read_answer
+from megatron_rl.data.rows import as_answer
 from megatron_rl.records import Task, Trajectory
 from megatron_rl.rewards.code.programs import last_program
 from megatron_rl.rewards.scoring import Rewards
@@ -35,7 +35,12 @@ def rewards():
 
 
 def task_of(row):
-    return Task("a.jsonl line 7", [{"role": "user", "content": "Q"}], read_answer(row, None), row)
+    return Task(
+        "a.jsonl line 7",
+        [{"role": "user", "content": "Q"}],
+        as_answer(row.get("answer") or row.get("solution")) or None,
+        row,
+    )
 
 
 def scores(rewards, row, *programs):

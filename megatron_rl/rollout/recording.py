@@ -1,0 +1,71 @@
+"""This module writes trajectories as JSON lines, for people to read and for a replay."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.records import Group, Sample, Trajectory
+from megatron_rl.rollout.image_files import write_images
+from megatron_rl.utils.text import shorten
+
+ANSWER_CHARS = 2000
+"""A row's answer may be megabytes of tests."""
+
+
+def write_rollouts(
+    path: Path, step: int, groups: Sequence[Group], samples: Sequence[Sample] = (), with_tokens: bool = True
+) -> None:
+    """`samples` are the trajectories that were trained on. Without tokens a file is small, and cannot be replayed."""
+    advantages = {id(sample.trajectory): sample.advantage for sample in samples}
+    path.parent.mkdir(exist_ok=True)
+    with path.with_suffix(".partial").open("w", encoding="utf-8", errors="replace") as file:
+        for group in groups:
+            for before, trajectory, line in _lines(group, step):
+                line |= {"advantage": advantages.get(id(trajectory))} if samples else {}
+                line |= _tokens(trajectory, before, step) if with_tokens else {"tokens": trajectory.sampled_tokens}
+                line |= {"images": write_images(path.parent, trajectory.images)} if trajectory.images else {}
+                file.write(json.dumps(line, ensure_ascii=False, default=str) + "\n")
+    path.with_suffix(".partial").replace(path)
+
+
+def _lines(group: Group, step: int) -> Iterator[tuple[Trajectory | None, Trajectory, dict[str, Any]]]:
+    """Each trajectory after the one before it in its episode, with what a person would read of it."""
+    about = {"row": group.origin, "set": group.data_set, "answer": shorten(group.answer or "", ANSWER_CHARS)}
+    for attempt in group.attempts:
+        for before, trajectory in zip([None, *attempt.steps], attempt.steps, strict=False):
+            line = {"step": step, "group": group.name} | {key: text for key, text in about.items() if text}
+            line["reward"] = trajectory.reward if attempt.scored else None
+            line |= {key: getattr(trajectory, key) for key in ("reward_parts", "truncated", "prompt", "response")}
+            line |= {"notes": trajectory.notes} if trajectory.notes else {}
+            line |= {"unfinished_reasoning": True} if trajectory.reply and not trajectory.reply.finished else {}
+            if _is_conversation(trajectory):
+                line |= {"episode_step": trajectory.episode_step, "observed_tokens": trajectory.observed_tokens}
+                known = before.conversation if before and _is_conversation(before) else []
+                earlier = len(known) if trajectory.conversation[: len(known)] == known else 0
+                line |= {"earlier_messages": earlier} if earlier else {}
+                line["conversation"] = trajectory.conversation[earlier:]
+            yield before, trajectory, line
+
+
+def _is_conversation(trajectory: Trajectory) -> bool:
+    return bool(trajectory.episode_step or trajectory.turns > 1 or trajectory.images)
+
+
+def _tokens(trajectory: Trajectory, before: Trajectory | None, step: int) -> dict[str, Any]:
+    """Only those that follow the line before, so that a file grows with the turns and not with their square."""
+    start = len(before.token_ids) if before else 0
+    goes_on = before is not None and np.array_equal(before.token_ids, trajectory.token_ids[:start])
+    start *= goes_on and start < len(trajectory.token_ids) and not trajectory.loss_mask[:start].any()
+    logprobs, versions = trajectory.logprobs, trajectory.versions
+    line: dict[str, Any] = {"earlier_tokens": start} if start else {}
+    line |= {
+        "token_ids": trajectory.token_ids[start:].tolist(),
+        "loss_mask": trajectory.loss_mask[start:].astype(int).tolist(),
+        "logprobs": None if logprobs is None else logprobs[start:].astype(float).round(6).tolist(),
+    }
+    if versions is not None and (versions[versions >= 0] != step - 1).any():
+        line["versions"] = versions[start:].tolist()
+    return line
