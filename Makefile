@@ -23,7 +23,7 @@ test-unit: install
 	$(BIN)/pytest tests/unit
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

@@ -60,7 +60,7 @@ class Rewards:
 
 class _Reward:
     def __init__(self, config: RewardConfig, services: Services, seconds: float) -> None:
-        self.config, self._seconds, self._warned = config, seconds, False
+        self.config, self._seconds, self._warned, self._timed_out = config, seconds, False, False
         function, title = plugins.resolve(config.name, "reward", BUILTINS), f"The reward `{config.name}`"
         if inspect.isclass(function) or inspect.isbuiltin(function):
             raise UserError(f"{title} is not a Python function. Name a function or an instance.")
@@ -116,8 +116,10 @@ class _Reward:
         try:
             if self._is_builtin:  # Each has limits of its own, past which the answer is wrong.
                 return await self._call(**arguments)
-            async with clock.limit(self._seconds):
-                return await self._call(**arguments)
+            if not self._timed_out:  # Or each call that blocks the event loop would use up a limit of its own.
+                async with clock.limit(self._seconds):
+                    return await self._call(**arguments)
+            self._timed_out = True
         except RunError:
             raise
         except (Exception, SystemExit) as error:

@@ -4,6 +4,7 @@ Each rank posts its state to the launcher's store from a thread, and reads the o
 job that is suspended as a whole does not take that for a fault.
 """
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -147,10 +148,18 @@ class Watchdog:
         def fail() -> None:
             raise RunError(message)
 
-        if not self._seen[rank][1].waiting:
-            if rank == distributed.rank():
-                interrupts.run_on_main_thread(fail)
-            if self._stop.wait(UNSTICK_SECONDS) or not self._expecting_progress:
+        def fail_again() -> None:
+            """The other responses' calls come next in the event loop, and would each block it in turn."""
+            if asyncio._get_running_loop() and asyncio.current_task():
+                fail()
+
+        stuck, deadline = self._seen[rank][1], time.monotonic() + UNSTICK_SECONDS
+        interrupt = fail
+        while not stuck.waiting and time.monotonic() < deadline:
+            if rank == distributed.rank() and (interrupt is fail or self._status().place == stuck.place):
+                interrupts.run_on_main_thread(interrupt)
+                interrupt = fail_again
+            if self._stop.wait(0.002) or not self._expecting_progress:
                 return
         self._end(message)
 

@@ -63,7 +63,7 @@ def inspect(tmp_path):
 
 
 def test_inspect_shows_rows_and_the_references_that_cannot_be_earned(inspect):
-    output = inspect([*ROWS, {"question": "Q", "answer": "}"}]).succeeded().output
+    output = inspect([*ROWS, {"question": "Q", "answer": "7" * 1500}]).succeeded().output
     assert "  | <think>\n  | ⟦</think>\n  | \n  | \\boxed{1}" in output and "Reward 1 (math 1)" in output
     assert "100 of 101 references earn" in output and "does not earn its reward in" in output and "line 101" in output
 

@@ -62,7 +62,7 @@ def test_a_file_grows_with_the_turns_and_replays_whole(tmp_path, model_folder):
     for turns in (4, 40):
         write_rollouts(tmp_path / f"{turns}.jsonl", 1, [written := Group("g", episode(turns) + episode(2))])
     assert (tmp_path / "40.jsonl").stat().st_size < 10 * (tmp_path / "4.jsonl").stat().st_size
-    (replayed,) = Replay(tmp_path / "40.jsonl", open_model(str(model_folder("dense")))).groups(1)
+    (replayed,) = Replay(tmp_path / "40.jsonl", open_model(str(model_folder("text")))).groups(1)
     for own, other in zip(written.trajectories, replayed.trajectories, strict=True):
         for field in ("token_ids", "loss_mask", "logprobs", "reward"):
             np.testing.assert_array_equal(getattr(own, field), getattr(other, field))

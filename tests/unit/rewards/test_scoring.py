@@ -211,7 +211,7 @@ def test_none_leaves_a_sample_unscored(own):
 )
 def test_a_reward_that_never_returns_is_an_error(own, source):
     with pytest.raises(UserError, match=r"line 7, the reward .* gave no score within env.max_reward_seconds \(0.2\)"):
-        score(own(f"import asyncio, time\n{source}", seconds=0.2), "a")
+        score(own(f"import asyncio, time\n{source}", seconds=0.2), *"a" * 500)
 
 
 def test_waiting_for_the_calls_before_it_is_not_a_calls_own_time(own):
