@@ -226,3 +226,5 @@ class Generation:
     """`[prompt and sampled tokens, blocks, top_k]`; -1 for the last, which the model never read."""
     versions: NDArray[np.int32] | None = None
     """Of the weights that sampled each token. The `RequestScheduler` adds them."""
+    passes: int = 0
+    """Of the model after the prompt's, as vLLM counts them. With drafts, one may give several tokens."""

@@ -110,5 +110,10 @@ class Architecture:
         """Megatron's layer pattern for these blocks. Each is two layers: its mixer, then `-` (MLP) or `E` (MoE)."""
         return "".join(self.mixers[block] + ("E" if self.experts else "-") for block in blocks)
 
+    @property
+    def mtp_layers(self) -> str:
+        """The same for the MTP layer's block."""
+        return "*E" if self.experts else "*-"
+
     def padded_vocab(self, tp: int) -> int:
         return -(-self.vocab // tp) * tp

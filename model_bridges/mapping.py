@@ -10,6 +10,8 @@ from typing import ClassVar, Self
 from model_bridges import slices
 from model_bridges.slices import TensorSlice
 
+MTP_PREFIX = "mtp."
+
 
 @dataclass(frozen=True)
 class Source:
@@ -98,6 +100,10 @@ class TiedCopy(ColumnParallel):
 
 def is_experts(name: str) -> bool:
     return ".experts." in name
+
+
+def is_mtp(name: str) -> bool:
+    return name.startswith(MTP_PREFIX)
 
 
 def source_shapes(table: Iterable[Rule]) -> dict[str, tuple[int, ...]]:

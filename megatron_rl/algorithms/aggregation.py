@@ -18,6 +18,11 @@ class Normaliser:
     def over(cls, samples: Sequence[Sample], aggregation: Aggregation, norm_length: int) -> "Normaliser":
         return cls(aggregation, len(samples), sum(s.trajectory.sampled_tokens for s in samples), norm_length)
 
+    @property
+    def count(self) -> int:
+        """What the loss is a mean over."""
+        return self.tokens if self.aggregation == "token-mean" else self.sequences
+
     def weight(self, length: int) -> float:
         """Of each token in a sequence with `length` tokens that carry a loss."""
         denominators = {

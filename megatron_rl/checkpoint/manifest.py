@@ -9,6 +9,7 @@ from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.lora import Lora
 from model_bridges.hf.tensor_files import DTYPES, TensorSpec, is_file_name, read_json
+from model_bridges.mapping import MTP_PREFIX
 
 NAME = "checkpoint.json"
 FORMAT = 1
@@ -37,6 +38,8 @@ class Progress(BaseModel):
     step: NonNegativeInt = 0
     updates: NonNegativeInt = 0
     """Optimizer updates, for Adam's bias correction."""
+    mtp_updates: NonNegativeInt = 0
+    """Those of the MTP layer, whose training may start later."""
     tasks_drawn: NonNegativeInt = 0
     model_path: str = ""
     """What the run started from."""
@@ -69,6 +72,10 @@ class Manifest(BaseModel):
 
     def has_encoder(self, state: str) -> bool:
         return any(key.startswith(f"{state}/{qwen3_5_vision.PREFIX}") for key in self.chunks)
+
+    @property
+    def has_trained_mtp(self) -> bool:
+        return any(key.startswith(f"exp_avg/{MTP_PREFIX}") for key in self.chunks)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -1,5 +1,6 @@
 """This module exports a checkpoint of any layout as a Hugging Face folder like the one that it came from."""
 
+import logging
 from pathlib import Path
 
 from megatron_rl.checkpoint.adapters import write_peft
@@ -9,6 +10,8 @@ from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import write_safetensors
 from model_bridges.runtime import distributed
+
+logger = logging.getLogger(__name__)
 
 
 def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
@@ -20,6 +23,8 @@ def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
         raise UserError(
             f"{checkpoint.folder} has a trained vision encoder, which no adapter holds. Leave out --adapter."
         )
+    if adapter and checkpoint.manifest.has_trained_mtp:
+        logger.warning("No adapter holds the trained MTP layer. To have it, export without --adapter.")
     with phase("Exporting the model"), building(folder) as partial:
         if distributed.rank() == 0 and adapter and lora:
             write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)

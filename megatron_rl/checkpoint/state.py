@@ -15,6 +15,7 @@ from megatron_rl.training.optimizer import STATES
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
+from model_bridges.mapping import is_mtp
 from model_bridges.runtime import distributed
 
 JOIN_SECONDS = 30
@@ -33,7 +34,7 @@ class Saver:
         """Write a checkpoint. With `background`, training waits only for a copy to host memory."""
         self.wait()
         model, optimizer = self._trainer.model, self._trainer.optimizer
-        progress = progress.model_copy(update={"updates": optimizer.updates})
+        progress = progress.model_copy(update={"updates": optimizer.updates, "mtp_updates": optimizer.mtp_updates})
         parts = [
             (state, *view)
             for slot in optimizer.slots
@@ -41,6 +42,11 @@ class Saver:
             for state in STATES
             for view in slot.views(slot.state[state])
         ]
+
+        resumed = model.source.stored
+        if isinstance(resumed, Checkpoint) and resumed.folder == previous and resumed.manifest.has_trained_mtp:
+            # Its untrained tensors have the MTP layer as it first was, which matters if that is now frozen again.
+            previous = previous if model.train_mtp else None
 
         def write() -> None:
             with phase(f"Saving step {progress.step}"):
@@ -91,8 +97,13 @@ def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
             f"{checkpoint.folder} was trained with model.train_vision={str(trained).lower()}. Resume with that, "
             "or name it as model.path for a run in another output_dir."
         )
+    optimizer, goes_on_with_mtp = trainer.optimizer, checkpoint.manifest.has_trained_mtp and trainer.model.train_mtp
     if saved:
-        trainer.optimizer.load_weights(checkpoint.read)
+        optimizer.load_weights(
+            lambda name, box: (trainer.model.read_initial if is_mtp(name) else checkpoint.read)(name, box)
+        )
     for state in STATES[1:]:
-        trainer.optimizer.load(state, functools.partial(checkpoint.read, state=state))
-    trainer.optimizer.updates = checkpoint.progress.updates
+        read = functools.partial(checkpoint.read, state=state)
+        optimizer.load(state, read, lambda slot: goes_on_with_mtp or not slot.shard.is_mtp)
+    optimizer.updates = checkpoint.progress.updates
+    optimizer.mtp_updates = checkpoint.progress.mtp_updates if goes_on_with_mtp else 0

@@ -73,6 +73,8 @@ class RolloutConfig(Section):
     """Nucleus sampling; 1 is off."""
     top_k: NonNegativeInt = 0
     """Top-k sampling; 0 is off."""
+    speculative_tokens: NonNegativeInt | Auto = "auto"
+    """Tokens that vLLM drafts for each pass, with the model's MTP layer. 0 is none, and so far `auto` is too."""
     ignore_eos: bool = False
     """Sample `max_new_tokens` whatever comes. For benchmarks."""
     max_staleness: NonNegativeInt = 0
@@ -97,6 +99,10 @@ class RolloutConfig(Section):
     """Seconds that an engine may take to start, or stay silent, before it counts as lost."""
     max_retries: NonNegativeInt = 3
     """How often a request or a weight sync is tried again after an engine is lost."""
+
+    @property
+    def drafts(self) -> int:
+        return 0 if self.speculative_tokens == "auto" else self.speculative_tokens
 
     @property
     def sequences_in_flight(self) -> int:
@@ -213,6 +219,10 @@ class TrainConfig(Section):
     """Recompute activations in the backward pass. `auto` recomputes as few layers as memory allows."""
     replay_routes: bool = False
     """For a model with experts: send each token to the experts that vLLM chose for it."""
+    mtp_weight: NonNegativeFloat = 0.0
+    """Above 0, the model's MTP layer is trained too, with this weight on its loss. The policy's update is the same."""
+    stream_groups: bool | Auto = "auto"
+    """Take the gradients of finished groups while the rest are sampled. `auto` does so with remote servers."""
     offload_reference: bool = False
     """Keep the reference model in host memory between its passes."""
 
@@ -278,6 +288,17 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
 
+    @property
+    def streams_groups(self) -> bool:
+        setting = self.train.stream_groups
+        return self._can_stream and (self.rollout.engine == "remote" if setting == "auto" else setting)
+
+    @property
+    def _can_stream(self) -> bool:
+        rollout, is_on_policy = self.rollout, self.train.updates_per_step == 1 and not self.rollout.max_staleness
+        stays_awake = rollout.engine == "remote" or (rollout.engine != "replay" and rollout.sleep is not True)
+        return is_on_policy and stays_awake and not self.algorithm.dynamic_sampling
+
     @field_validator("output_dir")
     @classmethod
     def _expand_home(cls, folder: Path) -> Path:
@@ -311,6 +332,11 @@ class Config(Section):
             raise ValueError("algorithm.dynamic_sampling needs an engine that samples, and rollout.group_size above 1")
         if rollout.max_staleness and rollout.sleep is True:
             raise ValueError("rollout.max_staleness samples during training, so rollout.sleep cannot be true")
+        if self.train.stream_groups is True and not self._can_stream:
+            raise ValueError(
+                "train.stream_groups needs an engine that samples and stays awake, one update a step, and neither "
+                "rollout.max_staleness nor algorithm.dynamic_sampling"
+            )
         if self.algorithm.discount < 1 and self.algorithm.step_advantage != "per_step":
             raise ValueError("algorithm.discount only has an effect with algorithm.step_advantage=per_step")
         if self.algorithm.overlong_buffer > rollout.max_new_tokens:

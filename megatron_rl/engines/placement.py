@@ -33,7 +33,9 @@ class Placement:
             return self.spec.kind
         cache = self.spec.options["kv_cache_memory_bytes"] / GIB
         state = "asleep" if self.sleeps else "awake"
-        return f"vLLM (TP {self.tp}, {self.processes} a device with {cache:.1f} GiB of cache each, {state} in training)"
+        processes = f"{self.processes} a device with {cache:.1f} GiB of cache each"
+        drafts = f"{self.spec.drafts} MTP drafts a pass, " * (self.spec.drafts > 0)
+        return f"vLLM (TP {self.tp}, {drafts}{processes}, {state} in training)"
 
 
 def place(
@@ -43,17 +45,25 @@ def place(
     folder, model, on_gpu = source.folder, source.architecture, torch.cuda.is_available()
     ranks, local_ranks = served_gpus or distributed.size(), served_gpus or distributed.local_size()
 
+    if rollout.drafts:
+        if demand.routes:
+            raise UserError("rollout.speculative_tokens does not work with train.replay_routes. Remove one of them.")
+        source.use_mtp("rollout.speculative_tokens is set")
+
     def spec(kind: Any, **options: Any) -> EngineSpec:
         settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
         length = min(demand.max_length, model.max_positions)
         files = {name: (folder / name).read_bytes() for name in SPEC_FILES if (folder / name).exists()}
-        return EngineSpec(kind, files, dtype, *settings, length, demand.routes, options, demand.images)
+        return EngineSpec(kind, files, dtype, *settings, length, demand.routes, options, demand.images, rollout.drafts)
 
     if rollout.engine == "remote" and not served_gpus:
         return Placement(spec("remote"))
     if rollout.engine == "transformers" or (rollout.engine != "vllm" and not on_gpu):
-        if rollout.tp > 1 or demand.routes:
-            raise UserError("rollout.tp and train.replay_routes are for vLLM. Set rollout.engine=vllm, or remove them.")
+        if rollout.tp > 1 or demand.routes or rollout.drafts:
+            raise UserError(
+                "rollout.speculative_tokens, rollout.tp and train.replay_routes are for vLLM. "
+                "Set rollout.engine=vllm, or remove them."
+            )
         processes = rollout.engines_per_gpu if served_gpus and rollout.engines_per_gpu != "auto" else 1
         return Placement(spec("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
     if importlib.util.find_spec("vllm") is None:
@@ -77,6 +87,8 @@ def place(
     }
     if rollout.max_staleness:
         options["scheduling_policy"] = "priority"
+    if rollout.drafts:
+        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": rollout.drafts}
     if model.experts:
         # The other backends rearrange the experts after loading, which a second load would corrupt.
         options |= {"moe_backend": "triton"} if on_gpu else {}

@@ -26,6 +26,8 @@ class EngineSpec:
     options: dict[str, Any]
     images: bool = False
     """Whether the model has its vision encoder."""
+    drafts: int = 0
+    """Tokens that the MTP layer drafts for each pass."""
 
     def terms(self) -> dict[str, Any]:
         """What a trainer needs to know of a server. But for the kind, device and workers, its own must be the same."""

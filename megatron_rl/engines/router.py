@@ -12,6 +12,8 @@ import numpy as np
 
 from megatron_rl.config import RolloutConfig
 from megatron_rl.engines import messages
+from megatron_rl.engines.acceptance import Acceptance
+from megatron_rl.engines.balance import Balance
 from megatron_rl.engines.placement import Placement
 from megatron_rl.engines.pool import Colocated, EnginePool, surviving
 from megatron_rl.engines.remote import Remote
@@ -40,6 +42,7 @@ class Router:
         """Requests are waiting and this rank has no engine left, so the ranks should call `restore`."""
         self._clients: list[EngineClient] = []
         self._synced, self._job = asyncio.Event(), uuid.uuid4().hex
+        self._balance, self.acceptance = Balance[EngineClient](), Acceptance()
         self._buckets: list[list[Entry]] = []
 
     def __enter__(self) -> Self:
@@ -59,10 +62,9 @@ class Router:
             while not (alive := [client for client in self._clients if not client.failure]):
                 self.starved = True
                 await self._synced.wait()
-            usual = self._clients[slot % len(self._clients)]
-            client = alive[slot // len(self._clients) % len(alive)] if usual.failure else usual
             try:
-                reply = await client.generate(request)
+                with self._balance.engine_for(slot, request.max_new_tokens, alive) as client:
+                    reply = await client.generate(request)
             except EngineLost as error:
                 cause = error
                 continue
@@ -71,6 +73,7 @@ class Router:
                     "An engine gave log-probs that are not numbers, so its tokens mean nothing. Its weights or one of "
                     "its kernels are at fault: run `doctor` and `verify`, and remove any options in rollout.vllm."
                 )
+            self.acceptance.count(reply)
             return reply
         raise RunError(f"A request lost its engine more than rollout.max_retries times. The last time: {cause}")
 

@@ -37,7 +37,7 @@ class Job:
     def whole(self) -> Generation:
         names = ("token_ids", "logprobs", "versions")
         arrays: dict[str, Any] = {name: np.concatenate([getattr(p, name) for p in self.parts]) for name in names}
-        return replace(self.parts[-1], **arrays)
+        return replace(self.parts[-1], **arrays, passes=sum(part.passes + 1 for part in self.parts) - 1)
 
 
 class RequestScheduler:

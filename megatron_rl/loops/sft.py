@@ -18,7 +18,7 @@ from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
-METRICS = ("loss", "grad_norm", "entropy", "lr", "skipped_updates", "tokens_computed", "time_train", "mfu")
+METRICS = ("loss", "grad_norm", "entropy", "mtp_loss", "lr", "skipped_updates", "tokens_computed", "time_train", "mfu")
 EVAL_ROWS = 1024
 """Tokenised at a time."""
 

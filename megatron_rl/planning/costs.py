@@ -67,6 +67,10 @@ def parameters(model: Architecture) -> float:
     return tables + sum(elements(model, model.layers(range(model.blocks)), model.experts.count if model.experts else 0))
 
 
+def mtp_parameters(model: Architecture) -> float:
+    return 2 * model.hidden**2 + sum(elements(model, model.mtp_layers, model.experts.count if model.experts else 0))
+
+
 @functools.cache
 def active_weights(model: Architecture) -> float:
     return sum(elements(model, model.layers(range(model.blocks)), model.experts.top_k if model.experts else 0))

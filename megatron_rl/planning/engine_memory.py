@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from megatron_rl.config import RolloutConfig
-from megatron_rl.planning.costs import GIB, encoder_parameters, parameters
+from megatron_rl.planning.costs import GIB, encoder_parameters, mtp_parameters, parameters
 from megatron_rl.planning.memory import USABLE, Footprint
 from model_bridges.architecture import Architecture
 from model_bridges.runtime import distributed, releases
@@ -61,13 +61,14 @@ def engine_memory(
     """`memory` is a GPU's, and None on a CPU."""
     caching = caches_prefixes(model, demand)
     held = parameters(model) + demand.images * encoder_parameters(model.vision)
+    held += mtp_parameters(model) if rollout.drafts else 0
     weights, sequences = 2 * held / rollout.tp, -(-demand.sequences * rollout.tp // ranks)
     automatic = _processes(weights, sequences, ranks) if memory and rollout.tp == 1 else 1
     processes = automatic if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
     concurrent = min(MAX_SEQUENCES, -(-sequences // processes))
-    least = max(GIB / 8, 2 * _cache_bytes(model, rollout.tp, demand.max_length, caching))
+    least = max(GIB / 8, 2 * _cache_bytes(model, rollout, demand.max_length, caching))
     wanted = max(
-        least, concurrent * _cache_bytes(model, rollout.tp, demand.prompt_tokens + rollout.max_new_tokens, caching)
+        least, concurrent * _cache_bytes(model, rollout, demand.prompt_tokens + rollout.max_new_tokens, caching)
     )
     room, sleeps = processes * float(GIB), False
     if memory:
@@ -77,7 +78,7 @@ def engine_memory(
         room -= trainer.idle if sleeps else trainer.least
     cache = rollout.vllm.get("kv_cache_memory_bytes") or max(least, min(wanted, room / processes))
     # vLLM refuses to run more sequences at once than it has recurrent states for.
-    concurrent = max(1, min(concurrent, int(cache / _cache_bytes(model, rollout.tp, 0, caching))))
+    concurrent = max(1, min(concurrent, int(cache / _cache_bytes(model, rollout, 0, caching))))
     return EngineMemory(processes, concurrent, weights, cache, min(1, cache / wanted), sleeps)
 
 
@@ -120,8 +121,8 @@ def _block_tokens(model: Architecture) -> int:
     return 128 * math.ceil(state / (4 * model.attention.kv_rows) / 128)
 
 
-def _cache_bytes(model: Architecture, tp: int, length: int, caching: bool) -> float:
-    """For one sequence on one GPU. A recurrent layer takes a block, and a second one while it caches."""
-    block = _block_tokens(model)
-    blocks = model.mixers.count("*") * (length // block + 2) + model.mixers.count("G") * (1 + caching)
-    return blocks * block * 4 * model.attention.kv_rows / min(tp, model.attention.kv_heads)
+def _cache_bytes(model: Architecture, rollout: RolloutConfig, length: int, caching: bool) -> float:
+    """For one sequence on one GPU. A recurrent layer takes a block, one while it caches, and one for each draft."""
+    block, attention = _block_tokens(model), model.mixers.count("*") + (rollout.drafts > 0)
+    blocks = attention * (length // block + 2) + model.mixers.count("G") * (1 + caching + rollout.drafts)
+    return blocks * block * 4 * model.attention.kv_rows / min(rollout.tp, model.attention.kv_heads)

@@ -26,6 +26,7 @@ class Activations:
     model: Architecture
     layout: Layout
     pp_rank: int
+    train_mtp: bool = False
 
     def bytes(self, tokens: int, context: float, recompute: int) -> float:
         model, layout = self.model, self.layout
@@ -45,6 +46,9 @@ class Activations:
             held += in_flight * patches * encoder.hidden * (encoder.blocks + 6)
             working = max(working, patches * (24 * encoder.hidden + 4 * encoder.mlp))
         if self.pp_rank == layout.pp - 1:
+            if self.train_mtp:  # It is never recomputed.
+                mtp = sum(costs.kept_elements(model, layout, kind, context, False) for kind in model.mtp_layers)
+                held += tokens * (mtp + 6 * stream + model.hidden)
             vocab = model.padded_vocab(layout.tp) // layout.tp
             working = max(working, min(tokens, chunk_rows(vocab, on_gpu=True)) * vocab + 4 * tokens * model.hidden)
         return (held + working) * getattr(torch, self.config.dtype).itemsize
@@ -90,6 +94,7 @@ def footprint(
     tokens: int,
     images: bool = False,
     buffers: int = 1,
+    drafts: bool = False,
 ) -> Footprint:
     """On the fullest pipeline rank, for micro-batches of `tokens` and a weight sync with so many `buffers`."""
     itemsize, table = getattr(torch, config.model.dtype).itemsize, model.vocab * model.hidden
@@ -111,10 +116,15 @@ def footprint(
             count += encoder
             if config.model.train_vision:
                 trained, of_stage = trained + encoder, of_stage + encoder * layout.tp
+        if pp_rank == layout.pp - 1 and (drafts or config.train.mtp_weight):
+            (dense, routed), fc = costs.elements(model, model.mtp_layers, experts), 2 * model.hidden**2
+            count += (own := fc + dense / layout.tp + routed / layout.ep)
+            if config.train.mtp_weight:
+                trained, of_stage = trained + own, of_stage + fc * layout.tp + dense + routed
         # Weights in float32 are their own masters.
         state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
         has_reference = costs.needs_reference(config.model, config.algorithm) and not config.train.offload_reference
-        activations = Activations(config.model, model, layout, pp_rank)
+        activations = Activations(config.model, model, layout, pp_rank, config.train.mtp_weight > 0)
         least = SLACK * activations.bytes(tokens, 2, recompute=len(kinds) if config.train.recompute else 0)
         footprints.append(
             Footprint(

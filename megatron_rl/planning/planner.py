@@ -99,7 +99,8 @@ class Planner:
             length, min(config.train.max_tokens_per_microbatch, rollout.prompts_per_step * rollout.group_size * length)
         )
         buffers = {"replay": 0, "remote": 2}.get(rollout.engine, 1)
-        trainer = footprint(TrainerSettings.of(config), self.model, layout, self.gpus, tokens, self.images, buffers)
+        settings, drafts = TrainerSettings.of(config), rollout.drafts > 0
+        trainer = footprint(settings, self.model, layout, self.gpus, tokens, self.images, buffers, drafts)
         engine = EngineMemory()
         if rollout.engine in ("auto", "vllm"):
             engine = engine_memory(rollout, self.model, demand, trainer, self.gpus, self.memory)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from megatron_rl.engines.router import Router
 from megatron_rl.records import Group, Trajectory
@@ -17,6 +17,8 @@ STILL_POLLS = 10
 """Once a stop is asked for, so many polls without a new token or a finished group end the wait."""
 
 type Rollout = asyncio.Task[list[Trajectory]]
+type Meanwhile = Callable[[list[Group]], Awaitable[None]]
+"""Work on some finished groups, on all ranks together, while others are still being sampled."""
 
 
 class RolloutQueue:
@@ -37,14 +39,29 @@ class RolloutQueue:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._queue.append((prompt, task))
 
-    async def take(self, count: int, first: int = 0) -> list[Group]:
+    async def take(self, count: int, first: int = 0, meanwhile: Meanwhile | None = None) -> list[Group]:
         """Every rank gets all of the next `count` groups, numbered from `first`."""
         prompts, tasks = zip(*(self._queue.popleft() for _ in range(count)), strict=True) if count else ((), ())
         local = {index: task for index, task in enumerate(tasks) if task}
-        await finish(self._engine, list(local.values()))
-        results = await distributed.in_thread(distributed.gather, {i: task.result() for i, task in local.items()})
-        everyones = {index: trajectories for part in results for index, trajectories in part.items()}
-        return [_group(first + index, prompt, everyones[index]) for index, prompt in enumerate(prompts)]
+        groups: dict[int, Group] = {}
+
+        async def share_finished() -> list[Group]:
+            own = {i: task.result() for i, task in local.items() if i not in groups and _has_succeeded(task)}
+            new = {i: x for part in await distributed.in_thread(distributed.gather, own) for i, x in part.items()}
+            groups.update({index: _group(first + index, prompts[index], new[index]) for index in new})
+            return [groups[index] for index in sorted(new)]
+
+        async def hand_over() -> None:
+            if meanwhile and (finished := await share_finished()):
+                await meanwhile(finished)
+
+        await finish(self._engine, list(local.values()), hand_over)
+        await share_finished()
+        return [groups[index] for index in range(count)]
+
+
+def _has_succeeded(task: Rollout) -> bool:
+    return task.done() and task.exception() is None
 
 
 def _group(number: int, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
@@ -52,7 +69,9 @@ def _group(number: int, prompt: Prompt, trajectories: list[Trajectory]) -> Group
     return Group(f"{number}: {task.origin}", trajectories, prompt.data_set.name, task.origin, task.answer)
 
 
-async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:
+async def finish[T](
+    engine: Router, tasks: Sequence[asyncio.Task[T]], at_meeting: Callable[[], Awaitable[None]] | None = None
+) -> None:
     """Wait for every rank's tasks. The ranks meet now and then, as a new engine needs all of them for its weights."""
     before, last, still = engine.sampled, None, 0
     while True:
@@ -78,3 +97,5 @@ async def finish[T](engine: Router, tasks: Sequence[asyncio.Task[T]]) -> None:
             raise preemption.Stopped
         if any(starved):
             await engine.restore()
+        if at_meeting:
+            await at_meeting()

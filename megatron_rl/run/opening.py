@@ -47,6 +47,8 @@ async def open_run(
         folder.claim(command, resumes=checkpoint is not None)
         progress = checkpoint.progress if checkpoint else Progress(model_path=config.model.path)
         model = _resumed_model(config, checkpoint) if checkpoint else starting_model(config)
+        if config.train.mtp_weight:
+            model.use_mtp("train.mtp_weight is set")
         reference = starting_model(config) if config.algorithm.kl_coef else None
         with phase("Reading the data"), distributed.sharing_errors():
             layout = checked_layout(config, model.architecture, distributed.size())

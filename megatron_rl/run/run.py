@@ -14,6 +14,7 @@ from megatron_rl.engines.router import Router
 from megatron_rl.monitor import Monitor
 from megatron_rl.records import Group, Sample
 from megatron_rl.rollout import held_out
+from megatron_rl.rollout.queue import Meanwhile
 from megatron_rl.rollout.recording import write_rollouts
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.sources import BatchSource, LiveRollouts
@@ -49,9 +50,9 @@ class Run:
     def __post_init__(self) -> None:
         self._resumed_at = self.current = self.done
         """The step that is under way; before the first, the one that the weights are from."""
-        self._saved, self._has_updated = self.done, False
+        self._saved, self._has_updated, self._has_trained = self.done, False, False
         self._failure: Exception | None = None
-        self._samples: Sequence[Sample] = ()
+        self._samples: list[Sample] = []
 
     @property
     def done(self) -> int:
@@ -63,28 +64,36 @@ class Run:
             self.current, self._metrics = self.done + 1, {}
             yield self.current
 
-    async def sample(self) -> list[Group]:
+    async def sample(self, meanwhile: Meanwhile | None = None) -> list[Group]:
+        """All of the step's groups. `meanwhile` gets those that finish early, and may accumulate their gradients."""
+        self._update, self._samples = Update(self.trainer), []
         with self._timed("time_rollout"):
             with phase(f"Step {self.current}: sampling", announce=self._is_first_step and self.router is not None):
-                batch = await self.source.next_batch(self.current)
+                if isinstance(self.source, LiveRollouts):
+                    batch = await self.source.next_batch(self.current, meanwhile)
+                else:
+                    batch = await self.source.next_batch(self.current)
             if self.router:
                 await self.router.sleep()
         self._metrics |= batch.metrics
-        version = self.current - 1 if self.config.rollout.max_staleness else None
-        self._update = Update(self.trainer, version, batch.probes)
+        if self.config.rollout.max_staleness:
+            self._update = Update(self.trainer, self.current - 1, batch.probes)
         return batch.groups
 
     async def prepare(self, samples: Sequence[Sample], loss: Loss, updates: int = 1) -> list[MiniBatch]:
         """Divide the step's samples into a mini-batch for each update."""
-        self._samples = samples
+        self._samples += samples
         self._metrics["lr"] = self._lr = learning_rate(self.config.optimizer, self.current, self.source.steps)
         return await self._compute("preparing", lambda: self._update.prepare(samples, loss, updates))
 
     async def forward_backward(self, mini_batch: MiniBatch) -> None:
-        await self._compute("training", lambda: self._update.forward_backward(mini_batch), self._is_first_step)
+        """Add to the gradients. The next `step` takes all that were added for one mini-batch."""
+        announce, self._has_trained = not self._has_trained, True
+        await self._compute("training", lambda: self._update.forward_backward(mini_batch), announce)
 
     async def step(self) -> None:
         """Clip the gradients, and update the weights at this step's rate."""
+        await self._compute("reducing the gradients", self._update.reduce)
         self._has_updated = True
         await self._compute("updating the weights", lambda: self._update.step(self._lr))
 
@@ -174,8 +183,9 @@ class Run:
 
     async def _compute[T](self, name: str, work: Callable[[], T], announce: bool = False) -> T:
         with phase(f"Step {self.current}: {name}", announce):
-            # In a thread, so that the episodes of later steps go on.
-            return await distributed.in_thread(work) if self.config.rollout.max_staleness else work()
+            # In a thread, so that the episodes that are under way go on.
+            overlaps = self.config.rollout.max_staleness or self.config.streams_groups
+            return await distributed.in_thread(work) if overlaps else work()
 
     @contextlib.contextmanager
     def _timed(self, metric: str) -> Iterator[None]:

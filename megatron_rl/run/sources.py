@@ -25,7 +25,7 @@ from megatron_rl.rewards.arguments import Occasion
 from megatron_rl.rollout import held_out, probe
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
-from megatron_rl.rollout.queue import RolloutQueue, finish
+from megatron_rl.rollout.queue import Meanwhile, RolloutQueue, finish
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.sandbox.services import Services
 from megatron_rl.utils.clock import Stopwatch
@@ -100,6 +100,8 @@ class LiveRollouts:
         planner = Planner(model, distributed.size(), device_bytes() or math.inf, demand.prompt_tokens, demand.images)
         self.plan = plan = planner.fitting(config, layout)
         self._placement = place(rollout, source, config.model.dtype, demand, plan.trainer)
+        if config.streams_groups and self._placement.sleeps:
+            raise UserError("train.stream_groups needs engines that stay awake. Set rollout.sleep=false, or remove it.")
         self.starts_first = self._placement.sleeps and not plan.starts_together
         """The engines must be up and asleep before there is room for the trainer."""
         self.description = self._placement.describe()
@@ -109,7 +111,7 @@ class LiveRollouts:
         self._queue = RolloutQueue(self._collector, self._router)
         return self._router
 
-    async def next_batch(self, step: int) -> RolloutBatch:
+    async def next_batch(self, step: int, meanwhile: Meanwhile | None = None) -> RolloutBatch:
         """Groups for the next `max_staleness` steps are started too, and no others: that is what bounds their age."""
         rollout, started = self._config.rollout, itertools.count()
         sampling = functools.partial(Sampling, rollout.group_size, rollout.temperature, rollout.top_p, rollout.top_k)
@@ -125,13 +127,15 @@ class LiveRollouts:
                 self._last_prompt, self.position = self._ahead.popleft()
             if rollout.max_staleness and not self._probes:
                 self._probes = probe.start(self._router, self._last_prompt.tokens, rollout, step)
-            return await self._queue.take(count, first)
+            return await self._queue.take(count, first, meanwhile)
 
         if self._dynamic is None:
             groups, metrics = await sample(rollout.prompts_per_step, 0), dict[str, float]()
         else:
             groups, metrics = await self._dynamic.collect(step, sample)
         metrics["time_reward"] = max(await distributed.in_thread(distributed.gather, self._scoring.lap()))
+        if rollout.drafts:
+            metrics |= await distributed.in_thread(self._router.acceptance.lap)
         if not rollout.max_staleness:
             return RolloutBatch(groups, metrics)
         return RolloutBatch(groups, metrics | _staleness(groups, step), await self._take_probes())

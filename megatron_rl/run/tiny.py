@@ -1,5 +1,6 @@
-"""`builtin:tiny` and `builtin:tiny_vision` are Qwen3.5 with random weights and a few characters, built on the spot."""
+"""`builtin:tiny` and its variants are Qwen3.5 with random weights and a few characters, built on the spot."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -48,10 +49,10 @@ PATCH = 4
 """So one token covers the 8 x 8 pixels of a digit from scikit-learn."""
 
 
-def write_tiny_model(folder: Path, seed: int) -> None:
+def write_tiny_model(folder: Path, seed: int, mtp: bool = False) -> None:
     _write_tokenizer(folder, [], TEMPLATE)
     Qwen3_5TextConfig(architectures=["Qwen3_5ForCausalLM"], vocab_size=len(TOKENS), **TEXT).save_pretrained(folder)
-    RandomTensors(folder, seed, deviation=0.05, dtype="F32").write()
+    RandomTensors(folder, seed, deviation=0.05, dtype="F32", mtp=mtp).write()
 
 
 def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
@@ -87,5 +88,6 @@ def _write_tokenizer(folder: Path, special: list[str], template: str) -> None:
 
 WRITERS: dict[str, Callable[[Path, int], None]] = {
     "builtin:tiny": write_tiny_model,
+    "builtin:tiny_mtp": functools.partial(write_tiny_model, mtp=True),
     "builtin:tiny_vision": write_tiny_vision_model,
 }

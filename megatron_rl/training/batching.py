@@ -27,6 +27,9 @@ class MicroBatches:
     flops: float
     """Both are totals over all ranks."""
 
+    def __add__(self, other: "MicroBatches") -> "MicroBatches":
+        return MicroBatches(self.batches + other.batches, self.tokens + other.tokens, self.flops + other.flops)
+
 
 def mini_batches(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
     """Runs of whole groups; or, with fewer groups than updates, runs of samples."""

@@ -25,6 +25,8 @@ class MiniBatch:
     micro: MicroBatches
     version: int | None = None
     """Of the weights before this step, where tokens may be from older ones. Only the tokens of this one are fresh."""
+    mtp_tokens: int = 0
+    """How many tokens the MTP layer predicts, if it is trained."""
     old: list[Tensor] = field(default_factory=list)
     reference: list[Tensor] = field(default_factory=list)
     """Log-probs `[tokens]` for each micro-batch, where they are needed."""

@@ -53,7 +53,10 @@ class Optimizer:
     """
 
     def __init__(self, model: ShardedModel, config: OptimizerConfig) -> None:
-        self.config, self.updates = config, 0
+        self.config, self.updates, self.mtp_updates = config, 0, 0
+        for shard in (shard for shard in model.shards if shard.is_mtp):
+            # Megatron leaves these out of the gradient's norm, so they cannot change how the policy's is clipped.
+            vars(shard.parameter)["grad_norm_group"] = "mtp"
         self._adam, self.description = adam.select(config)
         with cpu_support.constructing():
             # The layers add weight gradients into the buffers themselves, so no hook could start a reduction early.
@@ -97,28 +100,42 @@ class Optimizer:
         for chunk in self._chunks:
             chunk.offload_grad_buffers(synchronize=False, empty_cache=torch.cuda.is_available())
 
-    def reduce_gradients(self) -> float:
-        """Sum them over the ranks, into each rank's slots. Returns their norm."""
+    def reduce_gradients(self, factor: float = 1.0, mtp_factor: float = 1.0) -> float:
+        """Sum them over the ranks, into each rank's slots, and multiply them. Returns the norm of the policy's."""
         finalize_model_grads(self._chunks)
+        for slot in self.slots if (factor, mtp_factor) != (1, 1) else ():
+            slot.gradient.mul_(mtp_factor if slot.shard.is_mtp else factor)
         self._megatron.prepare_grads()
         return float(self._megatron.get_grad_norm())
 
+    def mtp_gradient_norm(self) -> float:
+        """After `reduce_gradients`."""
+        own = (slot.gradient for slot in self.slots if slot.shard.is_mtp and slot.shard.primary)
+        return math.sqrt(sum(distributed.gather(sum(float(torch.linalg.vector_norm(x)) ** 2 for x in own))))
+
+    def step(self, lr: float, gradient_norm: float, mtp_norm: float | None = None) -> None:
+        """The MTP layer is clipped by its own norm, and stays as it is without one."""
+        self._step([slot for slot in self.slots if not slot.shard.is_mtp], lr, gradient_norm, self.updates)
+        self.updates += 1
+        if mtp_norm is not None:
+            self._step([slot for slot in self.slots if slot.shard.is_mtp], lr, mtp_norm, self.mtp_updates)
+            self.mtp_updates += 1
+        self._gather_parameters()
+
     @torch.no_grad()
-    def step(self, lr: float, gradient_norm: float) -> None:
+    def _step(self, slots: list[Slot], lr: float, gradient_norm: float, done: int) -> None:
         limit = self.config.clip_grad
         scale = torch.tensor(max(1.0, (gradient_norm + 1e-6) / limit) if limit else 1.0, device=distributed.device())
-        step = adam.Step(self.config, lr, self.updates, scale)
+        step = adam.Step(self.config, lr, done, scale)
         distributed.synchronize()
         # On two streams, one part's state comes up from the host while the last part's goes down.
         streams = itertools.cycle(self._streams or [None])
-        for slot in self.slots:
+        for slot in slots:
             size = 2 * CHUNK if self.config.offload else len(slot.parameter)
             for start in range(0, len(slot.parameter), size):
                 with torch.cuda.stream(next(streams)):
                     self._update(slot, slice(start, start + size), step)
         distributed.synchronize()
-        self.updates += 1
-        self._gather_parameters()
 
     def _gather_parameters(self) -> None:
         for chunk in self._chunks:

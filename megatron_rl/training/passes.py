@@ -17,10 +17,17 @@ from model_bridges.runtime import distributed
 
 type Finish = Callable[[int, Head], tuple[Tensor, Tensor]]
 """A micro-batch's index and output head -> the scalar to differentiate, and a result to keep."""
+type Auxiliary = Callable[[int, Stage, PrefixTreeBatch, Tensor], tuple[Tensor, Tensor]]
+"""The same for a further loss on the last stage's hidden states. Its result is appended to the other."""
 
 
 def run(
-    model: ShardedModel, batches: Sequence[PackedBatch], temperature: float, finish: Finish, recompute: int = 0
+    model: ShardedModel,
+    batches: Sequence[PackedBatch],
+    temperature: float,
+    finish: Finish,
+    recompute: int = 0,
+    auxiliary: Auxiliary | None = None,
 ) -> list[Tensor]:
     """The results of `finish` on the last stage, and nothing on the others. Gradients are taken if torch's are on."""
     delta_net = model.architecture.delta_net
@@ -32,11 +39,14 @@ def run(
         if delta_net:
             model.kernels.prepare(forest)
         routes = None if batch.routes is None else distributed.upload(batch.routes)
-        return stage(forest, recompute, routes), functools.partial(at_head, stage, index)
+        return stage(forest, recompute, routes), functools.partial(at_head, stage, index, forest)
 
-    def at_head(stage: Stage, index: int, hidden: Tensor) -> tuple[Tensor, int, Tensor]:
+    def at_head(stage: Stage, index: int, forest: PrefixTreeBatch, hidden: Tensor) -> tuple[Tensor, int, Tensor]:
         positions, targets = distributed.upload(batches[index].positions), distributed.upload(batches[index].targets)
         scalar, result = finish(index, stage.head(hidden, positions, targets, temperature))
+        if auxiliary:
+            further, its_result = auxiliary(index, stage, forest, hidden)
+            scalar, result = scalar + further, torch.cat([result, its_result])
         # Given a token count, Megatron leaves the scalar unscaled.
         return scalar, 0, result
 

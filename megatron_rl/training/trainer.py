@@ -16,6 +16,7 @@ from megatron_rl.planning.costs import lora_of, needs_reference
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.training import passes
 from megatron_rl.training.batching import MicroBatches, micro_batches
+from megatron_rl.training.mtp import MTPLoss
 from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.optimizer import Optimizer, Slot
 from megatron_rl.training.packing import PackedBatch
@@ -43,6 +44,8 @@ class Trainer:
             raise UserError(
                 "model.train_vision is set, but neither the data nor the environment has images. Remove it."
             )
+        if config.train.mtp_weight:
+            source.use_mtp("train.mtp_weight is set")
         reference = None if lora and not needs_reference(config.model, config.algorithm) else reference
         if reference and source.images:
             reference.use_images("The run has images")
@@ -53,12 +56,16 @@ class Trainer:
             # Offloading empties the weights, whose shapes the linear layers need.
             self._choose_linear_layers(self._reference)
             self._reference_home = HostWeights(frozen) if config.train.offload_reference else None
-        self.model = ShardedModel(source, layout, dtype, lora, config.seed, config.model.train_vision)
+        self.model = ShardedModel(
+            source, layout, dtype, lora, config.seed, config.model.train_vision, config.train.mtp_weight > 0
+        )
         self._choose_linear_layers(self.model)
         self.optimizer = Optimizer(self.model, config.optimizer)
         self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
         self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
-        self.activations = memory.Activations(config.model, source.architecture, layout, self.model.groups.pp.rank())
+        self.activations = memory.Activations(
+            config.model, source.architecture, layout, self.model.groups.pp.rank(), self.model.train_mtp
+        )
         self.recomputed = 0
         """The layers of each stage that the last pass recomputed."""
 
@@ -83,15 +90,22 @@ class Trainer:
             return [passes.logprobs(self._reference, work.batches, self.config.temperature) for work in works]
 
     def backward(self, work: MicroBatches, finish: passes.Finish) -> tuple[list[float], float]:
-        """Set the gradients. Returns the sum of `finish`'s result vectors over all ranks, and the gradients' norm."""
+        """Set the policy's gradients. Returns the sums of `accumulate`, and the gradients' norm."""
         self.optimizer.zero_gradients()
-        recompute = self._choose_recomputation(work.batches)
-        results = passes.run(self.model, work.batches, self.config.temperature, finish, recompute)
-        norm = self.optimizer.reduce_gradients()
-        local = torch.stack(results).sum(0).tolist() if results and self.model.groups.tp.rank() == 0 else None
-        return np.sum([sums for sums in distributed.gather(local) if sums is not None], axis=0).tolist(), norm
+        return self.accumulate(work, finish), self.optimizer.reduce_gradients()
 
-    def step(self, lr: float, gradient_norm: float) -> bool:
+    def accumulate(self, work: MicroBatches, finish: passes.Finish, mtp_weight: float = 0) -> list[float]:
+        """Add to this rank's gradients. Returns the sum of `finish`'s result vectors over all ranks.
+
+        With a weight for each token that the MTP layer predicts, the sum of its cross-entropies follows.
+        """
+        recompute = self._choose_recomputation(work.batches)
+        mtp_loss = MTPLoss(self.model, work.batches, mtp_weight) if mtp_weight else None
+        results = passes.run(self.model, work.batches, self.config.temperature, finish, recompute, mtp_loss)
+        local = torch.stack(results).sum(0).tolist() if results and self.model.groups.tp.rank() == 0 else None
+        return np.sum([sums for sums in distributed.gather(local) if sums is not None], axis=0).tolist()
+
+    def step(self, lr: float, gradient_norm: float, mtp_norm: float | None = None) -> bool:
         """False if the update was skipped."""
         if not math.isfinite(gradient_norm):
             logger.warning(
@@ -100,7 +114,10 @@ class Trainer:
                 gradient_norm,
             )
             return False
-        self.optimizer.step(lr, gradient_norm)
+        if mtp_norm is not None and not math.isfinite(mtp_norm):
+            logger.warning("The MTP layer's gradient is not finite, so only the policy is updated.")
+            mtp_norm = None
+        self.optimizer.step(lr, gradient_norm, mtp_norm)
         return True
 
     def warm_up(self) -> None:

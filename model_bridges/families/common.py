@@ -21,6 +21,8 @@ class Family:
     """Builds the weight table. It gets the checkpoint's tensor names, as some families were released under several."""
     passed_through: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Patterns of the tensors that are not trained, and are exported as they came."""
+    mtp_table: Callable[[Architecture], list[Rule]] | None = None
+    """Builds the rules of the multi-token prediction (MTP) layer, for a family that has one."""
 
 
 def translate(config: Any, **attention: bool) -> Architecture:
@@ -81,17 +83,24 @@ def mlp_rules(model: Architecture) -> list[Rule]:
     ]
 
 
+def block_rules(model: Architecture, block: int, mixer: list[Rule], mlp: list[Rule]) -> list[Rule]:
+    """A block is two Megatron layers, each a norm and a body."""
+    halves = {"input_layernorm": mixer, "post_attention_layernorm": [rule.under("", "mlp.") for rule in mlp]}
+    rules: list[Rule] = []
+    for layer, (norm, body) in enumerate(halves.items(), 2 * block):
+        own = [Replicated.of("norm.weight", Source(f"{norm}.weight", (model.hidden,)))]
+        rules += [
+            r.under(f"layers.{layer}.", f"layers.{block}.") for r in (*own, *(r.under("body.", "") for r in body))
+        ]
+    return rules
+
+
 def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]], mlp: list[Rule]) -> list[Rule]:
-    """The whole table, from one block's rules. A block is two Megatron layers, each a norm and a body."""
+    """The whole table, from one block's rules."""
     embedding = Source(f"{prefix}embed_tokens.weight", (model.vocab, model.hidden))
     rules: list[Rule] = [ColumnParallel.of("embedding.word_embeddings.weight", embedding)]
-    mlp = [rule.under("", "mlp.") for rule in mlp]
     for block, mixer in enumerate(model.mixers):
-        source = f"{prefix}layers.{block}."
-        for half, (norm, body) in enumerate([("input_layernorm", mixers[mixer]), ("post_attention_layernorm", mlp)]):
-            layer = f"decoder.layers.{2 * block + half}."
-            rules.append(Replicated.of(f"{layer}norm.weight", Source(f"{source}{norm}.weight", (model.hidden,))))
-            rules += [rule.under(f"{layer}body.", source) for rule in body]
+        rules += [rule.under("decoder.", prefix) for rule in block_rules(model, block, mixers[mixer], mlp)]
     rules.append(Replicated.of("decoder.final_norm.weight", Source(f"{prefix}norm.weight", (model.hidden,))))
     if model.tied:
         return [*rules, TiedCopy.of("output_layer.weight", embedding)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from model_bridges.architecture import Architecture, DeltaNetShape
 from model_bridges.families import common, qwen3_5_vision
-from model_bridges.mapping import ColumnParallel, Replicated, RowParallel, Rule, Source
+from model_bridges.mapping import MTP_PREFIX, ColumnParallel, Replicated, RowParallel, Rule, Source
 
 
 def translate(config: Any) -> Architecture:
@@ -62,4 +62,18 @@ def table(model: Architecture, names: Collection[str]) -> list[Rule]:
     return stack_rules(model, names, common.mlp_rules(model))
 
 
-FAMILY = common.Family(translate, table, passed_through=("model.visual.*", "mtp.*"))
+def mtp_rules(model: Architecture, mlp: list[Rule]) -> list[Rule]:
+    norms = ("pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight", "norm.weight")
+    rules = [
+        *(Replicated.of(name, Source(name, (model.hidden,))) for name in norms),
+        Replicated.of("fc", Source("fc.weight", (model.hidden, 2 * model.hidden))),
+        *common.block_rules(model, 0, common.attention_rules(model), mlp),
+    ]
+    return [rule.under("mtp_layer.", MTP_PREFIX) for rule in rules]
+
+
+def mtp_table(model: Architecture) -> list[Rule]:
+    return mtp_rules(model, common.mlp_rules(model))
+
+
+FAMILY = common.Family(translate, table, passed_through=("model.visual.*", f"{MTP_PREFIX}*"), mtp_table=mtp_table)

@@ -15,10 +15,10 @@ def translate(config: Any) -> Architecture:
     return replace(qwen3_5.translate(config), experts=experts)
 
 
-def table(model: Architecture, names: Collection[str]) -> list[Rule]:
+def moe_rules(model: Architecture) -> list[Rule]:
     shape, hidden = model.experts, model.hidden
     assert shape is not None
-    rules = [
+    return [
         Replicated.of("router.weight", Source("gate.weight", (shape.count, hidden))),
         ExpertParallel.of(
             "experts.gate_up.weight", Source("experts.gate_up_proj", (shape.count, 2 * shape.width, hidden))
@@ -27,7 +27,14 @@ def table(model: Architecture, names: Collection[str]) -> list[Rule]:
         Replicated.of("shared_gate", Source("shared_expert_gate.weight", (1, hidden))),
         *(rule.under("shared.", "shared_expert.") for rule in common.mlp_rules(model)),
     ]
-    return qwen3_5.stack_rules(model, names, rules)
 
 
-FAMILY = replace(qwen3_5.FAMILY, translate=translate, table=table)
+def table(model: Architecture, names: Collection[str]) -> list[Rule]:
+    return qwen3_5.stack_rules(model, names, moe_rules(model))
+
+
+def mtp_table(model: Architecture) -> list[Rule]:
+    return qwen3_5.mtp_rules(model, moe_rules(model))
+
+
+FAMILY = replace(qwen3_5.FAMILY, translate=translate, table=table, mtp_table=mtp_table)

@@ -20,7 +20,7 @@ from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.separate_experts import Fused
 from model_bridges.hf.tensor_files import Tensors, read_json
-from model_bridges.mapping import Rule, source_shapes
+from model_bridges.mapping import MTP_PREFIX, Rule, is_mtp, source_shapes
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
 _DOUBLED_PREFIX = re.compile(r"language_model\.(language_model|visual)\.")
@@ -50,9 +50,10 @@ class HFModelSpec:
         except Exception as error:
             raise UserError(f"{path}: {' '.join(str(error).split())}.") from None
 
-    def table(self, names: Collection[str] = (), encoder: bool = False) -> list[Rule]:
-        vision = self.architecture.vision if encoder else None
-        return self.family.table(self.architecture, names) + (qwen3_5_vision.table(vision) if vision else [])
+    def table(self, names: Collection[str] = (), encoder: bool = False, mtp: bool = False) -> list[Rule]:
+        model, family = self.architecture, self.family
+        rules = family.table(model, names) + (qwen3_5_vision.table(model.vision) if encoder and model.vision else [])
+        return rules + (family.mtp_table(model) if mtp and family.mtp_table else [])
 
     def image_format(self, folder: Path) -> ImageFormat:
         assert self.architecture.vision
@@ -82,6 +83,9 @@ class HFCheckpoint:
         self.images: ImageFormat | None = None
         self.encoder_rules: list[Rule] = []
         """The vision encoder's rules. They and `images` wait for `use_images`, so a run on text pays nothing."""
+        self.mtp_rules: list[Rule] = []
+        """The MTP layer's, which likewise wait for `use_mtp`."""
+        self._family = model_spec.family
         self._check(model_spec.family)
 
     def use_images(self, need: str) -> ImageFormat:
@@ -101,6 +105,24 @@ class HFCheckpoint:
             self._check_shapes()
             self.images = ImageFormat.read(self.folder, self.architecture.vision)
         return self.images
+
+    def use_mtp(self, need: str) -> None:
+        """Add the MTP layer to the model, as `use_images` adds the encoder."""
+        if self.mtp_rules:
+            return
+        stored = [name for name in self.stored.specs if is_mtp(name)]
+        if self._family.mtp_table is None or not stored:
+            raise UserError(
+                f"{need}, but {self.folder} has no MTP layer (`mtp.*` tensors). Qwen3.5's releases have one, and "
+                "transformers drops it when it saves a model."
+            )
+        if any(name.startswith(f"{MTP_PREFIX}layers.1.") for name in stored):
+            raise UserError(f"{need}, but {self.folder} has several MTP layers. Only one is supported.")
+        self.mtp_rules = self._family.mtp_table(self.architecture)
+        self.table += self.mtp_rules
+        self.shapes |= source_shapes(self.mtp_rules)
+        self.tensors = Fused(self.stored, self.shapes)
+        self._check_shapes()
 
     def vision_problem(self) -> str | None:
         """Why the model cannot take images, as the rest of a sentence about it; None if it can."""
@@ -131,7 +153,7 @@ class HFCheckpoint:
                     (
                         other
                         for other in specs
-                        if other.endswith(ending) and other not in self.shapes and not other.startswith("mtp.")
+                        if other.endswith(ending) and other not in self.shapes and not is_mtp(other)
                     ),
                     None,
                 ):

@@ -19,12 +19,18 @@ class RandomTensors:
     """Random weights. They depend on the slice that is read, so `write` them first where layouts must agree."""
 
     def __init__(
-        self, folder: Path, seed: int = 0, deviation: float = 0.02, dtype: str = "BF16", encoder: bool = False
+        self,
+        folder: Path,
+        seed: int = 0,
+        deviation: float = 0.02,
+        dtype: str = "BF16",
+        encoder: bool = False,
+        mtp: bool = False,
     ) -> None:
         """`folder` has a config.json."""
         model_spec = HFModelSpec.read(folder)
         names = ["model.embed_tokens.weight"] if model_spec.config.model_type.endswith("_text") else []
-        shapes = source_shapes(model_spec.table(names, encoder))
+        shapes = source_shapes(model_spec.table(names, encoder, mtp))
         self.specs = {name: TensorSpec(shape, dtype, SINGLE) for name, shape in shapes.items()}
         self._folder, self._seed, self._deviation = folder, seed, deviation
         self._centred_norms = model_spec.architecture.centred_norms
@@ -34,7 +40,7 @@ class RandomTensors:
         values = torch.randn(slices.shape_of(box), generator=generator, device=distributed.device())
         if name.startswith(qwen3_5_vision.PREFIX) and values.ndim == 1:
             values.fill_(name.endswith("weight"))
-        elif name.endswith("norm.weight"):
+        elif name.endswith("norm.weight") or "pre_fc_norm" in name:
             values.fill_(not self._centred_norms or name.endswith("linear_attn.norm.weight"))
         else:
             values = values * (0.5 if "conv1d" in name else self._deviation) - 2 * name.endswith("dt_bias")

@@ -11,7 +11,7 @@ from model_bridges import slices
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora, initial_adapter
 from model_bridges.hf.tensor_files import CHUNK, Reader
-from model_bridges.mapping import ExpertParallel, Piece, source_shapes
+from model_bridges.mapping import ExpertParallel, Piece, is_mtp, source_shapes
 from model_bridges.model.layers.base import Adaptable
 from model_bridges.model.layout import Layout
 from model_bridges.model.stages import build_stages
@@ -25,6 +25,10 @@ class Shard:
     pieces: list[Piece]
     primary: bool
     """Of the ranks that together hold one copy of the model, this is the one that speaks for these pieces."""
+
+    @property
+    def is_mtp(self) -> bool:
+        return any(is_mtp(piece.name) for piece in self.pieces[:1])
 
     def views(self, flat: Tensor, start: int = 0) -> Iterator[tuple[str, TensorSlice, Tensor]]:
         """The parts of Hugging Face tensors in `flat`, which stands for the parameter's elements from `start` on.
@@ -57,15 +61,17 @@ class ShardedModel:
         lora: Lora | None = None,
         seed: int = 0,
         train_vision: bool = False,
+        train_mtp: bool = False,
     ) -> None:
         """Build this rank's stages and read only their shards. The ranks must be arranged for the layout."""
         self.source, self.layout, self.dtype, self.lora, self._seed = source, layout, dtype, lora, seed
-        self.architecture, self.train_vision = source.architecture, train_vision
-        self.stages = build_stages(source.architecture, layout, dtype, source.images)
+        self.architecture, self.train_vision, self.train_mtp = source.architecture, train_vision, train_mtp
+        self.stages = build_stages(source.architecture, layout, dtype, source.images, bool(source.mtp_rules))
         self.groups, self.kernels = self.stages[0].build.groups, self.stages[0].build.kernels
         adapters = list(lora.table(source.table)) if lora else []
-        language = [rule for rule in source.table if rule not in source.encoder_rules]
-        self.trained_shapes = source_shapes((adapters or language) + (source.encoder_rules if train_vision else []))
+        language = [rule for rule in source.table if rule not in (*source.encoder_rules, *source.mtp_rules)]
+        optional = source.encoder_rules * train_vision + source.mtp_rules * train_mtp
+        self.trained_shapes = source_shapes((adapters or language) + optional)
         rules = {rule.parameter: rule for rule in (*source.table, *adapters)}
         self.shards: list[Shard] = []
         for stage in self.stages:
@@ -73,6 +79,8 @@ class ShardedModel:
                 stage.add_adapters(lora, rules)
             if stage.vision_encoder:
                 stage.vision_encoder.requires_grad_(train_vision)
+            if stage.mtp_layer:
+                stage.mtp_layer.requires_grad_(train_mtp)
             for name, parameter in stage.global_parameters():
                 rule = rules[name]
                 group = self.groups.ep if isinstance(rule, ExpertParallel) else self.groups.tp

@@ -28,6 +28,7 @@ from model_bridges.model.layers.head import Head
 from model_bridges.model.layers.linear import embed
 from model_bridges.model.layers.mlp import MLP
 from model_bridges.model.layers.moe import MixtureOfExperts
+from model_bridges.model.layers.mtp import MTPLayer
 from model_bridges.model.layers.norm import StreamNorm
 from model_bridges.model.layers.rotary import Rotary
 from model_bridges.model.layers.stack import Layer, Stack
@@ -40,7 +41,7 @@ from model_bridges.runtime import cpu_support, distributed
 class Stage(HybridModel):
     """One pipeline stage. Its weights are uninitialised until they are loaded."""
 
-    def __init__(self, build: Build, layout: Layout, index: int, images: ImageFormat | None) -> None:
+    def __init__(self, build: Build, layout: Layout, index: int, images: ImageFormat | None, mtp: bool) -> None:
         model, stages = build.architecture, layout.stages(build.architecture.blocks)
 
         def layer(body: type[nn.Module]) -> ModuleSpec:
@@ -67,6 +68,7 @@ class Stage(HybridModel):
         )
         self.build, self.rotary = build, Rotary(model.attention.rotary)
         self.vision_encoder = VisionEncoder(build, images) if images and self.pre_process else None
+        self.mtp_layer = MTPLayer(build) if mtp and self.post_process else None
 
     def forward(self, forest: PrefixTreeBatch, recompute: int = 0, routes: Tensor | None = None) -> Tensor:
         """This rank's hidden states, `[tokens, 1, hidden]`. The batch's length must be a multiple of TP x CP."""
@@ -79,10 +81,13 @@ class Stage(HybridModel):
             stream = embed(local_part(forest.tokens, cp), self.embedding.word_embeddings.weight, self.build, insert)
         else:
             stream = self.decoder.input_tensor
-        if routes is not None:
-            routes = local_part(routes, cp)
-            routes = local_part(routes, self.build.groups.tp) if self.config.sequence_parallel else routes
+        routes = None if routes is None else self.in_stream(routes)
         return self.decoder(stream, Batch(forest, *self.rotary(local_part(forest.positions, cp)), routes), recompute)
+
+    def in_stream(self, x: Tensor) -> Tensor:
+        """Of `[tokens, ...]`, the tokens that this rank's residual stream holds."""
+        x = local_part(x, self.build.groups.cp)
+        return local_part(x, self.build.groups.tp) if self.config.sequence_parallel else x
 
     def add_adapters(self, lora: Lora, rules: Mapping[str, Rule]) -> None:
         """Give the linear layers their LoRA adapters, and freeze everything else."""
@@ -93,10 +98,13 @@ class Stage(HybridModel):
                 layers[weight].adapter = adapter_for(rules[name], weight, self.build, lora)
                 layers[weight].adapting = True
 
-    def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Head:
+    @property
+    def head_weight(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return Head(self.build, weight, hidden, positions, targets, temperature)
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+    def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Head:
+        return Head(self.build, self.head_weight, hidden, positions, targets, temperature)
 
     def global_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters under their names in the weight table, where layers are counted over all stages."""
@@ -123,7 +131,9 @@ def arrange_ranks(layout: Layout) -> None:
     parallel_state.initialize_model_parallel(**_sizes(layout), create_gloo_process_groups=False)
 
 
-def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype, images: ImageFormat | None) -> list[Stage]:
+def build_stages(
+    model: Architecture, layout: Layout, dtype: torch.dtype, images: ImageFormat | None, mtp: bool
+) -> list[Stage]:
     """Build this rank's stages: one, or several in a virtual pipeline."""
     experts = {}
     if shape := model.experts:
@@ -156,4 +166,6 @@ def build_stages(model: Architecture, layout: Layout, dtype: torch.dtype, images
     groups = ProcessGroupCollection.use_mpu_process_groups()
     build = Build(model, config, groups, kernels.select(distributed.device(), dtype))
     with cpu_support.constructing():
-        return [Stage(build, layout, turn * layout.pp + groups.pp.rank(), images) for turn in range(layout.interleave)]
+        return [
+            Stage(build, layout, turn * layout.pp + groups.pp.rank(), images, mtp) for turn in range(layout.interleave)
+        ]

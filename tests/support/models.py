@@ -13,6 +13,7 @@ from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.records import Sample, Trajectory
 from megatron_rl.run import tiny
 from model_bridges import slices
+from support.mtp import MTP
 
 SHARED = Path(__file__).parents[3] / "shared"
 VOCAB = 131
@@ -84,6 +85,10 @@ BUILDERS = {
     "tied": lambda: _wrapped(True),
     "untied": lambda: _wrapped(False),
     "seeing": lambda: _wrapped(True, depth=2, patch_size=4, num_position_embeddings=25),
+    "tied_mtp": lambda: _wrapped(True),
+    "untied_mtp": lambda: _wrapped(False),
+    "seeing_mtp": lambda: BUILDERS["seeing"](),
+    "moe_mtp": _with_experts,
     "released": lambda: _wrapped(True),
     "text": lambda: transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**HYBRID)),
     "llama": lambda: transformers.LlamaForCausalLM(
@@ -113,12 +118,19 @@ def write(name, folder):
         _as_released(folder)
     if name in ("moe", "moe_separate"):
         _store_experts(folder, model.state_dict(), separate=name == "moe_separate")
+    if name.endswith("_mtp"):
+        layer = MTP(model.config.text_config).state_dict()
+        layer = {f"mtp.{key}": torch.randn_like(x) * (0.3 if x.ndim == 1 else 0.08) for key, x in layer.items()}
+        tensors = model.state_dict() if name == "moe_mtp" else load_file(folder / "model.safetensors")
+        _store_experts(folder, tensors | layer, separate=False)
 
 
 def _store_experts(folder, tensors, separate):
-    """The prediction head's experts are separate either way, as in the 35B."""
-    tensors["mtp.layers.0.mlp.experts.0.down_proj.weight"] = torch.randn(48, 32)
-    for name in [name for name, tensor in tensors.items() if separate and ".experts." in name and tensor.ndim == 3]:
+    """The MTP layer's experts are separate either way, as in the 35B."""
+    if "mtp.fc.weight" not in tensors:
+        tensors["mtp.layers.0.mlp.experts.0.down_proj.weight"] = torch.randn(48, 32)
+    fused = [name for name, tensor in tensors.items() if ".experts." in name and tensor.ndim == 3]
+    for name in [name for name in fused if separate or name.startswith("mtp.")]:
         stem, _, kind = name.rpartition(".")
         parts = kind.removesuffix("_proj").split("_")
         for expert, matrix in enumerate(tensors.pop(name)):

@@ -1,6 +1,7 @@
 """This backend drives vLLM's core directly, as its output processor would build several objects for every token."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,21 @@ class VllmBackend:
         vllm_patches.apply()
         self._engine = LLMEngine.from_engine_args(vllm_options.engine_arguments(spec, folder))
         model_spec = HFModelSpec.read(folder)
-        self._sections = check.sections(model_spec.table(encoder=spec.images), model_spec.architecture)
+        self._sections = check.sections(
+            model_spec.table(encoder=spec.images, mtp=spec.drafts > 0), model_spec.architecture
+        )
         if spec.images:
             from megatron_rl.engines.vllm.images import ImagePrompts
 
             self._with_images = ImagePrompts(model_spec.image_format(folder), self._engine.model_config.dtype)
         self._core = self._engine.engine_core
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
-        self._running: dict[str, tuple[list[int], list[float], list[Any]]] = {}
+        self._running: dict[str, _Reply] = {}
         # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
         self._scale = 1 / spec.temperature if spec.truncates else 1.0
         self._on_workers("scale_logits", self._scale)
+        if spec.drafts:
+            self._on_workers("use_drafter")
         if distributed.device().type == "cuda" and not (spec.truncates or spec.options.keys() & OWN_SAMPLING):
             self._on_workers("fuse_sampling")
 
@@ -65,36 +70,33 @@ class VllmBackend:
             tasks = self._engine.get_supported_tasks()
             process = self._engine.input_processor.process_inputs
             self._core.add_request(process(str(key), prompt, parameters, tasks, priority=request.priority))
-            self._running[str(key)] = ([], [], [])
+            self._running[str(key)] = _Reply()
 
     def step(self) -> dict[int, Generation]:
         finished = {}
         for output in self._core.get_output().outputs:
-            tokens, logprobs, routes = self._running[output.request_id]
-            tokens += output.new_token_ids
-            if output.new_logprobs is not None:
-                logprobs += output.new_logprobs.logprobs[:, 0].tolist()
-            if output.routed_experts is not None:
-                routes.append(output.routed_experts.astype(np.int16))
+            (reply := self._running[output.request_id]).extend(output)
             if (reason := output.finish_reason) is not None:
-                if reason not in (FinishReason.STOP, FinishReason.LENGTH) or len(tokens) != len(logprobs):
+                if reason not in (FinishReason.STOP, FinishReason.LENGTH) or len(reply.tokens) != len(reply.logprobs):
                     raise RuntimeError(
-                        f"vLLM ended a request ({reason}) with {len(logprobs)} of {len(tokens)} log-probs"
+                        f"vLLM ended a request ({reason}) with {len(reply.logprobs)} of {len(reply.tokens)} log-probs"
                     )
                 del self._running[output.request_id]
-                finished[int(output.request_id)] = _generation(tokens, logprobs, routes, reason == FinishReason.LENGTH)
+                finished[int(output.request_id)] = reply.generation(
+                    reason == FinishReason.LENGTH, _joined(reply.routes)
+                )
         if not self._running:
             self._drain()
         return finished
 
     def lengths(self) -> dict[int, int]:
-        return {int(key): len(tokens) for key, (tokens, _, _) in self._running.items()}
+        return {int(key): len(reply.tokens) for key, reply in self._running.items()}
 
     def interrupt(self) -> dict[int, Generation]:
         running, self._running = self._running, {}
         self._core.abort_requests(list(running))
         self._drain()
-        return {int(key): _generation(ids, logprobs, [], True) for key, (ids, logprobs, _) in running.items() if ids}
+        return {int(key): reply.generation(True) for key, reply in running.items() if reply.tokens}
 
     def attach(self, handle: transports.Handle) -> None:
         self._on_workers("attach_transport", handle)
@@ -125,9 +127,24 @@ class VllmBackend:
         return self._engine.collective_rpc(method, args=arguments)
 
 
-def _generation(tokens: list[int], logprobs: list[float], routes: list[Any], truncated: bool) -> Generation:
-    arrays = np.array(tokens, dtype=np.int32), np.array(logprobs, dtype=np.float32)
-    return Generation(*arrays, truncated, _joined(routes))
+@dataclass(slots=True)
+class _Reply:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    routes: list[NDArray[np.int16]] = field(default_factory=list)
+    passes: int = 0
+
+    def extend(self, output: Any) -> None:
+        self.passes += bool(self.tokens and output.new_token_ids)
+        self.tokens += output.new_token_ids
+        if output.new_logprobs is not None:
+            self.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+        if output.routed_experts is not None:
+            self.routes.append(output.routed_experts.astype(np.int16))
+
+    def generation(self, truncated: bool, routes: NDArray[np.int16] | None = None) -> Generation:
+        arrays = np.array(self.tokens, dtype=np.int32), np.array(self.logprobs, dtype=np.float32)
+        return Generation(*arrays, truncated, routes, passes=self.passes)
 
 
 def _joined(routes: list[NDArray[np.int16]]) -> NDArray[np.int16] | None:

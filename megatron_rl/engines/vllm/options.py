@@ -88,4 +88,6 @@ def _config(folder: Path) -> dict[str, Any]:
     # transformers goes by the top level, and vLLM by the text model's.
     for level in (config, config.get("text_config", {})):
         level["tie_word_embeddings"] = tied
+    if "text_config" in config:  # vLLM's drafter needs the count, and transformers leaves it out.
+        config["text_config"].setdefault("mtp_num_hidden_layers", 1)
     return config

@@ -13,7 +13,7 @@ from megatron_rl.engines.vllm import patches as vllm_patches
 from megatron_rl.engines.vllm import sampling_kernel
 from megatron_rl.engines.vllm import versions as vllm_versions
 from megatron_rl.weight_sync import check, transports
-from model_bridges.mapping import is_experts
+from model_bridges.mapping import is_experts, is_mtp
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
 
@@ -25,6 +25,13 @@ class Extension:
     model_runner: Any
     parallel_config: Any
     rank: int
+    _drafter: Any = None
+    _drafter_buffers: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+
+    def use_drafter(self) -> None:
+        """Sleep discards its buffers too, and vLLM restores only the policy's."""
+        self._drafter = self.model_runner.get_draft_model()
+        self._drafter_buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in self._drafter.buffers()]
 
     def scale_logits(self, scale: float) -> None:
         for module in self.model_runner.get_model().modules():
@@ -54,7 +61,7 @@ class Extension:
     def load_bucket(self, entries: Sequence[Entry]) -> None:
         model, buffer = self.model_runner.get_model(), self._receive(entries)
         if is_experts(entries[0].name):
-            parameters = {check.source_name(name): value for name, value in model.named_parameters()}
+            parameters = {check.source_name(name): value for name, value in self._models().named_parameters()}
             for entry in entries:
                 _load_experts(parameters[check.bare_name(entry.name)], entry, entry.view(buffer))
         else:
@@ -63,13 +70,24 @@ class Extension:
             model.load_weights(
                 (re.sub(r"^model\.(?!visual\.)(language_model\.)?", prefix, entry.name), entry.view(buffer))
                 for entry in entries
+                if not is_mtp(entry.name)
             )
+            if self._drafter is not None:
+                self._drafter.load_weights((entry.name, entry.view(buffer)) for entry in entries if is_mtp(entry.name))
         distributed.synchronize()
 
     def finish_sync(self, seed: int, sections: Mapping[str, Sequence[check.Section]]) -> check.Holdings:
         torch.manual_seed(seed)
         np.random.seed(seed)
-        return check.holdings(self.model_runner.get_model(), sections, self.rank, self.parallel_config.world_size)
+        with torch.inference_mode():
+            for buffer, values in self._drafter_buffers:
+                buffer.copy_(values)
+        return check.holdings(self._models(), sections, self.rank, self.parallel_config.world_size)
+
+    def _models(self) -> torch.nn.Module:
+        """A parameter is listed once. So a drafter's embedding and head show only if they are not the policy's."""
+        drafter = {} if self._drafter is None else {"mtp": self._drafter.model, "drafter": self._drafter}
+        return torch.nn.ModuleDict({"model": self.model_runner.get_model()} | drafter)
 
 
 def _load_experts(parameter: Any, entry: Entry, values: torch.Tensor) -> None:

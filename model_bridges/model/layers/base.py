@@ -30,6 +30,12 @@ class Build:
             set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter
 
+    def stream_parameter(self, *shape: int) -> nn.Parameter:
+        """An empty parameter that each rank applies whole to its tokens, which differ under sequence parallelism."""
+        parameter = self.parameter(*shape)
+        vars(parameter)["sequence_parallel"] = self.config.sequence_parallel
+        return parameter
+
     def expert_parameter(self, *shape: int) -> nn.Parameter:
         """An empty MoE parameter, whose gradient is reduced only over the ranks that hold the same experts."""
         parameter = self.parameter(*shape, cut=True)

@@ -20,7 +20,7 @@ class Router(nn.Module):
         super().__init__()
         assert build.architecture.experts is not None
         self.top_k = build.architecture.experts.top_k
-        self.weight = _whole_parameter(build, build.architecture.experts.count)
+        self.weight = build.stream_parameter(build.architecture.experts.count, build.architecture.hidden)
 
     def set_layer_number(self, number: int) -> None:
         self.block = number // 2 - 1
@@ -38,7 +38,7 @@ class MixtureOfExperts(MoELayer):
     def __init__(self, build: Build, layer_number: int) -> None:
         parts = MoESubmodules(experts=functools.partial(Experts, build), router=functools.partial(Router, build))
         super().__init__(build.config, parts, layer_number, build.groups)
-        self.shared, self.shared_gate = MLP(build), _whole_parameter(build, 1)
+        self.shared, self.shared_gate = MLP(build), build.stream_parameter(1, build.architecture.hidden)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         chosen, shares = self.router(hidden.squeeze(1), batch.routes)
@@ -76,9 +76,3 @@ class _Move(torch.autograd.Function):
 
 def _gather_and_sum(x: Tensor, sources: Tensor) -> Tensor:
     return x.index_select(0, sources) if sources.ndim == 1 else F.embedding_bag(sources, x.detach(), mode="sum")
-
-
-def _whole_parameter(build: Build, rows: int) -> nn.Parameter:
-    weight = build.parameter(rows, build.architecture.hidden)
-    vars(weight)["sequence_parallel"] = build.config.sequence_parallel
-    return weight

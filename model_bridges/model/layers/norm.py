@@ -13,9 +13,7 @@ class StreamNorm(nn.Module):
         super().__init__()
         self.kernels, self.eps = build.kernels, build.architecture.norm_eps
         self.offset = float(build.architecture.centred_norms)
-        self.weight = build.parameter(build.architecture.hidden)
-        # Ranks see different tokens only under sequence parallelism.
-        vars(self.weight)["sequence_parallel"] = build.config.sequence_parallel
+        self.weight = build.stream_parameter(build.architecture.hidden)
 
     def forward(self, stream: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         if update is None:
