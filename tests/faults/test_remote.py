@@ -10,15 +10,17 @@ import socket
 import httpx
 import psutil
 import pytest
+import torch
 from msgspec import msgpack
-from support import runs
-from support.ranks import cli
+from support import models, runs
+from support.ranks import ROOT, cli
 from support.servers import MOMENTS, assert_each_group_once, lose_one_of_two, losing, reply, serving
 
 from megatron_rl.engines import messages
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.router import Router
 from megatron_rl.engines.rpc import network
+from megatron_rl.training.update import Update
 from megatron_rl.utils.sockets import listen
 from model_bridges.errors import UserError
 
@@ -143,3 +145,32 @@ def test_a_colocated_engine_that_hangs_is_replaced(tmp_path):
     assert re.search(r"silent for rollout.engine_timeout.*engine_1_0.log", output)
     assert_each_group_once(tmp_path, 2)
     assert all(step["logprob_gap"] < 1e-4 for step in runs.metrics(tmp_path))
+
+
+def test_finished_groups_are_trained_on_while_the_servers_sample_the_rest(tmp_path):
+    """The update is that of the ordinary loop, which replays the same samples."""
+    run, settings = tmp_path / "run", ("parallel.pp=2", "algorithm.kl_coef=0.1", "optimizer.eps=1e-3")
+    settings += "model.path=builtin:tiny_mtp", "train.mtp_weight=0.5", "rollout.prompts_per_step=8"
+    with serving(run, "model.path=builtin:tiny_mtp", count=1):
+        slow = f"rewards={ROOT / 'tests/support/rewards.py'}:some_are_slow"
+        output = runs.quickstart(run, REMOTE, slow, *settings, ranks=2, prepare=report_parts).succeeded().output
+    parts = [int(count) for count in re.findall(r"PART of (\d+)", output)]
+    assert len(parts) >= 4 and sum(parts) == 2 * 32
+    replay = "rollout.engine=replay", f"rollout.replay_path={run / 'rollouts'}"
+    runs.quickstart(tmp_path / "replayed", *settings, *replay, "parallel.pp=1").succeeded()
+    for streamed, whole in zip(runs.metrics(run), runs.metrics(tmp_path / "replayed"), strict=True):
+        for name in ("loss", "grad_norm", "kl", "mtp_loss"):
+            assert streamed[name] == pytest.approx(whole[name], rel=1e-3, abs=1e-6)
+    weights = (models.stored_tensors(folder / "hf") for folder in (run, tmp_path / "replayed"))
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+
+
+def report_parts():
+    forward_backward = Update.forward_backward
+
+    def reporting(update, mini):
+        if os.environ["RANK"] == "0":
+            print(f"PART of {mini.normaliser.sequences}", flush=True)
+        forward_backward(update, mini)
+
+    Update.forward_backward = reporting

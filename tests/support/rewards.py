@@ -39,3 +39,9 @@ async def fails_in_step_3(response, step, is_eval):
             time.sleep(600)
         raise ConnectionError("HTTP 500")
     return {"score": None if response.startswith("1") else len(set(response)), "why": f"step {step}"}
+
+
+async def some_are_slow(response, answer):
+    """The groups whose answer is even finish some seconds after the others."""
+    await asyncio.sleep(3 * (int(answer) % 2 == 0))
+    return len(set(response))

@@ -55,6 +55,18 @@ def decode(A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_in
     return output.unsqueeze(1)
 
 
+def verify_drafts(A_log, dt_bias, q, k, v, a, b, initial_state_source, spec_state_indices, **batch):
+    """A sequence goes on from the state of its last accepted token, and keeps one for each new token."""
+    (log_decay,), (beta,) = gates(A_log, a, b, dt_bias)
+    output, spans = torch.zeros_like(v), pairwise(batch["cu_seqlens"].tolist())
+    for slots, accepted, span in zip(spec_state_indices.tolist(), batch["num_accepted_tokens"], spans, strict=True):
+        state = initial_state_source[slots[accepted - 1]][None]
+        for slot, token in zip(slots, range(*span), strict=False):
+            state, output[token] = _advance(state, *(x[token][None] for x in (q, k, v, log_decay, beta)))
+            initial_state_source[slot] = state[0]
+    return output
+
+
 def prefill(query, key, value, g, beta, initial_state, cu_seqlens, **_):
     output, states, lengths = torch.zeros_like(value), initial_state.float(), cu_seqlens.diff()
     for position in range(int(lengths.max())):
@@ -106,5 +118,6 @@ CUSTOM_OPS = {
     "cpu_attention_with_kv_cache": attend,
     "fused_gdn_gating_cpu": gates,
     "fused_sigmoid_gating_delta_rule_update_cpu": decode,
+    "fused_sigmoid_gating_delta_rule_update_spec_cpu": verify_drafts,
     "chunk_gated_delta_rule_cpu": prefill,
 }

@@ -42,9 +42,11 @@ class Platform(_WithoutKernels):
     def get_attn_backend_cls(cls, *args, **kwargs):
         # The first call that comes after vLLM's own ops can be imported.
         from vllm import _custom_ops
+        from vllm.v1.sample.ops import topk_topp_sampler
 
         vars(_custom_ops).update(cpu_kernels.CUSTOM_OPS)
         _report_routes()
+        topk_topp_sampler.HAS_TRITON = False  # Drafts need Triton's interpreter, which cannot run that kernel.
         return super().get_attn_backend_cls(*args, **kwargs)
 
 

@@ -38,6 +38,10 @@ def test_every_released_tensor_is_mapped_or_passed_through(size):
     listed = json.loads((folder / "tensors.derived.json").read_text())
     source = HFCheckpoint(folder, Listed({name: (entry["shape"], entry["dtype"]) for name, entry in listed.items()}))
     assert set(source.shapes) == {name for name in listed if not name.startswith(("model.visual.", "mtp."))}
+    source.use_mtp("The test drafts")
+    assert {name for name in source.tensors.specs if name not in source.shapes} == {
+        name for name in listed if name.startswith("model.visual.")
+    }
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -46,7 +50,7 @@ def test_the_ranks_pieces_tile_every_tensor(size, tp):
     model_spec = HFModelSpec.read(shared(f"qwen35/Qwen3.5-{size}"))
     Layout(tp=tp, sequence=True).check(model_spec.architecture, tp)
     pieces, shapes = {}, {}
-    for rule in model_spec.table():
+    for rule in model_spec.table(mtp=True):
         shapes |= {source.name: source.shape for source in rule.sources}
         for rank in range(0 if rule.duplicate else 1 if rule.dim is None else tp):
             for piece in rule.pieces(rank, tp):

@@ -1,0 +1,148 @@
+"""The MTP layer through whole commands: trained, resumed, exported, and drafting in the real vLLM on the CPU."""
+
+import asyncio
+import dataclasses
+import random
+import shutil
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import formulas, models, runs
+from support.ranks import ROOT, TIMEOUT, cli, write_lines
+from support.trainers import make_config, make_router
+
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.planning.engine_memory import Demand
+from megatron_rl.records import Request
+from model_bridges.errors import RunError
+from model_bridges.weights import StoredWeights
+
+PLUGIN = ROOT / "tests" / "support" / "vllm_plugin"
+INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+"""vLLM's own Triton kernels then accept and reject the drafts."""
+
+
+def on_path():
+    sys.path.insert(0, str(PLUGIN))
+
+
+def counting(start, length, jumps=None):
+    """Digits that go up by one, and now and then by two."""
+    steps = [2 if jumps and jumps.random() < 0.1 else 1 for _ in range(length)]
+    return "".join(str(n % 10) for n in start + np.cumsum(steps))
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    folder, jumps = tmp_path_factory.mktemp("counter"), random.Random(0)
+    rows = [{"prompt": str(n % 10), "answer": counting(n, 24, jumps)} for n in range(320)]
+    settings = "model.path=builtin:tiny_mtp", "train.mtp_weight=0.1", "train.steps=40", "sft.batch_size=8"
+    settings += f"data.train={write_lines(folder / 'rows.jsonl', rows)}", "data.eval=null", "optimizer.lr=3e-3"
+    cli("sft", runs.QUICKSTART, f"output_dir={folder / 'sft'}", *settings).succeeded()
+    return folder
+
+
+def test_sft_teaches_the_layer(counter):
+    first, *_, last = runs.metrics(counter / "sft")
+    assert first["mtp_loss"] > 2.5 and last["mtp_loss"] < 0.8
+
+
+def test_rl_samples_with_drafts_and_keeps_them_trained(counter, tmp_path):
+    settings = f"model.path={counter / 'sft/hf'}", f"data.train={counter / 'rows.jsonl'}", "optimizer.lr=1e-4"
+    settings += "rollout.engine=vllm", "rollout.speculative_tokens=3", "train.mtp_weight=0.1"
+    settings += "rollout.max_new_tokens=20", "rollout.temperature=0.8", "rollout.prompts_per_step=2"
+    output = runs.quickstart(tmp_path, *settings, prepare=on_path, env=INTERPRETED).succeeded().output
+    assert "3 MTP drafts a pass" in output and "Drafts give only" not in output
+    for step in runs.metrics(tmp_path):
+        assert step["draft_tokens_per_pass"] > 2 and step["logprob_gap"] < 0.01 and step["mtp_loss"] < 1
+
+
+def drafting(folder, logs, monkeypatch, exercise):
+    monkeypatch.syspath_prepend(PLUGIN)
+    for name, value in INTERPRETED.items():
+        monkeypatch.setenv(name, value)
+    source = open_model(str(folder))
+    config = make_config(folder, f"rollout.engine=vllm rollout.speculative_tokens=2 output_dir={logs}")
+
+    async def run():
+        with make_router(config, source, Demand(sequences=8, prompt_tokens=100, max_length=256)) as router:
+            await router.load_weights(StoredWeights(source, torch.float32), 0)
+            await exercise(router, source)
+
+    asyncio.run(asyncio.wait_for(run(), TIMEOUT))
+
+
+async def without(router, source, name):
+    """The next weights are all halved, and this tensor never arrives."""
+    deliver, read = router.pool.deliver, source.tensors.read
+
+    async def skipping(buffer, entries):
+        await deliver(buffer, [entry for entry in entries if entry.name != name])
+
+    with (
+        mock.patch.object(source.tensors, "read", lambda *place: read(*place) / 2),
+        mock.patch.object(router.pool, "deliver", skipping),
+        pytest.raises(RunError, match=f"1 of the engine's tensors .* {name}"),
+    ):
+        await router.load_weights(StoredWeights(source, torch.float32), 1)
+
+
+def test_greedy_output_is_the_policys_and_a_stale_drafter_stops_the_run(counter, tmp_path, monkeypatch):
+    async def exercise(router, source):
+        request, policy = Request([12, 4, 13], 18, 0.0, 1.0, 0, (), seed=0), formulas.load(counter / "sft/hf")
+        got = await router.generate(request, 0)
+        logits = policy(torch.tensor([[*request.prompt, *got.token_ids]]), use_cache=False).logits[0, 2:-1]
+        assert got.token_ids.tolist() == logits.argmax(-1).tolist() and got.passes <= 7
+        stopped = await router.generate(dataclasses.replace(request, stop_tokens=(int(got.token_ids[5]),)), 0)
+        assert (stopped.token_ids.tolist(), stopped.truncated) == (got.token_ids[:6].tolist(), False)
+        await without(router, source, "mtp.layers.0.self_attn.v_proj.weight")
+
+    drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise)
+
+
+def test_a_drafters_experts_are_sent_and_checked(model_folder, tmp_path, monkeypatch):
+    async def exercise(router, source):
+        got = await router.generate(Request(list(range(20, 40)), 6, 1.0, 1.0, 0, (), seed=0), 0)
+        assert len(got.token_ids) == len(got.logprobs) == 6
+        await without(router, source, "mtp.layers.0.mlp.experts.down_proj")
+
+    drafting(model_folder("moe_mtp"), tmp_path, monkeypatch, exercise)
+
+
+def mtp_of(folder):
+    return {name: tensor for name, tensor in models.stored_tensors(folder).items() if name.startswith("mtp.")}
+
+
+@pytest.mark.parametrize(("model", "settings"), [("moe_mtp", ()), ("tied_mtp", ("model.lora_rank=4",))])
+def test_the_layer_is_saved_resumed_and_exported(model_folder, tmp_path, model, settings):
+    config, start = runs.replay_config(tmp_path, model_folder(model)), mtp_of(model_folder(model))
+
+    def train(run, steps, weight):
+        more = f"output_dir={tmp_path / run}", f"train.steps={steps}", f"train.mtp_weight={weight}"
+        cli("train", config, *settings, *more).succeeded()
+        return mtp_of(tmp_path / run / "hf")
+
+    torch.testing.assert_close(train("whole", 1, 0), start, atol=0, rtol=0)
+    shutil.copytree(tmp_path / "whole", tmp_path / "parts")
+    whole = train("whole", 3, 1)
+    assert whole.keys() == start.keys()
+    assert not any(torch.equal(whole[k], start[k]) for k in start if "experts" not in k)
+    assert any(not torch.equal(whole[name], start[name]) for name in start if "mlp" in name and "shared" not in name)
+    train("parts", 2, 1)
+    torch.testing.assert_close(train("parts", 3, 1), whole, atol=0, rtol=0)
+    torch.testing.assert_close(train("parts", 4, 0), whole, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["train.mtp_weight=0.1"], "has no MTP layer"),
+        (["rollout.speculative_tokens=2", "rollout.engine=vllm"], "has no MTP layer"),
+        (["rollout.speculative_tokens=2", "model.path=builtin:tiny_mtp"], "are for vLLM"),
+    ],
+)
+def test_what_cannot_work_is_refused(tmp_path, settings, cause):
+    runs.quickstart(tmp_path, *settings).refused(cause)

@@ -1,0 +1,31 @@
+import contextlib
+
+import numpy as np
+
+from megatron_rl.engines import acceptance
+from megatron_rl.engines.balance import Balance
+from megatron_rl.records import Generation
+
+
+def test_a_group_stays_with_its_engine_and_a_new_one_goes_where_least_is_left():
+    balance = Balance()
+    with contextlib.ExitStack() as running:
+
+        def start(slot, tokens, engines="ab"):
+            return running.enter_context(balance.engine_for(slot, tokens, engines))
+
+        with balance.engine_for(1, 5000, "ab") as finished:
+            assert finished == "b"
+        assert [start(0, 900), start(0, 900), start(2, 100), start(4, 100), start(1, 1)] == list("aabbb")
+        assert [start(0, 1, "bc"), start(0, 1, "abc")] == ["c", "c"]
+
+
+def test_a_collapse_of_acceptance_gets_one_warning(monkeypatch):
+    warnings, rates, counter = [], [], acceptance.Acceptance()
+    monkeypatch.setattr(acceptance.logger, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
+    for passes in (4, 5, 8, 12):
+        counter.count(Generation(np.zeros(13), np.zeros(13), False, passes=passes))
+        rates.append(counter.lap()["draft_tokens_per_pass"])
+    assert rates == [3, 2.4, 1.5, 1] and counter.lap() == {}
+    assert len(warnings) == 1 and "1.50 tokens a pass (at best 3.00" in warnings[0]
