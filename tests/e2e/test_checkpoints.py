@@ -177,7 +177,8 @@ def test_a_flipped_bit_is_noticed(run, trained, tmp_path):
     (checkpoint.folder / chunk.file).write_bytes(content)
     cli("export", run, tmp_path / "hf").refused("embed_tokens", "checksum")
     # The middle stage reads no embedding, and must not be left waiting.
-    cli("train", trained, f"output_dir={run}", "parallel.pp=3", ranks=3).refused("embed_tokens", "checksum")
+    output = cli("train", trained, f"output_dir={run}", "parallel.pp=3", ranks=3).succeeded().output
+    assert "embed_tokens" in output and "checksum" in output and "set aside" in output
 
 
 def test_a_truncated_checkpoint_is_set_aside_and_the_one_before_is_used(run, trained):

@@ -1,7 +1,11 @@
 """What the fork server imports, so that each rank and each command starts in a moment."""
 
-from model_bridges.runtime.optional import hide_unusable_packages
+import importlib
 
-hide_unusable_packages()
+from model_bridges.runtime.optional import hide_unusable_packages, importing
 
-import transformers.models.qwen3_5.modeling_qwen3_5  # noqa: E402, F401
+with importing(without=()):
+    hide_unusable_packages()
+    for name in ("loops.rl", "loops.sft", "cli.commands", "engines.rpc.serving", "engines.transformers.backend"):
+        importlib.import_module(f"megatron_rl.{name}")
+    importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")

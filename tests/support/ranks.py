@@ -100,6 +100,7 @@ class Finished:
 
 def _command(arguments, variables, log, prepare):
     from megatron_rl.cli import commands as cli
+    from support import forked_engine
 
     os.environ.clear()
     os.environ.update(variables)
@@ -109,6 +110,8 @@ def _command(arguments, variables, log, prepare):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.argv = ["megatron-rl", *arguments]
+    if arguments[0] in ("train", "eval") and "vllm" not in " ".join(arguments) and not torch.cuda.is_available():
+        forked_engine.prepare()
     if prepare:
         prepare()
     cli.main()

@@ -29,8 +29,15 @@ BACKENDS = {
     "vllm": "megatron_rl.engines.vllm.backend:VllmBackend",
     "transformers": "megatron_rl.engines.transformers.backend:TransformersBackend",
 }
-VLLM_MODULES = ("vllm.model_executor.models.qwen3_5", "vllm.v1.worker.gpu_model_runner")
-UNUSED_BY_VLLM = ("scipy.signal", "sklearn")
+MODULES = {
+    "vllm": (
+        "megatron_rl.engines.vllm.worker",
+        "vllm.model_executor.models.qwen3_5",
+        "vllm.v1.worker.gpu_model_runner",
+    ),
+    "transformers": ("transformers.models.qwen3_5.modeling_qwen3_5",),
+}
+UNUSED = ("scipy.signal", "sklearn")
 HEARTBEAT = 1.0
 """Seconds between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
 
@@ -60,8 +67,7 @@ def main(descriptor: int, listener: int | None = None) -> None:
     introduction = messages.receive(parent.connection, messages.Introduce)
     os.environ.update(introduction.variables)
     threading.Thread(target=follow_parent, daemon=True).start()
-    if introduction.kind == "vllm":
-        _import_vllm()
+    _import_library(introduction.kind)
     order = orders.result()
     with Path(order.log).open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
@@ -81,11 +87,11 @@ def main(descriptor: int, listener: int | None = None) -> None:
     _end()
 
 
-def _import_vllm() -> None:
+def _import_library(kind: str) -> None:
     """A spare process does this before it knows its model. An error comes again in `_start`, and is reported then."""
-    with contextlib.suppress(Exception), importing(without=UNUSED_BY_VLLM):
+    with contextlib.suppress(Exception), importing(without=UNUSED):
         hide_unusable_packages()
-        for name in ("megatron_rl.engines.vllm.backend", "megatron_rl.engines.vllm.worker", *VLLM_MODULES):
+        for name in (BACKENDS[kind].partition(":")[0], *MODULES[kind]):
             importlib.import_module(name)
 
 
