@@ -6,6 +6,8 @@
 #
 #SBATCH --job-name=megatron-rl-convert
 #SBATCH --ntasks=1
+# Tensors are streamed, so this does not grow with the model.
+#SBATCH --mem=16G
 set -euo pipefail
 
 container=()

@@ -7,11 +7,14 @@
 #
 # PYTHON is the interpreter that has megatron-rl. SERVE_HOST is the address on which the rollout nodes listen.
 # CONTAINER is an image for Pyxis, and MOUNTS its `from:to,...` list, which must cover the model, data and output_dir.
+# After a rank dies the trainers are restarted, at most RESTARTS times: by default 3. Rollout nodes stay up meanwhile.
 #
 #SBATCH --job-name=megatron-rl
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# All of each node's memory. --exclusive alone gives only the site's default.
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Ten minutes before the time limit the run finishes its step, saves, and requeues itself.
@@ -22,6 +25,10 @@ mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 MASTER_ADDR=$(sinfo --noheader --nodes "${nodes[0]}" --format %o | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 export MEGATRON_RL_REQUEUE="$PWD/.requeue.$SLURM_JOB_ID"
+export MEGATRON_RL_STATE="$PWD/.state.$SLURM_JOB_ID"
+trap 'rm -f "$MEGATRON_RL_STATE"' EXIT
+# Each rank must see all of its node's GPUs.
+export SLURM_GPU_BIND=none
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
 
 container=()
@@ -40,12 +47,23 @@ if [ "${ROLLOUT_NODES:-0}" -gt 0 ]; then
         "${PYTHON:-python}" -m megatron_rl serve --host "${SERVE_HOST:-0.0.0.0}" "$@" &
 fi
 
-# Each task is a rank. torchrun would not let them outlive a signal for long enough to save.
-# shellcheck disable=SC2016
-srun --kill-on-bad-exit "${trainers[@]}" "${container[@]}" bash -c '
-    export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
-    export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / TRAINER_NODES))
-    exec "$@"' rank "${PYTHON:-python}" -m megatron_rl "${COMMAND:-train}" "$@"
+for ((attempt = 0; ; attempt++)); do
+    : >"$MEGATRON_RL_STATE"
+    status=0
+    # Each task is a rank. torchrun would not let them outlive a signal for long enough to save.
+    # shellcheck disable=SC2016
+    srun --kill-on-bad-exit "${trainers[@]}" "${container[@]}" bash -c '
+        export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
+        export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / TRAINER_NODES))
+        exec "$@"' rank "${PYTHON:-python}" -m megatron_rl "${COMMAND:-train}" "$@" || status=$?
+    [ "$status" != 0 ] || break
+    # A run that stops with a message, such as for a mistake in its config, would only stop again.
+    if [ "$attempt" -ge "${RESTARTS:-3}" ] || ! grep -q started "$MEGATRON_RL_STATE" ||
+        grep -q "gave up" "$MEGATRON_RL_STATE"; then
+        exit "$status"
+    fi
+    echo "A rank was lost. Restart $((attempt + 1)) of ${RESTARTS:-3}, from the last checkpoint." >&2
+done
 
 if [ -e "$MEGATRON_RL_REQUEUE" ]; then
     rm "$MEGATRON_RL_REQUEUE"

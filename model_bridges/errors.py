@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run found itself in a state in which going on would train the wrong thing."""
+
+
+class RankLostError(RunError):
+    """A rank has ended or is stuck. Unlike other errors, this one may not come again after a restart."""

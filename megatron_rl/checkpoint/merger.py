@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
-    """Write the model, or only its LoRA adapter, to `folder`. Rank 0 does the work, a slice of a tensor at a time."""
+    """Write the model, or only its LoRA adapter, to `folder`. The ranks divide its files among them."""
     lora = checkpoint.manifest.lora
     if adapter and lora is None:
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
@@ -26,12 +26,13 @@ def export(checkpoint: Checkpoint, folder: Path, adapter: bool = False) -> None:
     if adapter and checkpoint.manifest.has_trained_mtp:
         logger.warning("No adapter holds the trained MTP layer. To have it, export without --adapter.")
     with phase("Exporting the model"), building(folder) as partial:
-        if distributed.rank() == 0 and adapter and lora:
-            write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)
-        elif distributed.rank() == 0:
+        if not adapter:
             model = checkpoint.merged_model()
-            model.copy_assets(partial)
-            write_safetensors(partial, model.stored.specs, model.stored.read)
+            if distributed.rank() == 0:
+                model.copy_assets(partial)
+            write_safetensors(partial, model.stored.specs, model.stored.read, distributed.rank(), distributed.size())
+        elif distributed.rank() == 0 and lora:
+            write_peft(partial, checkpoint.model(), lora, checkpoint.read, checkpoint.progress.model_path)
 
 
 def export_command(path: Path, folder: Path, adapter: bool = False) -> None:

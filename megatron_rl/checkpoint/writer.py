@@ -29,6 +29,14 @@ type Part = tuple[str, str, TensorSlice, Tensor]
 """A state such as `weights`, a tensor's name, a slice of it, and the values there."""
 
 
+class _CountingPlanner(MCoreSavePlanner):
+    """The watchdog must not take a slow disk for a stuck rank."""
+
+    def resolve_data(self, write_item: Any) -> Any:
+        distributed.writes += 1
+        return super().resolve_data(write_item)
+
+
 def write_checkpoint(
     folder: Path,
     source: HFCheckpoint,
@@ -81,7 +89,7 @@ def _save(tensors: Iterable[dist_checkpointing.ShardedTensor], folder: Path) -> 
     common = [ShardedObject("common_state", {}, (1,), (0,))] if distributed.rank() == 0 else []
     for part in (*tensors, *common):
         state.setdefault(part.unique_key if isinstance(part, ShardedObject) else part.key, []).append(part)
-    planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner = _CountingPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     save(mcore_to_pyt_state_dict(state), checkpoint_id=folder, planner=planner, process_group=distributed.channel())
     if distributed.rank() == 0:
         save_config(CheckpointingConfig("torch_dist"), str(folder))
@@ -127,5 +135,10 @@ def _write_source(folder: Path, source: HFCheckpoint, untrained: list[str], prev
         return
     folder.mkdir()
     source.copy_assets(folder)
+
+    def read(name: str, box: TensorSlice) -> Tensor:
+        distributed.writes += 1
+        return source.stored.read(name, box)
+
     if untrained:
-        write_safetensors(folder, {name: source.stored.specs[name] for name in untrained}, source.stored.read)
+        write_safetensors(folder, {name: source.stored.specs[name] for name in untrained}, read)

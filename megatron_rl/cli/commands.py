@@ -18,8 +18,8 @@ import typer
 from megatron_rl import __version__
 from megatron_rl.engines import children
 from megatron_rl.monitor.console import setup_logging
-from megatron_rl.utils import compile_cache, preemption, progress
-from model_bridges.errors import RunError, UserError
+from megatron_rl.utils import compile_cache, preemption, progress, restarts
+from model_bridges.errors import RankLostError, RunError, UserError
 from model_bridges.runtime.optional import hide_unusable_packages, importing
 
 if TYPE_CHECKING:
@@ -174,15 +174,24 @@ def submit(
     sft: Annotated[bool, typer.Option("--sft", help="Run sft instead of train.")] = False,
     sbatch: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for sbatch.")] = None,
     container: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image, through Pyxis.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead; ask no hub.")] = False,
+    time_limit: Annotated[str | None, typer.Option("--time", metavar="D-HH:MM:SS", help="The time limit.")] = None,
+    cpus: Annotated[int | None, typer.Option(min=1, help="CPUs for each rank.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="For each node; by default all of it.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, metavar="GIB", help="Refuse what would not fit.")] = None,
 ) -> None:
-    """Render an sbatch script for a run, and submit it."""
+    """Check a run, download its model and data, and submit it to Slurm."""
+    hide_unusable_packages()
     from megatron_rl.cli import slurm
     from megatron_rl.config.loading import load_config
 
-    folder = load_config(config, overrides or ()).output_dir
-    job = slurm.Job(folder, nodes, gpus_per_node, "sft" if sft else "train", container, sbatch or [], rollout_nodes)
+    settings = load_config(config, [*(overrides or ()), *["rollout.engine=remote"] * bool(rollout_nodes)])
+    limits = {"time": time_limit, "cpus-per-task": cpus, "mem": memory}
+    options = [*(f"{name}={value}" for name, value in limits.items() if value), *(sbatch or ())]
+    command = "sft" if sft else "train"
+    job = slurm.Job(settings.output_dir, nodes, gpus_per_node, command, container, options, rollout_nodes)
     script = job.render([str(config), *(overrides or ())])
+    job.check(settings, gpu_memory, fetch=not dry_run)
     print(script if dry_run else job.submit(script))
 
 
@@ -238,6 +247,8 @@ def main(commands: typer.Typer = app) -> None:
         _run(commands)
     except (UserError, RunError) as error:
         status = 2 if isinstance(error, UserError) else 1
+        if not isinstance(error, RankLostError):
+            restarts.note("gave up")
         # torchrun ends the other ranks when the first one exits; they should leave with the same status.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
         if _rank():

@@ -1,11 +1,15 @@
 """The `plan` command says whether a config fits on so many GPUs, and which settings would."""
 
 from megatron_rl.config import Config
-from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.planner import Planner, layout_of
+from megatron_rl.planning.costs import GIB, elements, parameters
+from megatron_rl.planning.planner import NODE, Plan, Planner, layout_of
 from megatron_rl.run.starting import without_weights
+from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFModelSpec
+
+RANK_HOST_BYTES = 8 * GIB
+"""A guess, for the libraries of a rank and its engine."""
 
 
 def describe_plan(config: Config, gpus: int, gib: float) -> str:
@@ -18,9 +22,24 @@ def describe_plan(config: Config, gpus: int, gib: float) -> str:
     if problem := layout.problem(model, gpus):
         verdict = f"The config's layout cannot work: {problem}."
     elif (plan := planner.estimate(config, layout)).fits:
-        return f"{heading}\nThe config fits: {plan.settings()}\n{plan.table()}"
+        return f"{heading}\nThe config fits: {_in_full(plan, model, gpus)}"
     else:
         verdict = f"The config does not fit: {plan.settings()}\n{plan.table()}"
     if (best := planner.best(config)) is None:
         raise UserError(f"{heading}\n{verdict}\n{planner.advice(config)}")
-    return f"{heading}\n{verdict}\n\nThese settings fit: {best.settings()}\n{best.table()}"
+    return f"{heading}\n{verdict}\n\nThese settings fit: {_in_full(best, model, gpus)}"
+
+
+def _in_full(plan: Plan, model: Architecture, gpus: int) -> str:
+    """A checkpoint has 12 bytes for each trained weight, and one more exists while it is written."""
+    rank, keep, whole = plan.config.model.lora_rank, plan.config.checkpoint.keep, parameters(model)
+    layers, experts = model.layers(range(model.blocks)), model.experts.count if model.experts else 0
+    saved, on_node = 12 * (sum(elements(model, layers, experts, rank)) if rank else whole) / GIB, min(gpus, NODE)
+    host = on_node * (RANK_HOST_BYTES + plan.trainer.on_host) / GIB
+    # With LoRA the checkpoints share one copy of the frozen weights.
+    disk = saved * (keep + 1) + 2 * whole * (2 if rank else 1) / GIB
+    kept = f"{disk:,.0f} GiB with the {keep} that are kept, the next and the export" if keep else "all are kept"
+    return (
+        f"{plan.settings()}\n{plan.table()}\nHost memory for {on_node} rank(s): about {host:,.0f} GiB, and "
+        f"{saved / gpus * on_node:,.0f} more to save in the background.\nDisk: {saved:,.1f} GiB a checkpoint; {kept}."
+    )

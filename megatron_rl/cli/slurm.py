@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.cli import preflight
+from megatron_rl.config import AlgorithmConfig, Config, EnvConfig, RolloutConfig
 from model_bridges.errors import UserError
 
 TEMPLATE = Path(__file__).parents[1] / "launch" / "train.sbatch"
@@ -46,6 +48,19 @@ class Job:
         ]
         return "\n".join([*lines, ""])
 
+    def check(self, config: Config, gpu_gib: float | None, fetch: bool) -> None:
+        """A container has paths and caches of its own, which cannot be seen from here."""
+        per_node = int(self._options()["ntasks-per-node"] or 1)
+        nodes = str(self._options()["nodes"])
+        ranks = ((int(nodes) if nodes.isdecimal() else self.nodes) - self.rollout_nodes) * per_node
+        if self.command == "sft":  # It runs no engine, environment, reward or reference.
+            unused = {"rollout": RolloutConfig(engine="replay"), "env": EnvConfig(), "algorithm": AlgorithmConfig()}
+            config = config.model_copy(update=unused | {"rewards": []})
+        preflight.check_ranks(config, ranks)
+        if not self.container:
+            preflight.check_files(config, fetch)
+            preflight.check_model(config, ranks, per_node, gpu_gib, fetch)
+
     def submit(self, script: str) -> str:
         """Returns what sbatch says."""
         if shutil.which("sbatch") is None:
@@ -63,12 +78,15 @@ class Job:
 
     def _options(self) -> dict[str, str | None]:
         """These replace the template's; None only removes one."""
+        given = dict(option.removeprefix("--").partition("=")[::2] for option in self.options)
         return {
+            # Slurm takes only one kind of memory limit.
+            **({"mem": None} if given.keys() & {"mem-per-cpu", "mem-per-gpu"} else {}),
             "nodes": str(self.nodes),
             "ntasks-per-node": str(self.gpus_per_node or 1),
             "gpus-per-node": str(self.gpus_per_node) if self.gpus_per_node else None,
             "output": str(self.output_dir.absolute()).replace("%", "%%") + "/logs/slurm_%j.log",
-            **dict(option.removeprefix("--").partition("=")[::2] for option in self.options),
+            **given,
         }
 
 

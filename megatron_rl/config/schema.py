@@ -181,6 +181,8 @@ class OptimizerConfig(Section):
     """Where `linear` and `cosine` end."""
     offload: bool = False
     """Keep the master weights and Adam's moments in host memory."""
+    overlap: bool = True
+    """Reduce gradients over data- and context-parallel ranks during the last backward pass."""
     kernel: Literal["torch", "megatron"] = "torch"
     """Whose fused AdamW to use. `megatron` is Transformer Engine's, or else Apex's. Checkpoints are the same."""
 
@@ -252,6 +254,8 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
     """Save every so many steps, and after the last; 0 is only after the last."""
+    every_minutes: PositiveFloat | None = None
+    """Also save a step that ends so long after the last save, which bounds what a lost rank costs."""
     keep: NonNegativeInt = 3
     """How many checkpoints to keep; 0 keeps all."""
     background: bool = True

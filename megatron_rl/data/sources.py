@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
+from unittest import mock
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data import digits
@@ -25,6 +26,8 @@ _ENDING = re.compile(r"(ing|uation)?(set|data)?s?$")
 """`training`, `testset` and `evaluation` name splits too."""
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(\w*json\w*|parquet|[ct]sv|txt|xlsx?|arrow|gz|bz2|zst|xz|zip)$", re.IGNORECASE)
+fetched: set[str] = set()
+"""The sources that are in this node's cache, so that the hub need not be asked."""
 logger = logging.getLogger(__name__)
 
 
@@ -32,6 +35,14 @@ def open_source(source: str, split: Split, config: DataConfig) -> list[Table]:
     if source in digits.TASKS:
         return [digits.digit_table(source, split, config, _glyphs(config))]
     return _open(source, split, config.prompt_key, config.answer_key)
+
+
+def is_on_hub(source: str) -> bool:
+    """Whether it can only be a hub id."""
+    name = source.partition(":")[0]
+    path = Path(name).expanduser()
+    is_local = source.startswith("builtin:") or path.exists() or ("/" in name and path.parent.is_dir())
+    return not is_local and bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.search(name)
 
 
 def _glyphs(config: DataConfig) -> list[digits.Glyph]:
@@ -59,12 +70,11 @@ def _open(source: str, split: Split, prompt_key: str | None, answer_key: str | N
     name, *parts = source.split(":")
     folder = Path(name).expanduser()
     is_local = folder.is_dir()
-    inside_local_folder = "/" in name and folder.parent.is_dir()
-    if not is_local and (not _HUB_ID.fullmatch(name) or _FILE_NAME.search(name) or inside_local_folder):
+    if not is_local and not is_on_hub(source):
         raise UserError(f"data.{split}: no such file or folder: {path.absolute()}. Correct the path.")
     if len(parts) > 2:
         raise UserError(f"data.{split} is `{source}`. Write a hub set as name, name:split or name:subset:split.")
-    return [_read_dataset(str(folder) if is_local else name, parts, split)]
+    return [_read_dataset(str(folder) if is_local else name, parts, split, source in fetched)]
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -109,7 +119,7 @@ def _splits_named(path: str) -> set[str]:
     return {_ENDING.sub("", word) for word in words} & set().union(*_SPLIT_NAMES.values())
 
 
-def _read_dataset(name: str, parts: list[str], split: Split) -> Table:
+def _read_dataset(name: str, parts: list[str], split: Split, is_cached: bool = False) -> Table:
     import datasets  # It takes a second to import.
 
     subset, chosen = [None, None, *parts][-2:]
@@ -117,7 +127,8 @@ def _read_dataset(name: str, parts: list[str], split: Split) -> Table:
         if _is_saved_dataset(Path(name)):
             loaded = datasets.load_from_disk(name)
         else:
-            loaded = datasets.load_dataset(name, subset or None, split=chosen or None)
+            with mock.patch.object(datasets.config, "HF_HUB_OFFLINE", is_cached or datasets.config.HF_HUB_OFFLINE):
+                loaded = datasets.load_dataset(name, subset or None, split=chosen or None)
     except Exception as error:  # The library raises a dozen unrelated types, for the network, the name and the files.
         raise UserError(
             f"data.{split}: `{name}` could not be loaded as a Hugging Face data set: {error.__cause__ or error}\n"

@@ -1,6 +1,7 @@
 """A pool knows how a rank's engines start and how weights reach them. `Colocated` runs them on the trainer's GPUs."""
 
 import asyncio
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +16,8 @@ from megatron_rl.weight_sync import transports
 from megatron_rl.weight_sync.transports import ByMemory
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
+
+logger = logging.getLogger(__name__)
 
 
 class EnginePool(Protocol):
@@ -70,9 +73,15 @@ class Colocated:
         return slot if leader * self._placement.tp == distributed.rank() else None
 
     async def discover(self) -> list[EngineClient]:
-        """A lost engine is started only now, when the trainer has made room. One that never came up ends the run."""
-        if self._was_up:
-            self.processes = [self._start(i) if engine.failure else engine for i, engine in enumerate(self.processes)]
+        """A lost engine is started only now, when the trainer has made room.
+
+        A first start gets a second try, since engines that start together may race for a port. Then it ends the run.
+        """
+        if not self._was_up:
+            await surviving(engine.call(messages.Describe()) for engine in self.processes)
+            for failure in filter(None, (engine.failure for engine in self.processes)):
+                logger.warning("%s It is started once more.", failure)
+        self.processes = [self._start(i) if engine.failure else engine for i, engine in enumerate(self.processes)]
         calls = [engine.call(messages.Describe()) for engine in self.processes]
         await (surviving(calls) if self._was_up else asyncio.gather(*calls))
         self._was_up = True

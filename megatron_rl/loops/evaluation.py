@@ -11,7 +11,7 @@ from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.held_out import sample_held_out, scores
 from megatron_rl.rollout.recording import write_rollouts
 from megatron_rl.run.sources import make_collector, make_renderer
-from megatron_rl.run.starting import starting_model
+from megatron_rl.run.starting import fetch_data, starting_model
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
@@ -27,6 +27,7 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     distributed.join()
     source = starting_model(config)
     with phase("Reading the data"), distributed.sharing_errors():
+        fetch_data(config, ("eval",))
         collector = make_collector(config, make_renderer(config, source), source.architecture.max_positions, ("eval",))
         collector.show_example()
     sets = [data_set.tasks for data_set in collector.sets["eval"]]

@@ -39,7 +39,7 @@ async def take_step(run: Run) -> None:
 async def sample_then_train(run: Run) -> list[Group]:
     groups = await run.sample()
     for mini_batch in await prepare(run, groups):
-        await run.forward_backward(mini_batch)
+        await run.forward_backward(mini_batch, is_last=True)
         await run.step()
     return groups
 
@@ -48,12 +48,12 @@ async def sample_while_training(run: Run) -> list[Group]:
     """The same update, of which only the last groups' part has to wait for the end of sampling."""
     trained: set[str] = set()
 
-    async def accumulate(groups: list[Group]) -> None:
+    async def accumulate(groups: list[Group], is_last: bool = False) -> None:
         for mini_batch in await prepare(run, [group for group in groups if group.name not in trained]):
-            await run.forward_backward(mini_batch)
+            await run.forward_backward(mini_batch, is_last)
         trained.update(group.name for group in groups)
 
-    await accumulate(groups := await run.sample(meanwhile=accumulate))
+    await accumulate(groups := await run.sample(meanwhile=accumulate), is_last=True)
     await run.step()
     return groups
 

@@ -34,7 +34,7 @@ async def fine_tune(config: Config) -> None:
 async def take_step(run: Run) -> None:
     samples = as_samples(await run.sample())
     for mini_batch in await run.prepare(samples, CrossEntropy()):
-        await run.forward_backward(mini_batch)
+        await run.forward_backward(mini_batch, is_last=True)
         await run.step()
     await run.evaluate(functools.partial(held_out_loss, run))
     metrics = {name: value for name, value in run.metrics().items() if name in METRICS}

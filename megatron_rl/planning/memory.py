@@ -13,7 +13,9 @@ from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
 USABLE = 0.95
-"""Of a GPU's memory. The rest is for CUDA's context and NCCL."""
+"""Of a GPU's memory. The rest is for CUDA's context and its libraries."""
+COMMUNICATOR_BYTES = costs.GIB / 2
+"""What NCCL takes for each group that it is used in, by its maintainers' figure."""
 SLACK = 1.1
 """For the allocator's fragments."""
 
@@ -68,6 +70,9 @@ class Footprint:
     optimizer: float = 0
     reference: float = 0
     staging: float = 0
+    communicators: float = 0
+    on_host: float = 0
+    """What is offloaded. It is no part of the totals below."""
     activations: float = 0
     """Without recomputation."""
     least_activations: float = 0
@@ -75,7 +80,7 @@ class Footprint:
     @property
     def idle(self) -> float:
         """While the engines have the GPU."""
-        return self.weights + self.optimizer + self.reference + self.staging
+        return self.weights + self.optimizer + self.reference + self.staging + self.communicators
 
     @property
     def least(self) -> float:
@@ -123,7 +128,8 @@ def footprint(
                 trained, of_stage = trained + own, of_stage + fc * layout.tp + dense + routed
         # Weights in float32 are their own masters.
         state = 0 if config.optimizer.offload else 12 if itemsize == 2 else 8
-        has_reference = costs.needs_reference(config.model, config.algorithm) and not config.train.offload_reference
+        needs_reference = costs.needs_reference(config.model, config.algorithm)
+        has_reference = needs_reference and not config.train.offload_reference
         activations = Activations(config.model, model, layout, pp_rank, config.train.mtp_weight > 0)
         least = SLACK * activations.bytes(tokens, 2, recompute=len(kinds) if config.train.recompute else 0)
         footprints.append(
@@ -133,11 +139,21 @@ def footprint(
                 optimizer=state * of_stage / (ranks // layout.pp),
                 reference=itemsize * count if has_reference else 0,
                 staging=buffers * itemsize * table,
+                communicators=COMMUNICATOR_BYTES * _communicators(layout, ranks),
+                on_host=12 * of_stage / (ranks // layout.pp) * config.optimizer.offload
+                + itemsize * count * (needs_reference and not has_reference),
                 activations=least if config.train.recompute is True else SLACK * activations.bytes(tokens, 2, 0),
                 least_activations=least,
             )
         )
     return max(footprints, key=lambda stage: stage.least)
+
+
+def _communicators(layout: Layout, ranks: int) -> int:
+    """One for each kind of group with several members: the layers', the gradients', their norm's and the sync's."""
+    dense = (layout.tp, layout.cp, layout.pp, layout.pp, ranks // layout.tp // layout.pp, ranks, layout.tp * layout.pp)
+    experts = (layout.ep, layout.ep, ranks // layout.ep // layout.pp, layout.ep * layout.pp) if layout.ep > 1 else ()
+    return sum(size > 1 for size in (*dense, *experts))
 
 
 def device_bytes() -> float | None:

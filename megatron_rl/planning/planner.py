@@ -66,6 +66,7 @@ class Plan:
             ("optimizer", trainer.optimizer, trainer.optimizer),
             ("reference", trainer.reference, trainer.reference),
             ("sync buffer", trainer.staging, trainer.staging),
+            ("NCCL", trainer.communicators, trainer.communicators),
             ("activations", activations, 0),
             ("engine", engine.while_training, engine.total),
         ]

@@ -47,7 +47,7 @@ class RolloutQueue:
 
         async def share_finished() -> list[Group]:
             own = {i: task.result() for i, task in local.items() if i not in groups and _has_succeeded(task)}
-            new = {i: x for part in await distributed.in_thread(distributed.gather, own) for i, x in part.items()}
+            new = await distributed.in_thread(distributed.gather_large, own)
             groups.update({index: _group(first + index, prompts[index], new[index]) for index in new})
             return [groups[index] for index in sorted(new)]
 

@@ -16,10 +16,10 @@ from megatron_rl.run import record
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.run import Run
 from megatron_rl.run.sources import BatchSource, LiveRollouts
-from megatron_rl.run.starting import checked_layout, starting_model
+from megatron_rl.run.starting import checked_layout, fetch_data, starting_model
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.training.trainer import Trainer
-from megatron_rl.utils import preemption
+from megatron_rl.utils import preemption, restarts
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import RunError, UserError
 from model_bridges.hf.checkpoint import HFCheckpoint, HFModelSpec
@@ -51,6 +51,7 @@ async def open_run(
             model.use_mtp("train.mtp_weight is set")
         reference = starting_model(config) if config.algorithm.kl_coef else None
         with phase("Reading the data"), distributed.sharing_errors():
+            fetch_data(config, ("train", "eval") if config.rollout.engine != "replay" or command == "sft" else ())
             layout = checked_layout(config, model.architecture, distributed.size())
             source = make_source(config, model, layout, progress.tasks_drawn)
         fingerprints = source.fingerprints | (
@@ -84,6 +85,7 @@ async def open_run(
         run = Run(config, folder, trainer, source, router, monitor, Saver(trainer, folder.prune), last, progress)
         for stage in trainer.model.stages:
             stage.register_forward_pre_hook(watchdog.count_pass)
+        restarts.note("started")
         is_cut_short = False
         try:
             with watchdog.expecting_progress():

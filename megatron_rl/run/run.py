@@ -51,6 +51,7 @@ class Run:
         self._resumed_at = self.current = self.done
         """The step that is under way; before the first, the one that the weights are from."""
         self._saved, self._has_updated, self._has_trained = self.done, False, False
+        self._saved_at = time.monotonic()
         self._failure: Exception | None = None
         self._samples: list[Sample] = []
 
@@ -86,10 +87,10 @@ class Run:
         self._metrics["lr"] = self._lr = learning_rate(self.config.optimizer, self.current, self.source.steps)
         return await self._compute("preparing", lambda: self._update.prepare(samples, loss, updates))
 
-    async def forward_backward(self, mini_batch: MiniBatch) -> None:
-        """Add to the gradients. The next `step` takes all that were added for one mini-batch."""
+    async def forward_backward(self, mini_batch: MiniBatch, is_last: bool = False) -> None:
+        """Add to the gradients. The next `step` takes all that were added for one mini-batch; it follows `is_last`."""
         announce, self._has_trained = not self._has_trained, True
-        await self._compute("training", lambda: self._update.forward_backward(mini_batch), announce)
+        await self._compute("training", lambda: self._update.forward_backward(mini_batch, is_last), announce)
 
     async def step(self) -> None:
         """Clip the gradients, and update the weights at this step's rate."""
@@ -147,15 +148,18 @@ class Run:
             if groups and every and step % every == 0 and self.config.rollout.engine != "replay":
                 write_rollouts(self.folder.path / "rollouts" / f"step_{step}.jsonl", step, groups, self._samples)
         self.progress = self.progress.model_copy(update={"step": step, "tasks_drawn": self.source.position})
-        self._has_updated, self.stopping = False, any(distributed.gather(preemption.is_asked()))
+        minutes = self.config.checkpoint.every_minutes
+        is_late = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        asked, late = zip(*distributed.gather((preemption.is_asked(), is_late)), strict=True)
+        self._has_updated, self.stopping = False, any(asked)
         self.saver.check()
-        if self.stopping or self._is_due(self.config.checkpoint.every):
+        if self.stopping or any(late) or self._is_due(self.config.checkpoint.every):
             self._save(self.config.checkpoint.background and step < self.source.steps and not self.stopping)
 
     def _save(self, background: bool) -> None:
         folder = self.folder.checkpoint(self.done)
         self.saver.save(folder, self.progress, self.last_checkpoint, background)
-        self.last_checkpoint, self._saved = folder, self.done
+        self.last_checkpoint, self._saved, self._saved_at = folder, self.done, time.monotonic()
 
     async def _held_out_scores(self) -> Mapping[str, float] | None:
         groups = await self.source.evaluate(self.current) if isinstance(self.source, LiveRollouts) else []

@@ -2,13 +2,16 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.reader import find_checkpoint, open_model
-from megatron_rl.config import Config
+from megatron_rl.config import Config, DataConfig
+from megatron_rl.data import sources
+from megatron_rl.data.mix import SetConfig
+from megatron_rl.data.sources import Split
 from megatron_rl.planning.planner import layout_of
 from megatron_rl.run import tiny
 from megatron_rl.utils.progress import phase
@@ -30,12 +33,26 @@ def starting_model(config: Config) -> HFCheckpoint:
                     tiny.WRITERS[path](partial, config.seed)
         path = str(folder)
     is_local = Path(path).expanduser().exists()
-    with (
-        phase(f"{'Opening' if is_local else 'Downloading'} {path}", announce=not is_local),
-        distributed.sharing_errors(),
-    ):
-        source = open_model(path)
+    with phase(f"{'Opening' if is_local else 'Downloading'} {path}", announce=not is_local):
+        found = distributed.from_node_leader(lambda: locate(path))
+        with distributed.sharing_errors():
+            source = open_model(str(found))
     return source
+
+
+def data_sources(config: Config) -> list[tuple[str, Split, DataConfig]]:
+    """Every source that the config names, with its split and its set's settings."""
+    splits: tuple[Split, ...] = ("train", "eval")
+    sets = [member.data for member in SetConfig(config.data, config.env, config.rewards).members()]
+    return [(getattr(data, split), split, data) for data in sets for split in splits if getattr(data, split)]
+
+
+def fetch_data(config: Config, splits: Collection[Split]) -> None:
+    """Each node's first rank downloads the hub's data sets, and then all ranks read its copy. All ranks call this."""
+    named = [entry for entry in data_sources(config) if entry[1] in splits and sources.is_on_hub(entry[0])]
+    if named and distributed.local_size() > 1:
+        distributed.from_node_leader(lambda: [len(sources.open_source(*entry)) for entry in named])
+        sources.fetched.update(entry[0] for entry in named)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from typing import Self
 import torch.distributed as dist
 
 from megatron_rl.utils import interrupts
-from model_bridges.errors import RunError, UserError
+from model_bridges.errors import RankLostError, RunError, UserError
 from model_bridges.runtime import distributed
 
 UNSTICK_SECONDS = 5
@@ -33,6 +33,7 @@ class Status:
     beat: int
     meetings: int
     passes: int
+    """Of the model, and pieces of checkpoints written."""
     waiting: bool
     """In a collective."""
     process: str
@@ -68,7 +69,7 @@ class Watchdog:
             silent = self._silent(beats=4)
         self._stop.set()
         if silent:
-            raise RunError(f"{silent} has ended, so the job stops. The same command resumes it.") from None
+            raise RankLostError(f"{silent} has ended, so the job stops. The same command resumes it.") from None
         if error is None:
             self._threads[0].join()
             # The store may be in rank 0's process.
@@ -140,13 +141,13 @@ class Watchdog:
         waiting = any("torch/distributed" in frame.filename or "p2p_communication" in frame.filename for frame in stack)
         place = f"{stack[0].filename}:{stack[0].lineno}" if stack else "an unknown place"
         process = f"process {os.getpid()} on {socket.gethostname()}"
-        return Status(self._beat, distributed.meetings, self._passes, waiting, process, place)
+        return Status(self._beat, distributed.meetings, self._passes + distributed.writes, waiting, process, place)
 
     def _unstick_or_end(self, rank: int, message: str) -> None:
         """Where it is stuck in Python, as in a user's function, an error raised there lets the run save first."""
 
         def fail() -> None:
-            raise RunError(message)
+            raise RankLostError(message)
 
         def fail_again() -> None:
             """The other responses' calls come next in the event loop, and would each block it in turn."""

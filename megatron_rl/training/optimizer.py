@@ -14,12 +14,15 @@ from torch import Tensor
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.training import adam
 from megatron_rl.training.offload import host_zeros
+from megatron_rl.training.overlap import EarlyReduction
 from model_bridges.hf.tensor_files import CHUNK, Reader
 from model_bridges.model.sharded import Shard, ShardedModel
 from model_bridges.runtime import cpu_support, distributed
 from model_bridges.slices import TensorSlice
 
 STATES = ("weights", "exp_avg", "exp_avg_sq")
+BUCKET_ELEMENTS: int | None = None
+"""Of a bucket of gradients. Megatron chooses by the number of ranks."""
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -59,8 +62,13 @@ class Optimizer:
             vars(shard.parameter)["grad_norm_group"] = "mtp"
         self._adam, self.description = adam.select(config)
         with cpu_support.constructing():
-            # The layers add weight gradients into the buffers themselves, so no hook could start a reduction early.
-            settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+            overlaps = config.overlap and model.groups.dp_cp.size() > 1
+            settings = DistributedDataParallelConfig(
+                use_distributed_optimizer=True,
+                grad_reduce_in_fp32=True,
+                overlap_grad_reduce=overlaps,
+                bucket_size=BUCKET_ELEMENTS,
+            )
             self._chunks = [DistributedDataParallel(stage.config, settings, stage) for stage in model.stages]
             # Megatron makes the master weights on the device, so make room for them.
             self.release_gradients()
@@ -69,6 +77,7 @@ class Optimizer:
                 self._chunks,
                 use_gloo_process_groups=False,
             )
+        self._early = EarlyReduction(self._chunks, _not_in_every_pass(model)) if overlaps else None
         owned = list(self._owned(model))
         states = [self._new_state(master, shard) for shard, _, master in owned]
         self.zero_gradients()
@@ -100,8 +109,15 @@ class Optimizer:
         for chunk in self._chunks:
             chunk.offload_grad_buffers(synchronize=False, empty_cache=torch.cuda.is_available())
 
+    def reduce_after(self, passes: int) -> None:
+        """So many backward passes are all that come before `reduce_gradients`, which may overlap the last."""
+        if self._early:
+            self._early.after(passes)
+
     def reduce_gradients(self, factor: float = 1.0, mtp_factor: float = 1.0) -> float:
         """Sum them over the ranks, into each rank's slots, and multiply them. Returns the norm of the policy's."""
+        if self._early:
+            self._early.start_the_rest()
         finalize_model_grads(self._chunks)
         for slot in self.slots if (factor, mtp_factor) != (1, 1) else ():
             slot.gradient.mul_(mtp_factor if slot.shard.is_mtp else factor)
@@ -168,6 +184,12 @@ class Optimizer:
             # Megatron keeps the tensor only to hang the gradient on.
             master.untyped_storage().resize_(0)
         return state
+
+
+def _not_in_every_pass(model: ShardedModel) -> list[Tensor]:
+    """The head takes its gradient outside of autograd, and only some micro-batches have images."""
+    heads = [stage.head_weight for stage in model.stages if stage.post_process]
+    return heads + [x for stage in model.stages if stage.vision_encoder for x in stage.vision_encoder.parameters()]
 
 
 def _gradient(shard: Shard) -> Any:

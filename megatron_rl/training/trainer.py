@@ -92,6 +92,7 @@ class Trainer:
     def backward(self, work: MicroBatches, finish: passes.Finish) -> tuple[list[float], float]:
         """Set the policy's gradients. Returns the sums of `accumulate`, and the gradients' norm."""
         self.optimizer.zero_gradients()
+        self.optimizer.reduce_after(len(work.batches))
         return self.accumulate(work, finish), self.optimizer.reduce_gradients()
 
     def accumulate(self, work: MicroBatches, finish: passes.Finish, mtp_weight: float = 0) -> list[float]:

@@ -52,11 +52,16 @@ class Update:
                 mini.old = self._trainer.logprobs(mini.micro)
         return minis
 
-    def forward_backward(self, mini: MiniBatch) -> None:
-        """Add to the gradients. Until `reduce`, all are on the scale of the first mini-batch."""
+    def forward_backward(self, mini: MiniBatch, is_last: bool = False) -> None:
+        """Add to the gradients. Until `reduce`, all are on the scale of the first mini-batch.
+
+        `is_last` promises that `reduce` comes next, which can then begin during this pass.
+        """
         with self._stopwatch.running():
             if not self._accumulated:
                 self._trainer.optimizer.zero_gradients()
+            if is_last:
+                self._trainer.optimizer.reduce_after(len(mini.micro.batches))
             self._accumulated.append(mini)
             first = self._accumulated[0]
             mtp_weight = self._trainer.config.train.mtp_weight / max(1, first.mtp_tokens)
@@ -71,7 +76,6 @@ class Update:
         """Finish the gradients. An error from here leaves the weights as they were."""
         if not self._accumulated:
             return
-        self._check_gap()
         minis, optimizer, self._accumulated = self._accumulated, self._trainer.optimizer, []
         factor = minis[0].normaliser.count / sum(mini.normaliser.count for mini in minis)
         mtp_tokens = sum(mini.mtp_tokens for mini in minis)
@@ -80,6 +84,7 @@ class Update:
             self._norms = norm, optimizer.mtp_gradient_norm() if mtp_tokens else None
         self._sums.update({"updates": 1, "loss": factor * self._unscaled_loss, "grad_norm": norm})
         self._unscaled_loss = 0.0
+        self._check_gap()
 
     def step(self, lr: float) -> None:
         """Without gradients, nothing happens."""
@@ -155,6 +160,6 @@ def train_on(trainer: Trainer, samples: Sequence[Sample], lr: float) -> Metrics:
     """A whole update with the config's policy loss, for a caller that has no run."""
     update, config = Update(trainer), trainer.config
     for mini in update.prepare(samples, PolicyLoss(config.algorithm), config.train.updates_per_step):
-        update.forward_backward(mini)
+        update.forward_backward(mini, is_last=True)
         update.step(lr)
     return update.metrics()

@@ -16,6 +16,15 @@ from megatron_rl.utils import shipped
 from model_bridges.errors import UserError
 
 
+def file_of(spec: str, kind: str) -> Path | None:
+    """The file of a `file.py:name`, which must exist."""
+    place = spec.rpartition(":")[0]
+    file = shipped.locate(Path(place).expanduser()) if place.endswith(".py") else None
+    if file and not file.is_file():
+        raise UserError(f"The {kind} `{spec}` names the file {file.absolute()}, which does not exist.")
+    return file
+
+
 def resolve(spec: str, kind: str, builtins: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
     """The built-in or user's function that `spec` names. `kind` is the word for it in messages, such as `reward`."""
     if spec in builtins:
@@ -23,9 +32,7 @@ def resolve(spec: str, kind: str, builtins: Mapping[str, Callable[..., Any]]) ->
     place, colon, name = spec.rpartition(":")
     if not colon:
         raise UserError(f"Unknown {kind} `{spec}`. Use one of {', '.join(builtins)}, or file.py:name, or module:name.")
-    file = shipped.locate(Path(place).expanduser()) if place.endswith(".py") else None
-    if file and not file.is_file():
-        raise UserError(f"The {kind} `{spec}` names the file {file.absolute()}, which does not exist.")
+    file = file_of(spec, kind)
     try:
         module = _import_file(file.resolve()) if file else importlib.import_module(place)
     except Exception as error:

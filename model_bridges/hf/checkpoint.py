@@ -184,6 +184,10 @@ class HFCheckpoint:
                 raise UserError(f"{self.folder}: {alias} differs from {name}; set tie_word_embeddings to false.")
 
 
+def is_hub_id(name: str) -> bool:
+    return not (Path(name).expanduser().exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1)
+
+
 def locate(name: str, weights: bool = True) -> Path:
     """The folder of a local path or a hub id, which is downloaded if need be."""
     path = Path(name).expanduser()
@@ -191,7 +195,7 @@ def locate(name: str, weights: bool = True) -> Path:
         return path
     if path.exists():
         raise UserError(f"The model {name} is a file. Name the folder that holds config.json.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if not is_hub_id(name):
         raise UserError(f"The model folder {path.absolute()} does not exist.")
     from huggingface_hub import snapshot_download
 

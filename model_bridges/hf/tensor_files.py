@@ -91,13 +91,15 @@ class SafetensorsFolder:
             raise UserError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
 
 
-def write_safetensors(folder: Path, specs: Mapping[str, TensorSpec], read: Reader) -> None:
-    """Write the files a slice at a time. The safetensors library would need all tensors in memory at once."""
+def write_safetensors(
+    folder: Path, specs: Mapping[str, TensorSpec], read: Reader, share: int = 0, shares: int = 1
+) -> None:
+    """Write one share of the files, a slice at a time. The safetensors library would need all tensors in memory."""
     files: dict[str, list[str]] = defaultdict(list)
     # Wide types first keeps every tensor aligned.
     for name in sorted(specs, key=lambda name: (-DTYPES[specs[name].dtype].itemsize, name)):
         files[specs[name].file].append(name)
-    for file, names in files.items():
+    for file, names in list(files.items())[share::shares]:
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         end = 0
         for name in names:
@@ -114,7 +116,7 @@ def write_safetensors(folder: Path, specs: Mapping[str, TensorSpec], read: Reade
                     out.write(read(name, box).to(DTYPES[spec.dtype]).reshape(-1).view(torch.uint8).numpy().data)
             out.flush()
             os.fsync(out.fileno())
-    if list(files) != [SINGLE]:
+    if list(files) != [SINGLE] and share == 0:
         index = {
             "metadata": {"total_size": sum(spec.bytes for spec in specs.values())},
             "weight_map": {name: specs[name].file for name in sorted(specs)},

@@ -10,22 +10,25 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from model_bridges.errors import RunError, UserError
-from model_bridges.runtime import platforms
+from model_bridges.runtime import network, platforms
 
 WAIT = timedelta(hours=12)
 """Ranks wait on the host for rollouts and saves, which can be slow without anything being wrong."""
+SHARE_GPUS = "MEGATRON_RL_SHARE_GPUS"
 WORKER = "worker"
 """The name of a thread that works in the main one's place."""
 
 meetings = 0
 """How often this rank has reached `gather`."""
+writes = 0
+"""How many pieces of checkpoints it has written. Both show that it makes progress."""
 _thread = threading.local()
 
 
@@ -67,15 +70,29 @@ def join() -> None:
     if accelerator() != "cpu":
         torch.cuda.set_device(device())
         if ranks_per_device() > 1:
-            # NCCL refuses two ranks on one GPU unless it takes them for different hosts. For tests, not for speed.
-            os.environ.update(NCCL_HOSTID=f"rank{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    if size() == local_size():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if size() == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
-        dist.init_process_group(backend)
+            _share_gpus()
+    network.allow_many_files()
+    store = dist.HashStore() if size() == 1 else next(dist.rendezvous("env://"))[0]
+    # torchrun keeps its store over a restart.
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    interface = (
+        "lo" if size() == local_size() else network.interface_to_peers(store, os.environ["MASTER_ADDR"], rank(), size())
+    )
+    if interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    dist.init_process_group(backend, store=store, rank=rank(), world_size=size())
     _host_group()
+
+
+def _share_gpus() -> None:
+    if os.environ.get(SHARE_GPUS) != "1":
+        raise UserError(
+            f"This node has {local_size()} ranks, and rank {rank()} sees {torch.cuda.device_count()} GPU(s). Start one "
+            f"rank for each GPU and let each see all of them (Slurm: --gpus-per-node and --gpu-bind=none). For a test "
+            f"on one machine, {SHARE_GPUS}=1 lets ranks share a GPU, slowly."
+        )
+    # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def leave() -> None:
@@ -92,6 +109,25 @@ def gather[T](value: T) -> list[T]:
     values: list[Any] = [None] * size()
     dist.all_gather_object(values, value, group=channel())
     return values
+
+
+def gather_large[K, V](own: dict[K, V]) -> dict[K, V]:
+    """All ranks' entries. `gather` would allocate the largest rank's share for each rank, those with none too."""
+    everyones: dict[K, V] = {}
+    for sender in (sender for sender, has_some in enumerate(gather(bool(own))) if has_some):
+        box = [own]
+        if size() > 1:
+            dist.broadcast_object_list(box, sender, channel())
+        everyones |= box[0]
+    return everyones
+
+
+def from_node_leader[T](work: Callable[[], T]) -> T:
+    """Only each node's first rank does the work, such as a download, and its other ranks get the result."""
+    result = None
+    with sharing_errors():
+        result = None if local_rank() else work()
+    return cast(T, gather(result)[rank() - local_rank()])
 
 
 def barrier() -> None:

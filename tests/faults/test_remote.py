@@ -168,9 +168,9 @@ def test_finished_groups_are_trained_on_while_the_servers_sample_the_rest(tmp_pa
 def report_parts():
     forward_backward = Update.forward_backward
 
-    def reporting(update, mini):
+    def reporting(update, mini, is_last):
         if os.environ["RANK"] == "0":
             print(f"PART of {mini.normaliser.sequences}", flush=True)
-        forward_backward(update, mini)
+        forward_backward(update, mini, is_last)
 
     Update.forward_backward = reporting

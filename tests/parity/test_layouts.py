@@ -1,7 +1,15 @@
 """Log-probs and every tensor's raw gradient against transformers, which sees one sample at a time."""
 
+import re
+from unittest import mock
+
 import pytest
+import torch
+from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 from support import trainers
+from support.models import awkward_samples
+
+from megatron_rl.training.update import train_on
 
 SMALL = "train.max_tokens_per_microbatch=100"
 APART = "train.share_prefixes=false"
@@ -59,3 +67,26 @@ def test_matches_transformers(on_ranks, model_folder, ranks, model, settings):
     assert logprob_error < 1e-4
     assert gradient_error < 1e-3, tensor
     assert norm_ratio == pytest.approx(1, abs=1e-4)
+
+
+def reductions_and_passes(folder, settings):
+    """In their order: `r` where a bucket's reduction starts, and `p` where a backward pass reaches the first layer."""
+    trainer, events = trainers.make_trainer(folder, settings), []
+    trainer.model.stages[0].decoder.layers[0].norm.weight.register_hook(lambda _: events.append("p"))
+    start = _ParamAndGradBucketGroup.start_grad_sync
+    with mock.patch.object(
+        _ParamAndGradBucketGroup, "start_grad_sync", lambda *a, **k: events.append("r") or start(*a, **k)
+    ):
+        for _ in range(2):
+            events.clear()
+            train_on(trainer, awkward_samples(), 1e-3)
+    return "".join(events), torch.cat([shard.parameter.flatten() for shard in trainer.model.shards]).detach().numpy()
+
+
+def test_the_reduction_overlaps_the_last_backward_pass(on_ranks, model_folder):
+    (events, weights), (plain_events, plain_weights) = (
+        on_ranks(2, reductions_and_passes, model_folder("untied"), f"{SMALL} optimizer.eps=1e-3 optimizer.overlap={on}")
+        for on in (True, False)
+    )
+    assert re.fullmatch("p+r{4,}pr{1,3}", events) and re.fullmatch("pp+r+", plain_events)
+    assert abs(weights - plain_weights).max() < 1e-6

@@ -45,7 +45,7 @@ def errors(folder, settings, parts):
     trainer = trainers.make_trainer(folder, f"{settings} train.mtp_weight={WEIGHT}")
     update, loss = Update(trainer), PolicyLoss(trainer.config.algorithm)
     for part in range(parts):
-        update.forward_backward(*update.prepare(samples()[part::parts], loss))
+        update.forward_backward(*update.prepare(samples()[part::parts], loss), is_last=part == parts - 1)
     update.reduce()
     metrics, mtp_norm = update.metrics(), trainer.optimizer.mtp_gradient_norm()
     mtp_loss, policy, mtp = plain(folder) if distributed.rank() == 0 else (1, None, None)

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from megatron_rl.run import tiny
 
 ONLY_ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+os.environ.update({"MEGATRON_RL_SHARE_GPUS": "1"} if torch.cuda.is_available() else {})
 ASSETS = os.environ.get("ASSETS")
 SMALL = {"num_hidden_layers": 4, "vocab_size": 8192}
 

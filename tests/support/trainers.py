@@ -15,9 +15,13 @@ from megatron_rl.engines.placement import place
 from megatron_rl.engines.router import Router
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.run.starting import checked_layout
+from megatron_rl.training import optimizer
 from megatron_rl.training.trainer import Trainer
 from model_bridges.runtime import distributed
 from support.models import awkward_samples
+
+# A test model is smaller than one usual bucket, whose reduction could not start early.
+optimizer.BUCKET_ELEMENTS = 20_000
 
 
 def make_config(folder, settings=""):

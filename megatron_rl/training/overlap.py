@@ -1,0 +1,55 @@
+"""This module starts each bucket's gradient reduction as soon as the last backward pass has finished with it.
+
+The buckets and their asynchronous reduction are Megatron's. Its own hooks cannot tell when one is ready, since our
+layers add their gradients straight into the buffer.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallel
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+
+class EarlyReduction:
+    """Ranks must start their collectives in one order, so nothing here may depend on a rank's data."""
+
+    def __init__(self, chunks: Sequence[DistributedDataParallel], late: Collection[Tensor]) -> None:
+        """The buckets of the `late` parameters wait for the end, as a pass may not reach those."""
+        self._groups = [g for chunk in chunks for g in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)]
+        for chunk in chunks:
+            # Its hooks then only add what autograd gives them to the buffer. The buckets keep the setting.
+            chunk.ddp_config = dataclasses.replace(chunk.ddp_config, overlap_grad_reduce=False)
+        self._nodes: list[Any] = []
+        self._sizes: dict[Any, int] = {}
+        self._awaited: dict[Any, int] = {}
+        self._started: set[Any] = set()
+        late_ids = set(map(id, late))
+        for group in self._groups:
+            group.is_first_batch = False  # Or Megatron would start it again.
+            if late_ids.isdisjoint(map(id, group.params)):
+                self._sizes[group] = len(group.params)
+                for parameter in group.params:
+                    # A node runs once in each backward pass, even without a gradient, if it is kept alive.
+                    self._nodes.append(node := get_gradient_edge(parameter).node)
+                    node.register_hook(functools.partial(self._count, group))
+
+    def after(self, passes: int) -> None:
+        """The gradients are complete after so many more backward passes."""
+        self._awaited = {group: size * passes for group, size in self._sizes.items()}
+
+    def start_the_rest(self) -> None:
+        for group in self._groups:
+            if group not in self._started:
+                group.start_grad_sync()
+        self._awaited, self._started = {}, set()
+
+    def _count(self, group: Any, *_: object) -> None:
+        if group in self._awaited:
+            self._awaited[group] -= 1
+            if not self._awaited[group]:
+                self._started.add(group)
+                group.start_grad_sync()

@@ -1,0 +1,38 @@
+"""This module prepares a rank's host to connect to many others: its limit on open files, and gloo's interface."""
+
+import contextlib
+import ipaddress
+import resource
+import socket
+
+import psutil
+import torch.distributed as dist
+
+
+def allow_many_files() -> None:
+    """Each of Megatron's groups opens a socket to each member, which passes the usual 1,024 near 128 ranks."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def interface_to_peers(store: dist.Store, master: str, rank: int, size: int) -> str | None:
+    """The interface of the route to `master`. Gloo's own choice is the host's name, which may resolve to loopback.
+
+    On the master's own node that route may be loopback too, so it takes the one to the last rank. All ranks call this.
+    """
+    address = _address_towards(master)
+    if rank == size - 1:
+        store.set("last_address", address)
+    if ipaddress.ip_address(address).is_loopback:
+        address = _address_towards(store.get("last_address").decode())
+    owners = (name for name, held in psutil.net_if_addrs().items() if any(one.address == address for one in held))
+    return next(owners, None)
+
+
+def _address_towards(host: str) -> str:
+    """Connecting a datagram socket sends nothing. It only chooses the route."""
+    found = sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM), key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(found[0][0], socket.SOCK_DGRAM) as probe:
+        probe.connect(found[0][4])
+        return probe.getsockname()[0]
