@@ -27,7 +27,7 @@ async def evaluate_model(config: Config) -> dict[str, float]:
     distributed.join()
     source = starting_model(config)
     with phase("Reading the data"), distributed.sharing_errors():
-        fetch_data(config, ("eval",))
+        fetch_data(config, ["eval"])
         collector = make_collector(config, make_renderer(config, source), source.architecture.max_positions, ("eval",))
         collector.show_example()
     sets = [data_set.tasks for data_set in collector.sets["eval"]]

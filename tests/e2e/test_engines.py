@@ -254,14 +254,22 @@ def test_an_engine_that_falls_behind_stops_the_run(tmp_path):
     finished.refused("log-probs differ", "Likely causes", status=1)
 
 
-def test_a_dead_engine_is_reported_with_its_log(tmp_path, model_folder):
-    async def exercise():
+def test_a_first_start_is_tried_twice_and_then_reported_with_its_log(tmp_path, model_folder, caplog):
+    async def exercise(deaths):
         with engine_for(model_folder("qwen3"), tmp_path, "") as engine:
-            os.kill(engine.pool.processes[0].process.pid, 9)
-            await engine.started()
+            starting, killed = asyncio.create_task(engine.started()), set()
+            while len(killed) < deaths:
+                if (pid := engine.pool.processes[0].process.pid) not in killed:
+                    killed.add(pid)
+                    os.kill(pid, 9)
+                await asyncio.sleep(0.05)
+            await starting
+            return engine.pool.processes[0].failure
 
+    assert asyncio.run(exercise(1)) is None
+    assert "It is started once more" in caplog.text
     with pytest.raises(RunError, match=r"process ended.*engine_0_0\.log"):
-        asyncio.run(exercise())
+        asyncio.run(exercise(2))
 
 
 def test_an_engine_that_computes_nan_stops_the_run(tmp_path, model_folder):

@@ -157,7 +157,7 @@ def test_submit_keeps_awkward_names_as_text(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_shellcheck_passes():
-    program("shellcheck", *(ROOT / "launch").iterdir()).succeeded()
+    program("shellcheck", "-x", *(ROOT / "launch").iterdir()).succeeded()
 
 
 @pytest.mark.slow
@@ -178,6 +178,7 @@ def test_a_two_node_job_is_preempted_requeues_and_finishes(tmp_path, tmp_path_fa
             return f"Restarts={times}" in slurm("scontrol", "show", "job", job)
 
         wait_for(lambda: steps_done(run), 200, "a step")
+        assert "mem=40000M" in slurm("scontrol", "show", "job", job), "the site's default is 100 MB a node"
         slurm("scancel", "--signal=USR1", job)
         wait_for(lambda: restarted(1), 100, "the job to requeue itself")
         first = steps_done(run)

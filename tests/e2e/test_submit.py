@@ -1,0 +1,45 @@
+"""`submit` refuses, before the queue, what cannot work."""
+
+import re
+
+import pytest
+from support import runs
+from support.ranks import cli
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("parallel.tp=3", ["does not divide", "16 training rank"]),
+        ("parallel.pp=16 --rollout-nodes 1", ["does not divide", "8 training rank"]),
+        ("parallel.tp=8", ["parallel.tp"]),
+        ("rollout.tp=3 rollout.engine=vllm", ["rollout.tp"]),
+        ("data.train=missing/rows.jsonl", ["data.train", "missing/rows.jsonl"]),
+        ("data.eval=missing.parquet", ["data.eval", "missing.parquet"]),
+        ("rewards=missing.py:score", ["missing.py", "does not exist"]),
+        ("env.name=missing.py:play", ["missing.py", "does not exist"]),
+        ("model.path=./missing", ["model folder", "does not exist"]),
+        ("rollout.engine=replay rollout.replay_path=missing", ["rollout.replay_path"]),
+        ("--gpu-memory 2 rollout.engine=vllm", ["does not fit"]),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused(tmp_path, arguments, words):
+    command = "submit", runs.QUICKSTART, f"output_dir={tmp_path / 'run'}", "--nodes", 2, *arguments.split()
+    cli(*command, env={"PATH": "/no/sbatch/here"}).refused(*words)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("", ["mem=0"]),
+        (
+            "--time 1-00:00:00 --cpus 12 --memory 900G --gpu-memory 80",
+            ["cpus-per-task=12", "mem=900G", "time=1-00:00:00"],
+        ),
+        ("--sbatch mem-per-gpu=100G", ["mem-per-gpu=100G"]),
+    ],
+)
+def test_limits_reach_the_script(options, expected):
+    script = cli("submit", runs.QUICKSTART, "--nodes", 2, "--dry-run", *options.split()).succeeded().output
+    assert sorted(re.findall(r"^#SBATCH --((?:mem|time|cpus).*)", script, re.MULTILINE)) == expected
