@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import io
 import json
 import logging
 import os
@@ -242,6 +243,8 @@ def recipes(
 
 
 def main(commands: typer.Typer = app) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     setup_logging(_rank())
     try:
         _run(commands)

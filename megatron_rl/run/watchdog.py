@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 import torch.distributed as dist
@@ -49,6 +49,7 @@ class Watchdog:
         self._expecting_progress = False
         self._seen: dict[int, tuple[int, Status]] = {}
         """Each rank's last status, and our beat when it was new."""
+        self._was_stuck: Status | None = None
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._judge)]
 
@@ -93,7 +94,11 @@ class Watchdog:
         with contextlib.suppress(dist.DistError):
             store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
             while not self._stop.is_set():
-                store.set(keys[distributed.rank()], json.dumps(astuple(self._status())))
+                status, stuck = self._status(), self._was_stuck
+                if stuck and (stuck.meetings, stuck.passes) == (status.meetings, status.passes):
+                    # A rank that judges a moment later must still name the place from which this one was freed.
+                    status = replace(stuck, beat=status.beat)
+                store.set(keys[distributed.rank()], json.dumps(astuple(status)))
                 for rank, posted in enumerate(store.multi_get(keys) if store.check(keys) else ()):
                     self._note(rank, Status(*json.loads(posted)))
                 self._stop.wait(self._period)
@@ -155,7 +160,7 @@ class Watchdog:
                 fail()
 
         stuck, deadline = self._seen[rank][1], time.monotonic() + UNSTICK_SECONDS
-        interrupt = fail
+        interrupt, self._was_stuck = fail, stuck if rank == distributed.rank() else None
         while not stuck.waiting and time.monotonic() < deadline:
             if rank == distributed.rank() and (interrupt is fail or self._status().place == stuck.place):
                 interrupts.run_on_main_thread(interrupt)

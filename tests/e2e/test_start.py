@@ -9,6 +9,7 @@ import time
 from support import runs
 from support.ranks import program
 
+from megatron_rl.engines.pool import Colocated
 from megatron_rl.monitor import console
 from megatron_rl.utils import progress
 
@@ -27,7 +28,8 @@ print(*(vllm_options._stand_in(pathlib.Path(folder)) for folder in sys.argv[1:])
 
 def impatient_with_timestamps():
     progress.TICK_SECONDS, console.SILENCE_SECONDS = 0.1, 0.5
-    write = console._console.print
+    write, discover = console._console.print, Colocated.discover
+    Colocated.discover = lambda pool: time.sleep(0 if pool._was_up else 2) or discover(pool)
     console._console.print = lambda text, **options: write(f"{time.monotonic():.2f} {text}", **options)
 
 
