@@ -127,6 +127,8 @@ class Trajectory:
     """The texts that the rewards and the environment returned beside their scores."""
     scored: bool = True
     """False if a reward returned None. Its episode is then in no baseline, no loss and no mean reward."""
+    routes_at: tuple[int, tuple[int, ...]] | None = None
+    """The rank that keeps `routes`, and their shape. Other ranks fetch them only to train on this sequence."""
 
     @property
     def sampled_tokens(self) -> int:

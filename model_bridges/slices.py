@@ -31,6 +31,14 @@ def overlap(a: TensorSlice, b: TensorSlice) -> TensorSlice | None:
     return common if volume(common) else None
 
 
+def joined(a: TensorSlice, b: TensorSlice) -> TensorSlice | None:
+    """The slice that the two make up, if `b` continues `a` in one dimension."""
+    for dim, (x, y) in enumerate(zip(a, b, strict=True)):
+        if x.stop == y.start and with_side(a, dim, y) == b:
+            return with_side(a, dim, range(x.start, y.stop))
+    return None
+
+
 def carry(part: TensorSlice, here: TensorSlice, there: TensorSlice) -> TensorSlice:
     """Where `part` of `here` lies when `here` is moved to `there`, which may lack leading dimensions."""
     moves = zip(part[-len(there) :], here[-len(there) :], there, strict=True)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from model_bridges import slices
-from model_bridges.checksums import checksums
-from model_bridges.hf.lora import Lora, adapter_names
+from model_bridges.hf.lora import adapter_names
 from model_bridges.hf.tensor_files import CHUNK
-from model_bridges.mapping import is_experts
 from model_bridges.runtime import distributed
 from model_bridges.slices import TensorSlice
 
@@ -29,7 +25,7 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Entry:
-    """The place of a whole tensor, or of a run of its experts, in a buffer of bytes."""
+    """The place of a slice of a tensor in a buffer of bytes."""
 
     name: str
     box: TensorSlice
@@ -52,8 +48,11 @@ class Weights(Protocol):
 
     def dtype(self, name: str) -> torch.dtype: ...
 
-    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        """Write the entries, all of experts or none, and return their checksums. All ranks call this together."""
+    def parts(self) -> dict[str, list[TensorSlice]]:
+        """The slices that this rank owns. Two ranks' slices are either the same or apart."""
+
+    def read(self, name: str, box: TensorSlice) -> Tensor:
+        """The values in `box`, which lies within one of those slices, on this rank's device."""
 
 
 class StoredWeights:
@@ -63,82 +62,51 @@ class StoredWeights:
     def dtype(self, name: str) -> torch.dtype:
         return torch.float32 if len(self.shapes[name]) == 1 else self._dtype
 
-    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        for entry in entries:
-            for box in slices.cut(entry.box, CHUNK):
-                entry.view(buffer)[slices.within(box, entry.box)].copy_(self._source.tensors.read(entry.name, box))
-        return _checksums_in(buffer, entries)
+    def parts(self) -> dict[str, list[TensorSlice]]:
+        return {name: [slices.whole(shape)] for name, shape in self.shapes.items()}
+
+    def read(self, name: str, box: TensorSlice) -> Tensor:
+        values = torch.empty(slices.shape_of(box), dtype=self.dtype(name), device=distributed.device())
+        for run in slices.cut(box, CHUNK):
+            values[slices.within(run, box)].copy_(self._source.tensors.read(name, run))
+        return values
 
 
 class ShardedWeights:
-    """The weights of a sharded model, gathered from its ranks. LoRA adapters are not merged in."""
+    """A sharded model's weights. LoRA adapters are merged in, so that an engine runs at the plain model's speed."""
 
     def __init__(self, model: ShardedModel) -> None:
-        self.shapes, self._groups = model.source.shapes, model.groups
-        self._parts: dict[str, list[tuple[TensorSlice, Tensor]]] = {}
+        self.shapes, self._lora = model.source.shapes, model.lora
+        self._views: dict[str, dict[TensorSlice, Tensor]] = {}
+        self._owned: dict[str, list[TensorSlice]] = {}
+        dtypes = {}
         for shard in model.shards:
-            if shard.primary:
-                for name, box, view in shard.views(shard.parameter.detach().view(-1)):
-                    self._parts.setdefault(name, []).append((box, view))
-        local_dtypes = {name: parts[0][1].dtype for name, parts in self._parts.items()}
-        self._dtypes = {name: dtype for known in distributed.gather(local_dtypes) for name, dtype in known.items()}
+            for name, box, view in shard.views(shard.parameter.detach().view(-1)):
+                # A tied embedding's copy, on the same rank, does not replace it.
+                self._views.setdefault(name, {}).setdefault(box, view)
+                if shard.primary and name in self.shapes:
+                    self._owned.setdefault(name, []).append(box)
+                    dtypes[name] = view.dtype
+        self._dtypes = {name: dtype for known in distributed.gather(dtypes) for name, dtype in known.items()}
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes[name]
 
-    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        local_parts = self._gather(buffer, entries)
-        # From the shards, so that a fault in gathering them shows too.
-        values = iter(checksums(part for parts in local_parts for part in parts))
-        sums = [sum(itertools.islice(values, len(parts))) for parts in local_parts]
-        if (group := self._group(entries)).size() == 1:
-            return sums
-        dist.all_reduce(summed := torch.tensor(sums, device=buffer.device), group=group)
-        return summed.tolist()
+    def parts(self) -> dict[str, list[TensorSlice]]:
+        return self._owned
 
-    def _gather(self, buffer: Tensor, entries: Sequence[Entry]) -> list[list[tuple[TensorSlice, Tensor]]]:
-        """Fill `buffer` from all ranks' shards, and return the parts of each entry that came from this rank."""
-        group, used = self._group(entries), buffer[: entries[-1].end]
-        if group.size() > 1:
-            used.zero_()
-        local_parts: list[list[tuple[TensorSlice, Tensor]]] = [[] for _ in entries]
-        for entry, parts in zip(entries, local_parts, strict=True):
-            for box, part in self._parts.get(entry.name, ()):
-                if common := slices.overlap(box, entry.box):
-                    parts.append((common, values := part[slices.within(common, box)]))
-                    entry.view(buffer)[slices.within(common, entry.box)].copy_(values)
-        if group.size() > 1:
-            # Each byte has one writer, so the sum is a gather that suits any layout.
-            dist.all_reduce(used.view(torch.int32), group=group)
-        return local_parts
+    def read(self, name: str, box: TensorSlice) -> Tensor:
+        """A rank has all of the adapters that its slice needs, as its forward pass needs the same."""
+        base, adapters = self._view(name, box), adapter_names(name)
+        if self._lora is None or adapters[0] not in self._views:
+            return base
+        merged = torch.empty_like(base, memory_format=torch.contiguous_format)
+        for run in slices.cut(box, CHUNK):
+            a, b = map(self._view, adapters, self._lora.adapter_boxes(run))
+            here = slices.within(run, box)
+            merged[here] = self._lora.merge(name, run, base[here], a, b, base.dtype)
+        return merged
 
-    def _group(self, entries: Sequence[Entry]) -> dist.ProcessGroup:
-        return self._groups.tp_ep_pp if is_experts(entries[0].name) else self._groups.mp
-
-
-class MergedWeights(ShardedWeights):
-    """A sharded model's weights with the LoRA adapters merged in, so that an engine runs at the plain model's speed."""
-
-    def __init__(self, model: ShardedModel, lora: Lora) -> None:
-        super().__init__(model)
-        self._lora = lora
-
-    def fill(self, buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-        self._gather(buffer, entries)
-        adapted = [entry for entry in entries if adapter_names(entry.name)[0] in self._dtypes]
-        adapters: list[Entry] = []
-        for entry in adapted:
-            for name, box in zip(adapter_names(entry.name), self._lora.adapter_boxes(entry.box), strict=True):
-                adapters.append(Entry(name, box, self.dtype(name), adapters[-1].end if adapters else 0))
-        if adapters:
-            self._gather(gathered := buffer.new_empty(adapters[-1].end), adapters)
-        for entry, a, b in zip(adapted, adapters[::2], adapters[1::2], strict=True):
-            for box in slices.cut(entry.box, CHUNK):
-                base, (a_box, b_box) = entry.view(buffer)[slices.within(box, entry.box)], self._lora.adapter_boxes(box)
-                factors = a.view(gathered)[slices.within(a_box, a.box)], b.view(gathered)[slices.within(b_box, b.box)]
-                base.copy_(self._lora.merge(entry.name, box, base, *factors, base.dtype))
-        return _checksums_in(buffer, entries)
-
-
-def _checksums_in(buffer: Tensor, entries: Sequence[Entry]) -> list[int]:
-    return checksums((entry.box, entry.view(buffer)) for entry in entries)
+    def _view(self, name: str, box: TensorSlice) -> Tensor:
+        views = self._views[name].items()
+        return next(view[slices.within(box, part)] for part, view in views if slices.overlap(box, part) == box)

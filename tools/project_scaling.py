@@ -79,9 +79,9 @@ def main(
     size, rate = 2 * costs.parameters(model), link * 1e9
     parts = update(config, model, gpus, prompt, response, rate)
     sample, train = sampling(config, model, gpus, prompt, response), sum(parts.values())
-    # Gathering is an all-reduce, which moves each byte twice. A remote sync overlaps it with sending and loading.
-    gather, send, load = 2 * size / rate, size / rate, size / LOADING_BYTES
-    colocated, remote = gather + load, max(gather, send + load)
+    # A worker's share crosses its link at most once. For servers all goes through rank 0, in and out at the same time.
+    remote = size / rate + size / LOADING_BYTES
+    colocated = remote / config.rollout.tp
     times = {"sampling": sample, "update": train, **{f"  {name}": value for name, value in parts.items()}}
     times |= {"sync, colocated": colocated, "sync, remote": remote, "step, colocated": sample + train + colocated}
     times["step, remote and ahead"] = max(sample, train) + remote

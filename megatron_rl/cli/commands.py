@@ -180,6 +180,7 @@ def submit(
     cpus: Annotated[int | None, typer.Option(min=1, help="CPUs for each rank.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="For each node; by default all of it.")] = None,
     gpu_memory: Annotated[float | None, typer.Option(min=1, metavar="GIB", help="Refuse what would not fit.")] = None,
+    check: Annotated[bool, typer.Option("--doctor", help="Run doctor on these nodes instead.")] = False,
 ) -> None:
     """Check a run, download its model and data, and submit it to Slurm."""
     hide_unusable_packages()
@@ -189,7 +190,7 @@ def submit(
     settings = load_config(config, [*(overrides or ()), *["rollout.engine=remote"] * bool(rollout_nodes)])
     limits = {"time": time_limit, "cpus-per-task": cpus, "mem": memory}
     options = [*(f"{name}={value}" for name, value in limits.items() if value), *(sbatch or ())]
-    command = "sft" if sft else "train"
+    command = "doctor" if check else "sft" if sft else "train"
     job = slurm.Job(settings.output_dir, nodes, gpus_per_node, command, container, options, rollout_nodes)
     script = job.render([str(config), *(overrides or ())])
     job.check(settings, gpu_memory, fetch=not dry_run)
@@ -199,8 +200,17 @@ def submit(
 @app.command("doctor")
 def doctor(
     timeout: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="How long each check may take.")] = 420,
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="Check a job for this config.")] = None,
+    overrides: Overrides = None,
 ) -> None:
-    """Check this installation, and say how to mend what is broken."""
+    """Check this installation and say how to mend it; or, given a config, check the job's ranks and try two steps."""
+    if config:
+        settings = _settings(config, overrides)
+        with progress.watching():
+            with _starting():
+                from megatron_rl.cli.doctor import trial
+            trial.check_job(settings)
+        return
     from megatron_rl.cli.doctor import command
 
     command.doctor(timeout)

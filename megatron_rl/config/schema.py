@@ -85,6 +85,8 @@ class RolloutConfig(Section):
     """Stop when the engine's and the trainer's log-probs differ by more than this on average; null never stops."""
     tp: PositiveInt = 1
     """vLLM's tensor parallelism, independent of the trainer's."""
+    expert_parallel: bool = False
+    """Each of those ranks holds some experts whole, in place of a slice of each."""
     engines_per_gpu: PositiveInt | Auto = "auto"
     """vLLM processes that share a GPU. One process cannot keep a GPU busy with a small model."""
     sleep: bool | Auto = "auto"

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from msgspec import DecodeError, Raw, Struct, msgpack
+from msgspec import DecodeError, Raw, Struct, convert, msgpack
 
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.records import Generation, PlacedImage, Request
@@ -70,6 +70,10 @@ class Add(Message):
 class Describe(Message): ...
 
 
+class Locate(Message):
+    """Ask which slices each worker holds. Through shared memory it then gets only those."""
+
+
 class Begin(Message):
     """Start a weight sync for this job."""
 
@@ -93,7 +97,7 @@ class Commit(Message):
 class Sleep(Message): ...
 
 
-type Command = Describe | Begin | Attach | Load | Commit | Sleep
+type Command = Describe | Locate | Begin | Attach | Load | Commit | Sleep
 
 
 class Call(Message):
@@ -137,6 +141,11 @@ def receive(connection: Any, kind: Any) -> Any:
         return _decoder(kind).decode(body)
     except DecodeError as error:
         raise Unreadable(f"The peer's message cannot be read: {error}.") from None
+
+
+def typed[T](value: Any, kind: type[T]) -> T:
+    """An answer's value as this type."""
+    return convert(value, kind, dec_hook=_unpack)
 
 
 @functools.cache

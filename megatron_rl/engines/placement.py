@@ -50,6 +50,11 @@ def place(
             raise UserError("rollout.speculative_tokens does not work with train.replay_routes. Remove one of them.")
         source.use_mtp("rollout.speculative_tokens is set")
 
+    if rollout.expert_parallel and (not model.experts or rollout.tp == 1 or model.experts.count % rollout.tp):
+        raise UserError(
+            "rollout.expert_parallel needs a model with experts, and a rollout.tp above 1 that divides them."
+        )
+
     def spec(kind: Any, **options: Any) -> EngineSpec:
         settings = (rollout.temperature, rollout.top_p < 1 or rollout.top_k > 0)
         length = min(demand.max_length, model.max_positions)
@@ -93,4 +98,5 @@ def place(
         # The other backends rearrange the experts after loading, which a second load would corrupt.
         options |= {"moe_backend": "triton"} if on_gpu else {}
         options["enable_return_routed_experts"] = demand.routes
+        options["enable_expert_parallel"] = rollout.expert_parallel
     return Placement(spec("vllm", **(options | rollout.vllm)), rollout.tp, processes, sleeps)

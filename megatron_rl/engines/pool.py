@@ -13,6 +13,8 @@ from megatron_rl.engines import children, messages, process
 from megatron_rl.engines.placement import Placement
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
+from megatron_rl.weight_sync.check import Held
+from megatron_rl.weight_sync.plan import Feed
 from megatron_rl.weight_sync.transports import ByMemory
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
@@ -28,6 +30,9 @@ class EnginePool(Protocol):
 
     async def discover(self) -> list[EngineClient]:
         """The engines that this rank is to sync, once they are up. Lost ones are replaced or left out."""
+
+    def feeds(self) -> list[Feed]:
+        """After `discover`: which ranks' buffers must get which slices."""
 
     async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         """Open the way for buckets, and return the buffers to fill in turn."""
@@ -55,14 +60,14 @@ async def surviving(calls: Iterable[asyncio.Future[Any]]) -> list[Any]:
 class Colocated:
     """Of each `rollout.tp` ranks the first runs the processes, on all of their GPUs.
 
-    Every rank gathers every bucket, and each of an engine's workers reads that of the rank on its own GPU.
+    Each of an engine's workers reads the buffer of the rank on its own GPU, which gets the slices that it holds.
     """
 
     def __init__(self, placement: Placement, logs: Path, timeout: float) -> None:
         self._placement, self._logs, self._timeout = placement, logs, timeout
         self._shared: tuple[Tensor, list[ByMemory]] | None = None
         self._attached: set[EngineClient] = set()
-        self._was_up = False
+        self._was_up, self._held = False, list[Held | None]([None])
         self.processes = [self._start(index) for index in range(placement.processes if placement.leads else 0)]
         children.dismiss_spares()
         self._team = distributed.new_team(placement.tp) if placement.tp > 1 else None
@@ -84,8 +89,14 @@ class Colocated:
         self.processes = [self._start(i) if engine.failure else engine for i, engine in enumerate(self.processes)]
         calls = [engine.call(messages.Describe()) for engine in self.processes]
         await (surviving(calls) if self._was_up else asyncio.gather(*calls))
+        if self.processes and self._placement.tp > 1 and not self._was_up:
+            self._held = list(messages.typed(await self.processes[0].call(messages.Locate()), list[Held]))
         self._was_up = True
         return list(self.processes)
+
+    def feeds(self) -> list[Feed]:
+        held = distributed.gather([] if distributed.rank() else self._held)[0]
+        return [(own, range(worker, distributed.size(), len(held))) for worker, own in enumerate(held)]
 
     async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         buffer, handles = self._shared = self._shared or self._share(size)

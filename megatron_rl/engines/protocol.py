@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Protocol
 
 from megatron_rl.records import Generation, Request
+from megatron_rl.weight_sync.check import Held
 from megatron_rl.weight_sync.transports import Handle
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
@@ -51,6 +52,9 @@ class Backend(Protocol):
 
     def interrupt(self) -> dict[int, Generation]:
         """Drop every request, and return what has been sampled for those that have begun."""
+
+    def locate(self) -> list[Held]:
+        """What each worker holds."""
 
     def attach(self, handle: Handle) -> None:
         """Open the transport by which `load` gets its buckets."""

@@ -22,6 +22,7 @@ from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc import network
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.weight_sync import transports
+from megatron_rl.weight_sync.plan import Feed
 from megatron_rl.weight_sync.transports import ByFolder
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
@@ -77,6 +78,9 @@ class Remote:
                 logger.info("Waiting for a rollout server. `megatron-rl serve` with this config starts them.")
             await asyncio.sleep(1)
         return list(self._servers.values())
+
+    def feeds(self) -> list[Feed]:
+        return [(None, [0])]
 
     async def prepare(self, clients: Sequence[EngineClient], size: int) -> list[Tensor]:
         if not self._buffers:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import Self
@@ -20,10 +21,12 @@ from megatron_rl.engines.remote import Remote
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
 from megatron_rl.records import Generation, Request
 from megatron_rl.utils import progress
-from megatron_rl.weight_sync import buckets
+from megatron_rl.weight_sync import exchange
+from megatron_rl.weight_sync.plan import Round
 from model_bridges.errors import RunError
+from model_bridges.mapping import is_mtp
 from model_bridges.runtime import distributed
-from model_bridges.weights import Entry, Weights
+from model_bridges.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +46,9 @@ class Router:
         self._clients: list[EngineClient] = []
         self._synced, self._job = asyncio.Event(), uuid.uuid4().hex
         self._balance, self.acceptance = Balance[EngineClient](), Acceptance()
-        self._buckets: list[list[Entry]] = []
+        self._rounds: list[Round] = []
+        self.sync_bytes = 0
+        """The most that a worker receives in a sync."""
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +89,6 @@ class Router:
     async def load_weights(self, weights: Weights, version: int) -> None:
         """Wake, replace every weight, and check them. Requests that are under way go on with the new weights."""
         self._weights, self.version = weights, version
-        self._buckets = self._buckets or buckets.divide(weights)
         clients = self._clients
         for _ in range(self._attempts):
             self._report_lost(clients)
@@ -112,28 +116,40 @@ class Router:
             with distributed.sharing_errors():
                 await surviving(client.call(messages.Sleep()) for client in self._clients)
 
+    def _plan(self) -> None:
+        """A trainer may have an MTP layer for an engine that drafts nothing."""
+        names = [name for name in self._weights.shapes if self.placement.spec.drafts or not is_mtp(name)]
+        self._rounds = exchange.plan_rounds(self._weights, names, self.pool.feeds())
+        self.sync_bytes = max(distributed.gather(sum(work.size for work in self._rounds)))
+
     async def _send(self, clients: Sequence[EngineClient]) -> None:
+        if not self._rounds:
+            self._plan()
         with distributed.sharing_errors():
             await surviving(client.call(messages.Begin(self._job)) for client in clients)
-            buffers = await self.pool.prepare(clients, max(bucket[-1].end for bucket in self._buckets))
-        checksums = dict.fromkeys(self._weights.shapes, 0)
+            buffers = await self.pool.prepare(clients, max(work.size for work in self._rounds))
+        own_sums = Counter[str]()
         deliveries: list[Awaitable[object]] = []
-        for entries, buffer in zip(self._buckets, itertools.cycle(buffers)):
-            # Gathering is a collective, so a failed delivery is raised only after the last bucket.
+        for work, buffer in zip(self._rounds, itertools.cycle(buffers)):
+            # Other ranks wait for this one's slices, so a failed delivery is raised only after the last bucket.
             await asyncio.gather(*deliveries[-1:] * (len(buffers) == 1), return_exceptions=True)
-            for entry, checksum in zip(entries, self._weights.fill(buffer, entries), strict=True):
-                checksums[entry.name] += checksum
+            for name, checksum in exchange.fill(buffer, self._weights, work):
+                own_sums[name] += checksum
             distributed.synchronize()
             await asyncio.gather(*deliveries[-1:], return_exceptions=True)
             # With a second buffer, this bucket travels while the next one is gathered.
-            delivery = self.pool.deliver(buffer, entries)
+            delivery = self.pool.deliver(buffer, work.bucket)
             deliveries.append(asyncio.Task(delivery, loop=asyncio.get_running_loop(), eager_start=True))
+        await asyncio.gather(*deliveries, return_exceptions=True)
+        checksums = Counter[str]()
+        for sums in distributed.gather(own_sums):
+            checksums.update(sums)
         seeds = (
             np.random.SeedSequence([self._seed, self.version, distributed.rank()]).generate_state(len(clients)).tolist()
         )
         with distributed.sharing_errors():
             await asyncio.gather(*deliveries)
-            commits = [messages.Commit(checksums, seed, self.version) for seed in seeds]
+            commits = [messages.Commit(dict(checksums), seed, self.version) for seed in seeds]
             for wrong in filter(None, await surviving(map(EngineClient.call, clients, commits))):
                 raise RunError(
                     f"After the weight sync, {len(wrong)} of the engine's tensors differ from the trainer's: "

@@ -79,6 +79,8 @@ class RequestScheduler:
                 return messages.Failure(text, by_user=True, key=call.key)
             case messages.Begin(owner):
                 self._begin(client, owner)
+            case messages.Locate():
+                value = self._backend.locate()
             case messages.Attach(handle):
                 self._backend.attach(handle)
             case messages.Load(entries):

@@ -98,7 +98,7 @@ def footprint(
     ranks: int,
     tokens: int,
     images: bool = False,
-    buffers: int = 1,
+    buffers: float = 1,
     drafts: bool = False,
 ) -> Footprint:
     """On the fullest pipeline rank, for micro-batches of `tokens` and a weight sync with so many `buffers`."""

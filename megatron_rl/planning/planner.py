@@ -99,7 +99,8 @@ class Planner:
         tokens = max(
             length, min(config.train.max_tokens_per_microbatch, rollout.prompts_per_step * rollout.group_size * length)
         )
-        buffers = {"replay": 0, "remote": 2}.get(rollout.engine, 1)
+        # A worker among several has a buffer for its share of the largest tensor, and spreads that over a whole one.
+        buffers = {"replay": 0, "remote": 2}.get(rollout.engine, 1 + (rollout.tp > 1) / rollout.tp)
         settings, drafts = TrainerSettings.of(config), rollout.drafts > 0
         trainer = footprint(settings, self.model, layout, self.gpus, tokens, self.images, buffers, drafts)
         engine = EngineMemory()

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from megatron_rl.engines.router import Router
 from megatron_rl.records import Group, Trajectory
@@ -47,7 +48,8 @@ class RolloutQueue:
 
         async def share_finished() -> list[Group]:
             own = {i: task.result() for i, task in local.items() if i not in groups and _has_succeeded(task)}
-            new = await distributed.in_thread(distributed.gather_large, own)
+            shared = {index: list(map(_leaving_routes_here, trajectories)) for index, trajectories in own.items()}
+            new = await distributed.in_thread(distributed.gather_large, shared) | own
             groups.update({index: _group(first + index, prompts[index], new[index]) for index in new})
             return [groups[index] for index in sorted(new)]
 
@@ -58,6 +60,13 @@ class RolloutQueue:
         await finish(self._engine, list(local.values()), hand_over)
         await share_finished()
         return [groups[index] for index in range(count)]
+
+
+def _leaving_routes_here(trajectory: Trajectory) -> Trajectory:
+    if trajectory.routes is None:
+        return trajectory
+    trajectory.routes_at = distributed.rank(), trajectory.routes.shape
+    return replace(trajectory, routes=None)
 
 
 def _has_succeeded(task: Rollout) -> bool:

@@ -105,6 +105,7 @@ class Run:
                 if self.router.placement.sleeps:
                     self.trainer.optimizer.release_gradients()
                 await self.router.load_weights(self.trainer.weights, self.current)
+                self._metrics["sync_bytes"] = self.router.sync_bytes
 
     async def evaluate(self, evaluator: Evaluator | None = None) -> None:
         """If that is due. The default samples the held-out prompts."""

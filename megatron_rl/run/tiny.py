@@ -50,14 +50,14 @@ PATCH = 4
 
 
 def write_tiny_model(folder: Path, seed: int, mtp: bool = False) -> None:
-    _write_tokenizer(folder, [], TEMPLATE)
+    write_tokenizer(folder, [], TEMPLATE)
     Qwen3_5TextConfig(architectures=["Qwen3_5ForCausalLM"], vocab_size=len(TOKENS), **TEXT).save_pretrained(folder)
     RandomTensors(folder, seed, deviation=0.05, dtype="F32", mtp=mtp).write()
 
 
 def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
     """`sizes` changes the language model's."""
-    _write_tokenizer(folder, VISION_TOKENS, VISION_TEMPLATE)
+    write_tokenizer(folder, VISION_TOKENS, VISION_TEMPLATE)
     text = TEXT | sizes | {"vocab_size": len(TOKENS) + len(VISION_TOKENS)}
     pairs = text["head_dim"] // 8
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
@@ -76,7 +76,7 @@ def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
     RandomTensors(folder, seed, deviation=0.4 / text["hidden_size"] ** 0.5, dtype="F32", encoder=True).write()
 
 
-def _write_tokenizer(folder: Path, special: list[str], template: str) -> None:
+def write_tokenizer(folder: Path, special: list[str], template: str) -> None:
     characters = Tokenizer(models.WordLevel({token: index for index, token in enumerate(TOKENS)}, unk_token="?"))
     characters.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     characters.decoder = decoders.Fuse()

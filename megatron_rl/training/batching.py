@@ -11,6 +11,7 @@ from megatron_rl.records import Sample
 from megatron_rl.training import packing
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.prefixes import Tree, find_trees
+from megatron_rl.training.routes import fetch_routes
 from model_bridges.architecture import Architecture
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.runtime import distributed
@@ -48,8 +49,9 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     layout, dp = model.layout, model.groups.dp
     shortest = SHORTEST_PREFIX[distributed.device().type] if config.share_prefixes else None
     cost = functools.partial(flops, model.architecture, train_vision=model.train_vision)
-    share = packing.divide(find_trees(samples, shortest), dp.size(), cost)[dp.rank()]
-    filled = packing.fill(find_trees(share, shortest), config.max_tokens_per_microbatch)
+    shares = packing.divide(find_trees(samples, shortest), dp.size(), cost)
+    fetch_routes(shares, dp.rank())
+    filled = packing.fill(find_trees(shares[dp.rank()], shortest), config.max_tokens_per_microbatch)
     trees = [tree for batch in filled for tree in batch]
     counts, tokens, work = zip(
         *distributed.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(cost, trees)))), strict=True

@@ -28,7 +28,7 @@ from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.model.stages import arrange_ranks
 from model_bridges.runtime import distributed
-from model_bridges.weights import MergedWeights, ShardedWeights
+from model_bridges.weights import ShardedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Trainer:
         self._choose_linear_layers(self.model)
         self.optimizer = Optimizer(self.model, config.optimizer)
         self.optimizer.load("weights", self.model.read_initial, self._lost_precision)
-        self.weights = MergedWeights(self.model, lora) if lora else ShardedWeights(self.model)
+        self.weights = ShardedWeights(self.model)
         self.activations = memory.Activations(
             config.model, source.architecture, layout, self.model.groups.pp.rank(), self.model.train_mtp
         )

@@ -1,22 +1,63 @@
-"""This module divides a model's weights into the buckets in which they travel."""
+"""This module divides a model's weights into the buckets in which they travel, and lays a worker's share of one out."""
 
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from megatron_rl.weight_sync.check import Held, bare_name
 from model_bridges import slices
 from model_bridges.mapping import is_experts
-from model_bridges.weights import Entry, Weights
+from model_bridges.slices import TensorSlice
+from model_bridges.weights import Entry
 
 BUCKET_BYTES = 1 << 29
+"""For each of an engine's workers."""
+
+type Owners = Mapping[str, Mapping[TensorSlice, tuple[int, ...]]]
+"""The trainer's slices of each tensor, with the ranks that own each."""
 
 
-def divide(weights: Weights) -> list[list[Entry]]:
-    """Pack the weights into buckets. MoE experts go a few at a time; any other tensor goes whole, however large."""
-    buckets: list[list[Entry]] = []
-    for name in sorted(weights.shapes, key=is_experts):
-        dtype, whole = weights.dtype(name), slices.whole(weights.shapes[name])
-        for box in slices.cut(whole, BUCKET_BYTES // dtype.itemsize) if is_experts(name) else [whole]:
-            last = buckets[-1][-1] if buckets else None
-            entry = Entry(name, box, dtype, last.end if last else 0)
-            if last and entry.end <= BUCKET_BYTES and is_experts(last.name) == is_experts(name):
-                buckets[-1].append(entry)
-            else:
-                buckets.append([Entry(name, box, dtype, 0)])
+def divide(
+    shapes: Mapping[str, tuple[int, ...]], dtype: Callable[[str], torch.dtype], owners: Owners, workers: int
+) -> list[list[Entry]]:
+    """MoE experts go a few at a time, in buckets of their own; any other tensor goes whole, however large.
+
+    A bucket takes from all pipeline stages and expert-parallel ranks in turn, so that all of them send at once.
+    """
+    limit, buckets = BUCKET_BYTES * workers, list[list[Entry]]()
+    for experts in (False, True):
+        by_owner: dict[int, list[tuple[str, TensorSlice]]] = {}
+        for name in (name for name in owners if is_experts(name) == experts):
+            whole = slices.whole(shapes[name])
+            runs = {part[0] if experts else whole[0]: ranks[0] for part, ranks in reversed([*owners[name].items()])}
+            for run, rank in runs.items():
+                by_owner.setdefault(rank, []).append((name, slices.with_side(whole, 0, run)))
+        queues = [
+            [
+                (name, run)
+                for name, box in tensors
+                for run in (slices.cut(box, limit // len(by_owner) // dtype(name).itemsize) if experts else [box])
+            ]
+            for tensors in by_owner.values()
+        ]
+        bucket: list[Entry] = []
+        for name, box in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues))):
+            if not bucket or Entry(name, box, dtype(name), bucket[-1].end).end > limit:
+                buckets.append(bucket := [])
+            bucket.append(Entry(name, box, dtype(name), bucket[-1].end if bucket else 0))
     return buckets
+
+
+def share(bucket: Sequence[Entry], held: Held | None) -> list[list[Entry]]:
+    """For each entry, where the parts of it that a worker holds lie in that worker's buffer. None holds everything."""
+    if held is None:
+        return [[entry] for entry in bucket]
+    shares: list[list[Entry]] = []
+    end = 0
+    for entry in bucket:
+        shares.append([])
+        for box in filter(None, (slices.overlap(box, entry.box) for box in held.get(bare_name(entry.name), ()))):
+            shares[-1].append(Entry(entry.name, box, entry.dtype, end))
+            end = shares[-1][-1].end
+    return shares

@@ -26,6 +26,9 @@ FUSED = {
 EQUAL_SECTIONS = {r"attn\.qkv\.": (0, 3), r"experts\.gate_up_proj$": (1, 2)}
 """Tensors whose sections only an engine cuts apart, with the dimension and the number of sections."""
 
+type Held = dict[str, list[TensorSlice]]
+"""The slices of each tensor that one of an engine's ranks holds, by the tensor's bare name."""
+
 
 @dataclass(frozen=True)
 class Section:
@@ -71,19 +74,20 @@ def sections(table: Sequence[Rule], model: Architecture) -> dict[str, list[Secti
 
 
 def holdings(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], rank: int = 0, ranks: int = 1) -> Holdings:
-    held = Holdings()
-    parts: dict[tuple[str, TensorSlice], Tensor] = {}
-    for full_name, parameter in model.named_parameters():
-        name = source_name(full_name)
-        fused = next((word for word in name.split(".") if word in FUSED and name not in known), None)
-        sources = [name.replace(fused, part) for part in FUSED[fused]] if fused else [name]
-        if not known.keys() >= set(sources):
-            held.unexplained.append(f"{name} (nothing was sent for it)")
-        elif found := _locate(parameter, [section for source in sources for section in known[source]], rank, ranks):
-            parts |= found
+    parts, unexplained = _parts(model, known, rank, ranks)
+    sums = checksums((box, values) for (_, box), values in parts.items())
+    return Holdings(dict(zip(parts, sums, strict=True)), unexplained)
+
+
+def held_slices(model: torch.nn.Module, known: Mapping[str, Sequence[Section]], rank: int, ranks: int) -> Held:
+    """Slices that touch are joined, so a tensor that is held whole is one slice."""
+    held: Held = {}
+    for name, box in _parts(model, known, rank, ranks)[0]:
+        boxes = held.setdefault(name, [])
+        if boxes and (both := slices.joined(boxes[-1], box)):
+            boxes[-1] = both
         else:
-            held.unexplained.append(f"{name} (its shape is {list(parameter.shape)})")
-    held.sums = dict(zip(parts, checksums((box, values) for (_, box), values in parts.items()), strict=True))
+            boxes.append(box)
     return held
 
 
@@ -102,6 +106,25 @@ def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[s
         elif len(values) > len(parts) or (sum(values) - expected[name]) % MODULUS:
             wrong.append(name)
     return wrong + [f"{name} (the engine has no place for it)" for name in expected if name not in copies]
+
+
+def _parts(
+    model: torch.nn.Module, known: Mapping[str, Sequence[Section]], rank: int, ranks: int
+) -> tuple[dict[tuple[str, TensorSlice], Tensor], list[str]]:
+    """The parts of tensors that the parameters hold, and the parameters that nothing explains."""
+    parts: dict[tuple[str, TensorSlice], Tensor] = {}
+    unexplained = []
+    for full_name, parameter in model.named_parameters():
+        name = source_name(full_name)
+        fused = next((word for word in name.split(".") if word in FUSED and name not in known), None)
+        sources = [name.replace(fused, part) for part in FUSED[fused]] if fused else [name]
+        if not known.keys() >= set(sources):
+            unexplained.append(f"{name} (nothing was sent for it)")
+        elif found := _locate(parameter, [section for source in sources for section in known[source]], rank, ranks):
+            parts |= found
+        else:
+            unexplained.append(f"{name} (its shape is {list(parameter.shape)})")
+    return parts, unexplained
 
 
 def _locate(
@@ -125,10 +148,10 @@ def _cuts(stacked: Sequence[Section], rank: int, ranks: int, rows: int) -> Itera
         yield [slices.with_side(stacked[0].box, 0, range(rank * rows, (rank + 1) * rows))]
     yield [section.box for section in stacked]
     for dim in range(len(stacked[0].box)):
-        yield [_share(section, dim, rank, ranks) for section in stacked]
+        yield [share(section, dim, rank, ranks) for section in stacked]
 
 
-def _share(section: Section, dim: int, rank: int, ranks: int) -> TensorSlice:
+def share(section: Section, dim: int, rank: int, ranks: int) -> TensorSlice:
     side = section.box[dim]
     size = max(section.least, len(side) // ranks)
     start = rank * (len(side) // size) // ranks * size

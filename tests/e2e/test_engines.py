@@ -194,7 +194,7 @@ def skip_a_tensor_after_the_first_step():
 
     async def faulty(engine, weights, version):
         if version:
-            engine._buckets[0].pop(3)
+            engine._rounds[0].bucket.pop(3)
         await load(engine, weights, version)
 
     Router.load_weights = faulty
@@ -222,6 +222,9 @@ def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
     assert [report[:2] for report in reports] == [("True", "True")] * ranks
     assert len({report[2] for report in reports}) == ranks
     assert all(step["logprob_gap"] < 0.03 for step in runs.metrics(tmp_path))
+    whole = sum(tensor.nbytes for tensor in models.stored_tensors(tmp_path / "hf").values())
+    workers = int(dict(setting.split("=") for setting in layout.split()).get("rollout.tp", 1))
+    assert 1 <= runs.metrics(tmp_path)[0]["sync_bytes"] * workers / whole < 1.2
     # What vLLM sampled last, it did not sample from the first weights.
     first = formulas.load(tmp_path / "initial_model")
     drift = [

@@ -82,17 +82,15 @@ def test_an_engine_sees_the_images_with_the_encoder_of_the_last_sync(
                     assert not request.images or gap(references[-factor], request, reply) > 0.15
                 assert gap(references[factor], replace(requests[2], images=requests[0].images), replies[2]) > 0.1
 
-            lost = weights(folder, 1)
-            fill = lost.fill
+            deliver = own.pool.deliver
 
-            def damaging(buffer, entries):
-                checksums = fill(buffer, entries)
+            async def damaging(buffer, entries):
                 for entry in (entry for entry in entries if entry.name.endswith("blocks.0.attn.qkv.bias")):
                     entry.view(buffer)[3] += 1
-                return checksums
+                await deliver(buffer, entries)
 
-            lost.fill = damaging
+            own.pool.deliver = damaging
             with pytest.raises(RunError, match=r"visual\.blocks\.0\.attn\.qkv\.bias"):
-                await own.load_weights(lost, 0)
+                await own.load_weights(weights(folder, 1), 0)
 
     asyncio.run(exercise())

@@ -15,7 +15,6 @@ from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.cli.verification import comparison
 from megatron_rl.cli.verification.reference import Outcome, Reference
-from megatron_rl.weight_sync import buckets
 from megatron_rl.weight_sync.check import bare_name
 from model_bridges import slices
 from model_bridges.hf.lora import initial_adapter
@@ -127,10 +126,11 @@ def served_share(folder, size):
     ]
 
     def synced(own):
-        tensors = {}
-        for bucket in buckets.divide(own.weights):
-            own.weights.fill(buffer := torch.empty(bucket[-1].end, dtype=torch.uint8), bucket)
-            tensors |= {entry.name: entry.view(buffer) for entry in bucket}
+        tensors = {
+            name: torch.empty(shape, dtype=own.weights.dtype(name)) for name, shape in own.weights.shapes.items()
+        }
+        for name, box in ((name, box) for name, boxes in own.weights.parts().items() for box in boxes):
+            tensors[name][slices.slices(box)] = own.weights.read(name, box)
         return tensors
 
     @torch.no_grad()

@@ -18,16 +18,20 @@ def doctor(seconds: float) -> None:
     print(f"megatron-rl {__version__} on Python {platform.python_version()} ({sys.executable})\n", flush=True)
     faults = []
     for check, finding in _findings(seconds):
-        print(f"{check.name:{_NAME_WIDTH}}{finding.status:{_STATUS_WIDTH}}{finding.detail}", flush=True)
-        if finding.remedy:
-            label = "To add it" if finding.status == "absent" else "To mend it"
-            print(f"{'':{_NAME_WIDTH + _STATUS_WIDTH}}{label}: {finding.remedy}", flush=True)
+        show(check.name, finding)
         lacking = finding.status == "absent" and check is not DRIVER
         if isinstance(check, Required) and (lacking or finding.status == "broken"):
             faults.append(check.name)
     if faults:
         raise RunError(f"Mend {', '.join(faults)} as shown above, and run `doctor` again.")
     print("\nEverything that training needs works.")
+
+
+def show(name: str, finding: Finding) -> None:
+    print(f"{name:{_NAME_WIDTH}}{finding.status:{_STATUS_WIDTH}}{finding.detail}", flush=True)
+    if finding.remedy:
+        label = "To add it" if finding.status == "absent" else "To mend it"
+        print(f"{'':{_NAME_WIDTH + _STATUS_WIDTH}}{label}: {finding.remedy}", flush=True)
 
 
 def _findings(seconds: float) -> Iterator[tuple[Required | Optional, Finding]]:

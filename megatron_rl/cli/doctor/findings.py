@@ -22,7 +22,7 @@ _FROM_SOURCE = "--force-reinstall --no-deps --no-cache-dir --no-build-isolation"
 
 @dataclass(frozen=True)
 class Finding:
-    status: Literal["working", "absent", "broken", "skipped"]
+    status: Literal["working", "absent", "broken", "skipped", "slow"]
     detail: str
     """The version, or the cause."""
     remedy: str = ""

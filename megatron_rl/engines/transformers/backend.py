@@ -58,6 +58,9 @@ class TransformersBackend:
         self._queue = {}
         return {}
 
+    def locate(self) -> list[check.Held]:
+        return [check.held_slices(self._model, self._sections, 0, 1)]
+
     def attach(self, handle: transports.Handle) -> None:
         self._receive = transports.receiver(handle, worker=0)
 

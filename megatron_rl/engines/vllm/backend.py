@@ -98,8 +98,11 @@ class VllmBackend:
         self._drain()
         return {int(key): reply.generation(True) for key, reply in running.items() if reply.tokens}
 
+    def locate(self) -> list[check.Held]:
+        return self._on_workers("locate", self._sections)
+
     def attach(self, handle: transports.Handle) -> None:
-        self._on_workers("attach_transport", handle)
+        self._on_workers("attach_transport", handle, self._sections)
 
     def load(self, entries: Sequence[Entry]) -> None:
         self._on_workers("load_bucket", entries)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from megatron_rl.engines.vllm import patches as vllm_patches
 from megatron_rl.engines.vllm import sampling_kernel
 from megatron_rl.engines.vllm import versions as vllm_versions
-from megatron_rl.weight_sync import check, transports
+from megatron_rl.weight_sync import buckets, check, transports
+from model_bridges import slices
 from model_bridges.mapping import is_experts, is_mtp
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry
@@ -55,30 +57,39 @@ class Extension:
 
         sampler.forward = forward
 
-    def attach_transport(self, handle: transports.Handle) -> None:
+    def locate(self, sections: Mapping[str, Sequence[check.Section]]) -> check.Held:
+        return check.held_slices(self._models(), sections, self.rank, self.parallel_config.world_size)
+
+    def attach_transport(self, handle: transports.Handle, sections: Mapping[str, Sequence[check.Section]]) -> None:
         self._receive = transports.receiver(handle, self.rank)
+        self._held = self.locate(sections) if isinstance(handle, list) and len(handle) > 1 else None
 
     def load_bucket(self, entries: Sequence[Entry]) -> None:
         model, buffer = self.model_runner.get_model(), self._receive(entries)
+        shares = [(entry, own) for entry, own in zip(entries, buckets.share(entries, self._held), strict=True) if own]
         if is_experts(entries[0].name):
             parameters = {check.source_name(name): value for name, value in self._models().named_parameters()}
-            for entry in entries:
-                _load_experts(parameters[check.bare_name(entry.name)], entry, entry.view(buffer))
+            for entry, own in shares:
+                # With expert parallelism it holds whole experts, and only some.
+                held = replace(entry, box=slices.with_side(entry.box, 0, own[0].box[0]))
+                _load_experts(parameters[check.bare_name(entry.name)], held, _spread(buffer, held, own))
         else:
             # A text-only checkpoint lacks the wrapper's names.
             prefix = "model.language_model." if hasattr(model, "language_model") else "model."
             model.load_weights(
-                (re.sub(r"^model\.(?!visual\.)(language_model\.)?", prefix, entry.name), entry.view(buffer))
-                for entry in entries
+                (re.sub(r"^model\.(?!visual\.)(language_model\.)?", prefix, entry.name), _spread(buffer, entry, own))
+                for entry, own in shares
                 if not is_mtp(entry.name)
             )
             if self._drafter is not None:
-                self._drafter.load_weights((entry.name, entry.view(buffer)) for entry in entries if is_mtp(entry.name))
+                self._drafter.load_weights((x.name, _spread(buffer, x, own)) for x, own in shares if is_mtp(x.name))
         distributed.synchronize()
 
     def finish_sync(self, seed: int, sections: Mapping[str, Sequence[check.Section]]) -> check.Holdings:
         torch.manual_seed(seed)
         np.random.seed(seed)
+        if self._held is not None:
+            torch.cuda.empty_cache()
         with torch.inference_mode():
             for buffer, values in self._drafter_buffers:
                 buffer.copy_(values)
@@ -88,6 +99,19 @@ class Extension:
         """A parameter is listed once. So a drafter's embedding and head show only if they are not the policy's."""
         drafter = {} if self._drafter is None else {"mtp": self._drafter.model, "drafter": self._drafter}
         return torch.nn.ModuleDict({"model": self.model_runner.get_model()} | drafter)
+
+
+def _spread(buffer: torch.Tensor, entry: Entry, own: Sequence[Entry]) -> torch.Tensor:
+    """The whole entry, of which only the worker's parts are set. vLLM's loaders cut those out by their own rules.
+
+    So the check after the sync, which placed the parts, still fails if it and vLLM disagree about where they belong.
+    """
+    if own[0].box == entry.box:
+        return own[0].view(buffer)
+    whole = buffer.new_empty(slices.shape_of(entry.box), dtype=entry.dtype)
+    for part in own:
+        whole[slices.within(part.box, entry.box)] = part.view(buffer)
+    return whole
 
 
 def _load_experts(parameter: Any, entry: Entry, values: torch.Tensor) -> None:

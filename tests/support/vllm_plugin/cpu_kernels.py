@@ -94,7 +94,7 @@ def convolve_token(x, states, weight, bias, activation, indices, *_):
 
 def mix_experts(output, x, gate_up, down, _gate_up_bias, _down_bias, weights, routes, *_):
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in routes.unique().tolist():
+    for expert in routes[routes >= 0].unique().tolist():
         tokens, choices = (routes == expert).nonzero(as_tuple=True)
         gate, up = F.linear(x[tokens].float(), gate_up[expert].float()).chunk(2, -1)
         total[tokens] += F.linear(F.silu(gate) * up, down[expert].float()) * weights[tokens, choices, None]

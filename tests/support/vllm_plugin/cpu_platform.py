@@ -25,6 +25,23 @@ def _report_routes():
     MoERunner._apply_quant_method = recording
 
 
+@functools.cache
+def _allow_expert_parallelism():
+    """vLLM's experts on a CPU ignore which of them a rank holds."""
+    from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+
+    forward = CPUFusedMOE.forward_torch
+
+    def of_own_experts(kernel, layer, x, weights, routes, *others):
+        if layer.expert_map is None:
+            return forward(kernel, layer, x, weights, routes, *others)
+        own, output = layer.expert_map[routes.long()], torch.empty_like(x)
+        cpu_kernels.mix_experts(output, x, layer.w13_weight, layer.w2_weight, None, None, weights, own)
+        return output
+
+    CPUFusedMOE.forward_torch = of_own_experts
+
+
 class _WithoutKernels(CpuPlatform):
     @classmethod
     def import_kernels(cls):
@@ -46,6 +63,7 @@ class Platform(_WithoutKernels):
 
         vars(_custom_ops).update(cpu_kernels.CUSTOM_OPS)
         _report_routes()
+        _allow_expert_parallelism()
         topk_topp_sampler.HAS_TRITON = False  # Drafts need Triton's interpreter, which cannot run that kernel.
         return super().get_attn_backend_cls(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import project_scaling
 import pytest
+import rehearse_sync
 import torch
 import transformers
 from support.models import shared
@@ -114,3 +115,15 @@ def test_the_manual_shows_what_the_tool_projects(name, gpus, column):
 )
 def test_a_cards_peak_is_that_of_its_whole_name(name, tflops):
     assert costs.rated_tflops(name) == tflops
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"), [pytest.param(*own, marks=[pytest.mark.slow] * (own[1] > 16)) for own in RECIPES]
+)
+def test_each_recipes_sync_is_planned_whole_and_crosses_each_link_once(name, gpus):
+    config, model = recipe(name)
+    spec = HFModelSpec.read(shared(f"qwen35/{config.model.path.removeprefix('Qwen/')}"))
+    counts, whole = rehearse_sync.rehearse(config, spec, gpus), 2 * costs.parameters(model)
+    assert max(counts.filled.values()) < 1.1 * whole / config.rollout.tp
+    assert sum(counts.received[rank] for rank in range(8)) < whole
+    assert max(counts.sent.values()) <= 1.3 * counts.sent.total() / gpus
