@@ -1,4 +1,4 @@
-# GRPO on GSM8K for Qwen3.5-397B-A17B, on 256 GPUs of 141 GB: vLLM's copy must fit on the eight of one node.
+# GRPO on GSM8K for Qwen3.5-397B-A17B, on 256 GPUs of 141 GB: vLLM's copy fits on the eight of one node.
 #   megatron-rl plan configs/gsm8k_397b_a17b.yaml --gpus 256 --gpu-memory 139
 model: {path: Qwen/Qwen3.5-397B-A17B}
 data:

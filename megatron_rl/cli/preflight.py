@@ -47,7 +47,7 @@ def check_model(config: Config, ranks: int, ranks_per_node: int, gpu_gib: float 
     with without_weights(path) as folder:
         model = HFModelSpec.read(folder).architecture
     layout = checked_layout(config, model, ranks)
-    if config.rollout.tp > 1 and (problem := engine_tp_problem(config.rollout.tp, model, ranks_per_node)):
+    if config.rollout.tp > 1 and (problem := engine_tp_problem(config.rollout.tp, model, ranks_per_node, ranks)):
         raise UserError(problem)
     if gpu_gib:
         Planner(model, ranks, gpu_gib * GIB, prompt_tokens=1).fitting(config, layout)

@@ -73,7 +73,7 @@ def place(
         return Placement(spec("transformers"), 1, processes, on_gpu and not (served_gpus or rollout.max_staleness))
     if importlib.util.find_spec("vllm") is None:
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
-    if problem := engine_tp_problem(rollout.tp, model, local_ranks):
+    if problem := engine_tp_problem(rollout.tp, model, local_ranks, ranks):
         raise UserError(problem)
     share = engine_memory(rollout, model, demand, trainer, ranks, device_bytes())
     processes, sleeps = share.processes, share.sleeps

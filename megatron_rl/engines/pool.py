@@ -78,17 +78,7 @@ class Colocated:
         return slot if leader * self._placement.tp == distributed.rank() else None
 
     async def discover(self) -> list[EngineClient]:
-        """A lost engine is started only now, when the trainer has made room.
-
-        A first start gets a second try, since engines that start together may race for a port. Then it ends the run.
-        """
-        if not self._was_up:
-            await surviving(engine.call(messages.Describe()) for engine in self.processes)
-            for failure in filter(None, (engine.failure for engine in self.processes)):
-                logger.warning("%s It is started once more.", failure)
-        self.processes = [self._start(i) if engine.failure else engine for i, engine in enumerate(self.processes)]
-        calls = [engine.call(messages.Describe()) for engine in self.processes]
-        await (surviving(calls) if self._was_up else asyncio.gather(*calls))
+        await self._bring_up()
         if self.processes and self._placement.tp > 1 and not self._was_up:
             self._held = list(messages.typed(await self.processes[0].call(messages.Locate()), list[Held]))
         self._was_up = True
@@ -121,6 +111,19 @@ class Colocated:
 
     def status(self) -> str:
         return self.processes[0].last_words() if self.processes else ""
+
+    async def _bring_up(self) -> None:
+        """A lost engine is started only now, when the trainer has made room.
+
+        A first start gets a second try, since engines that start together may race for a port. Then it ends the run.
+        """
+        if not self._was_up:
+            await surviving(engine.call(messages.Describe()) for engine in self.processes)
+            for failure in filter(None, (engine.failure for engine in self.processes)):
+                logger.warning("%s It is started once more.", failure)
+        self.processes = [self._start(i) if engine.failure else engine for i, engine in enumerate(self.processes)]
+        calls = [engine.call(messages.Describe()) for engine in self.processes]
+        await (surviving(calls) if self._was_up else asyncio.gather(*calls))
 
     def _share(self, size: int) -> tuple[Tensor, list[ByMemory]]:
         buffer, memory = transports.shared_buffer(size)

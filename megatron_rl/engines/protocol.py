@@ -15,7 +15,7 @@ from model_bridges.weights import Entry
 class EngineSpec:
     """All that an engine's process is told at its start. It reads nothing of the model's folder, which may be gone."""
 
-    kind: Literal["vllm", "transformers", "remote"]
+    kind: Literal["vllm", "vllm_follower", "transformers", "remote"]
     files: dict[str, bytes]
     """The model's config files, by name."""
     dtype: str

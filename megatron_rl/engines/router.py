@@ -19,6 +19,7 @@ from megatron_rl.engines.placement import Placement
 from megatron_rl.engines.pool import Colocated, EnginePool, surviving
 from megatron_rl.engines.remote import Remote
 from megatron_rl.engines.rpc.client import EngineClient, EngineLost
+from megatron_rl.engines.spanning import Spanning
 from megatron_rl.records import Generation, Request
 from megatron_rl.utils import progress
 from megatron_rl.weight_sync import exchange
@@ -36,10 +37,11 @@ class Router:
 
     def __init__(self, placement: Placement, rollout: RolloutConfig, output_dir: Path, seed: int) -> None:
         self.placement, self._seed, self._attempts = placement, seed, rollout.max_retries + 1
+        colocated = Spanning if placement.tp > distributed.local_size() else Colocated
         self.pool: EnginePool = (
             Remote(placement.spec, rollout, output_dir)
             if rollout.engine == "remote"
-            else Colocated(placement, output_dir / "logs", rollout.engine_timeout)
+            else colocated(placement, output_dir / "logs", rollout.engine_timeout)
         )
         self.starved = False
         """Requests are waiting and this rank has no engine left, so the ranks should call `restore`."""

@@ -92,8 +92,10 @@ def likely_processes(rollout: RolloutConfig) -> int:
     return _processes(1, -(-rollout.sequences_in_flight // ranks), ranks) if on_gpu and rollout.tp == 1 else 1
 
 
-def engine_tp_problem(tp: int, model: Architecture, local_ranks: int) -> str | None:
-    counts = {"attention heads": model.attention.heads, "ranks on this node": local_ranks}
+def engine_tp_problem(tp: int, model: Architecture, local_ranks: int, ranks: int) -> str | None:
+    """An engine takes a part of one node, or several whole nodes."""
+    counts = {"attention heads": model.attention.heads}
+    counts |= {"ranks on this node": local_ranks} if tp % local_ranks else {"ranks": ranks}
     counts |= {"Gated DeltaNet key heads": model.delta_net.key_heads} if model.delta_net else {}
     for name, count in counts.items():
         if count % tp:

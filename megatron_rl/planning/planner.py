@@ -135,7 +135,9 @@ class Planner:
         return f"No layout fits on {self.gpus} GPU(s). Try " + "; or ".join(remedies) + "."
 
     def _candidates(self, config: Config) -> Iterator[Plan]:
-        engine_sizes = [n for n in (1, 2, 4, 8) if not engine_tp_problem(n, self.model, min(NODE, self.gpus))]
+        engine_sizes = [
+            n for n in (1, 2, 4, 8, 16) if not engine_tp_problem(n, self.model, min(NODE, self.gpus), self.gpus)
+        ]
         layouts = [layout for layout in Layout().alternatives(self.gpus) if layout.tp <= NODE]
         for layout in (layout for layout in layouts if layout.problem(self.model, self.gpus) is None):
             for offload in {config.optimizer.offload, True}:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import resource
 import socket
 
@@ -28,6 +29,13 @@ def interface_to_peers(store: dist.Store, master: str, rank: int, size: int) -> 
         address = _address_towards(store.get("last_address").decode())
     owners = (name for name, held in psutil.net_if_addrs().items() if any(one.address == address for one in held))
     return next(owners, None)
+
+
+def own_address() -> str:
+    """The one at which the other ranks reach this one, once they have joined."""
+    held = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0], ())
+    own = (one.address for one in held if one.family == socket.AF_INET)
+    return next(own, None) or _address_towards(os.environ["MASTER_ADDR"])
 
 
 def _address_towards(host: str) -> str:

@@ -165,3 +165,29 @@ def test_the_engine_follows_the_adapters(tmp_path):
     ).succeeded()
     assert all(step["logprob_gap"] < 1e-4 for step in runs.metrics(tmp_path))
     assert runs.metrics(tmp_path)[-1]["kl"] > 0.01
+
+
+def merged_on_each_rank(folder, settings):
+    """How many of a rank's slices have adapters, and their largest error against a merge of the whole tensors."""
+    trainer = trainers.make_trainer(folder, f"{LORA} {settings}")
+    move_adapters(trainer, 0.1)
+    adapters = {name: torch.zeros(shape) for name, shape in trainer.model.trained_shapes.items()}
+    own = [view for shard in trainer.model.shards for view in shard.views(shard.parameter.detach().view(-1))]
+    for parts in distributed.gather([(name, box, view.clone()) for name, box, view in own if name in adapters]):
+        for name, box, values in parts:
+            adapters[name][slices.slices(box)] = values
+    errors = []
+    for name, boxes in trainer.weights.parts().items():
+        if (a := adapters.get(f"{name.removesuffix('.weight')}.lora_A")) is not None:
+            base = trainer.model.source.tensors.read(name, slices.whole(trainer.weights.shapes[name]))
+            whole = base + 6 / 4 * adapters[f"{name.removesuffix('.weight')}.lora_B"] @ a
+            assert not torch.allclose(whole, base)
+            errors += [
+                float((trainer.weights.read(name, box) - whole[slices.slices(box)]).abs().max()) for box in boxes
+            ]
+    return distributed.gather((len(errors), max(errors)))
+
+
+def test_each_rank_merges_its_own_slices_for_the_sync(on_ranks, model_folder):
+    for count, error in on_ranks(4, merged_on_each_rank, model_folder("moe"), "parallel.tp=4 parallel.ep=2"):
+        assert count > 20 and error < 1e-6

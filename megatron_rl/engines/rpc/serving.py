@@ -27,6 +27,7 @@ from model_bridges.runtime.optional import hide_unusable_packages, importing
 
 BACKENDS = {
     "vllm": "megatron_rl.engines.vllm.backend:VllmBackend",
+    "vllm_follower": "megatron_rl.engines.vllm.follower:Follower",
     "transformers": "megatron_rl.engines.transformers.backend:TransformersBackend",
 }
 MODULES = {
@@ -91,7 +92,7 @@ def _import_library(kind: str) -> None:
     """A spare process does this before it knows its model. An error comes again in `_start`, and is reported then."""
     with contextlib.suppress(Exception), importing(without=UNUSED):
         hide_unusable_packages()
-        for name in (BACKENDS[kind].partition(":")[0], *MODULES[kind]):
+        for name in (BACKENDS[kind].partition(":")[0], *MODULES.get(kind, ())):
             importlib.import_module(name)
 
 

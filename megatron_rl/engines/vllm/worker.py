@@ -66,10 +66,11 @@ class Extension:
 
     def load_bucket(self, entries: Sequence[Entry]) -> None:
         model, buffer = self.model_runner.get_model(), self._receive(entries)
-        shares = [(entry, own) for entry, own in zip(entries, buckets.share(entries, self._held), strict=True) if own]
+        # A share may be empty, and still need loading: the loader zeroes a vocabulary's padding.
+        shares = list(zip(entries, buckets.share(entries, self._held), strict=True))
         if is_experts(entries[0].name):
             parameters = {check.source_name(name): value for name, value in self._models().named_parameters()}
-            for entry, own in shares:
+            for entry, own in (share for share in shares if share[1]):
                 # With expert parallelism it holds whole experts, and only some.
                 held = replace(entry, box=slices.with_side(entry.box, 0, own[0].box[0]))
                 _load_experts(parameters[check.bare_name(entry.name)], held, _spread(buffer, held, own))
@@ -106,7 +107,7 @@ def _spread(buffer: torch.Tensor, entry: Entry, own: Sequence[Entry]) -> torch.T
 
     So the check after the sync, which placed the parts, still fails if it and vLLM disagree about where they belong.
     """
-    if own[0].box == entry.box:
+    if own and own[0].box == entry.box:
         return own[0].view(buffer)
     whole = buffer.new_empty(slices.shape_of(entry.box), dtype=entry.dtype)
     for part in own:

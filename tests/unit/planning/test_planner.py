@@ -19,6 +19,7 @@ from model_bridges.model.layout import Layout
 RECIPES = [
     *[("gsm8k_0.8b", 1), ("gsm8k_2b", 1), ("gsm8k_4b", 2), ("gsm8k_9b", 8), ("gsm8k_9b_lora", 1), ("long_4b", 8)],
     *[("gsm8k_27b", 16), ("gsm8k_35b_a3b", 16), ("gsm8k_122b_a10b", 64), ("gsm8k_397b_a17b", 256), ("dapo_9b", 8)],
+    ("gsm8k_397b_a17b_80gb", 256),
 ]
 
 
@@ -31,7 +32,9 @@ def recipe(name, *settings):
 def test_each_recipe_fits_the_gpus_that_it_names(name, gpus):
     config, model = recipe(name)
     layout_of(config.parallel).check(model, gpus)
-    planner = Planner(model, gpus, (139 if gpus == 256 else 79) * costs.GIB, config.data.max_prompt_tokens)
+    planner = Planner(
+        model, gpus, (139 if name == "gsm8k_397b_a17b" else 79) * costs.GIB, config.data.max_prompt_tokens
+    )
     assert planner.estimate(config, layout_of(config.parallel)).fits
 
 
