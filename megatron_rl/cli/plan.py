@@ -1,5 +1,8 @@
 """The `plan` command says whether a config fits on so many GPUs, and which settings would."""
 
+import math
+
+from megatron_rl.cli import projection
 from megatron_rl.config import Config
 from megatron_rl.planning.costs import GIB, elements, parameters
 from megatron_rl.planning.planner import NODE, Plan, Planner, layout_of
@@ -10,6 +13,8 @@ from model_bridges.hf.checkpoint import HFModelSpec
 
 RANK_HOST_BYTES = 8 * GIB
 """A guess, for the libraries of a rank and its engine."""
+LINK_BYTES = 40e9
+"""Assumed for each second, from a GPU to another node."""
 
 
 def describe_plan(config: Config, gpus: int, gib: float) -> str:
@@ -41,5 +46,21 @@ def _in_full(plan: Plan, model: Architecture, gpus: int) -> str:
     kept = f"{disk:,.0f} GiB with the {keep} that are kept, the next and the export" if keep else "all are kept"
     return (
         f"{plan.settings()}\n{plan.table()}\nHost memory for {on_node} rank(s): about {host:,.0f} GiB, and "
-        f"{saved / gpus * on_node:,.0f} more to save in the background.\nDisk: {saved:,.1f} GiB a checkpoint; {kept}."
+        f"{saved / gpus * on_node:,.0f} more to save in the background.\nDisk: {saved:,.1f} GiB a checkpoint; {kept}.\n"
+        + _step_time(plan.config, model, gpus)
+    )
+
+
+def _step_time(config: Config, model: Architecture, gpus: int) -> str:
+    prompt, response = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+    link = LINK_BYTES if gpus > NODE else math.inf
+    workers = 1 if config.rollout.engine == "remote" else config.rollout.tp
+    times = {
+        "sampling": projection.sampling(config, model, max(gpus, config.rollout.tp), prompt, response),
+        "update": sum(projection.update(config, model, gpus, prompt, response, link).values()),
+        "sync": projection.sync(model, workers, link),
+    }
+    return (
+        f"A step of single turns at full length, projected from one H200's rates and not measured: about "
+        f"{sum(times.values()):,.0f} s ({', '.join(f'{name} {seconds:,.0f}' for name, seconds in times.items())})."
     )

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatron_rl.config import TrainConfig
-from megatron_rl.planning.costs import active_weights, encoder_flops
 from megatron_rl.records import Sample
 from megatron_rl.training import packing
+from megatron_rl.training.flops import flops
 from megatron_rl.training.packing import PackedBatch
-from megatron_rl.training.prefixes import Tree, find_trees
+from megatron_rl.training.prefixes import find_trees
 from megatron_rl.training.routes import fetch_routes
-from model_bridges.architecture import Architecture
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.runtime import distributed
 
@@ -59,16 +58,3 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     filled += [[]] * (layout.micro_batches(max(counts)) - len(filled))
     batches = [packing.pack(batch, layout.tp * layout.cp, config.replay_routes) for batch in filled]
     return MicroBatches(batches, sum(tokens) // layout.model_ranks, sum(work) / layout.model_ranks)
-
-
-def flops(model: Architecture, tree: Tree, train_vision: bool = False) -> float:
-    """Forward and backward: 6 for each weight that a token meets, and 12 for each channel of a query and a key."""
-    lengths = [len(sample.trajectory.token_ids) for sample in tree.samples]
-    pairs = sum(length**2 - shared**2 for length, shared in zip(lengths, tree.shared, strict=True)) / 2
-    encoder = sum(encoder_flops(model.vision, image.stop - image.start) for image in tree.images) if model.vision else 0
-    return (
-        (3 if train_vision else 1) * encoder
-        + 6 * tree.tokens * active_weights(model)
-        + 6 * model.vocab * model.hidden * sum(sample.trajectory.sampled_tokens for sample in tree.samples)
-        + 12 * pairs * model.attention.heads * model.attention.head_dim * model.mixers.count("*")
-    )

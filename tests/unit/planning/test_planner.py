@@ -1,6 +1,5 @@
 """Memory estimates and layouts, for the released sizes."""
 
-import project_scaling
 import pytest
 import rehearse_sync
 import torch
@@ -8,6 +7,7 @@ import transformers
 from support.models import shared
 from support.ranks import ROOT
 
+from megatron_rl.cli import projection
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs, memory
@@ -93,8 +93,8 @@ def test_the_manual_shows_what_the_tool_projects(name, gpus, column):
     lines = (ROOT / "docs" / "benchmarks.md").read_text().splitlines()
     rows = [line.split("|") for line in lines if line.startswith(("| Sampling | ", "| Update | "))]
     sampling, update = (float(row[column].split("/")[0]) for row in rows[:2])
-    assert project_scaling.sampling(config, model, gpus, 256, 2048) == pytest.approx(sampling, abs=0.5)
-    assert sum(project_scaling.update(config, model, gpus, 256, 2048, 40e9).values()) == pytest.approx(update, abs=0.5)
+    assert projection.sampling(config, model, gpus, 256, 2048) == pytest.approx(sampling, abs=0.5)
+    assert sum(projection.update(config, model, gpus, 256, 2048, 40e9).values()) == pytest.approx(update, abs=0.5)
 
 
 @pytest.mark.parametrize(
