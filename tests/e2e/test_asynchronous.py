@@ -1,5 +1,6 @@
 """Sampling that runs ahead of training."""
 
+import functools
 import json
 import os
 import time
@@ -16,6 +17,7 @@ from support.trainers import make_config
 from megatron_rl.checkpoint import state
 from megatron_rl.engines.router import Router
 from megatron_rl.training.update import Update
+from model_bridges.weights import ShardedWeights
 
 LEARNING = "optimizer.lr=1e-2", "algorithm.entropy_coef=0.1"
 ENVIRONMENT = """
@@ -120,22 +122,8 @@ def test_no_token_is_older_than_the_bound_and_no_prompt_is_lost_over_a_resume(tm
 
 
 def sync_the_first_weights_for_ever():
-    load, first = Router.load_weights, {}
-
-    async def stale(engine, weights, version):
-        if not first:
-            fill = weights.fill
-
-            def recorded(buffer, entries):
-                if entries[0] not in first:
-                    first[entries[0]] = fill(buffer, entries), buffer.clone()
-                buffer.copy_(first[entries[0]][1])
-                return first[entries[0]][0]
-
-            weights.fill = recorded
-        await load(engine, weights, version)
-
-    Router.load_weights = stale
+    read = ShardedWeights.read
+    ShardedWeights.read = functools.cache(lambda *arguments: read(*arguments).clone())
 
 
 def test_an_engine_that_falls_behind_stops_an_asynchronous_run(tmp_path):

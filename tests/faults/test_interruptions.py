@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -80,6 +81,7 @@ def break_a_rank():
 
     def breaking(update, *arguments):
         if os.environ["RANK"] == os.environ["VICTIM"] and update._trainer.optimizer.updates:
+            wait_for(Path(os.environ["GO"]).exists, 60, "the test to list the engines")
             while fault == "stuck":
                 time.sleep(1)
             os.kill(os.getpid(), getattr(signal, fault))
@@ -101,10 +103,11 @@ def break_a_rank():
 def test_a_dead_or_stuck_rank_ends_the_job_by_name(tmp_path, fault, victim, words):
     (log := tmp_path / "log").touch()
     command = "train", runs.QUICKSTART, f"output_dir={tmp_path / 'run'}", *SMALL, "parallel.timeout=8", "parallel.pp=2"
-    ranks = start(command, log, ranks=2, env={"FAULT": fault, "VICTIM": str(victim)}, prepare=break_a_rank)
-    wait_for(lambda: (tmp_path / "run" / "logs" / "engine_1_0.log").exists(), 100, "the engines")
-    time.sleep(1)
+    variables = {"FAULT": fault, "VICTIM": str(victim), "GO": str(tmp_path / "go")}
+    ranks = start(command, log, ranks=2, env=variables, prepare=break_a_rank)
+    wait_for(lambda: steps_done(tmp_path / "run"), 100, "a step")
     children = [child for rank in ranks for child in psutil.Process(rank.pid).children(recursive=True)]
+    (tmp_path / "go").touch()
     ranks[1 - victim].join(TIMEOUT)
     # As a launcher does.
     ranks[victim].kill()
