@@ -72,3 +72,8 @@ def test_vllm_is_given_one_folder_for_one_config(tmp_path, model_folder):
     )
     first, copy, other = output.splitlines()[-1].split()
     assert first == copy != other
+
+
+def test_an_ascii_terminal_gets_escapes():
+    command = sys.executable, "-m", "megatron_rl", "inspect", runs.QUICKSTART
+    assert r"\u27e6" in program(*command, env={"PYTHONIOENCODING": "ascii"}).succeeded().output
