@@ -1,12 +1,12 @@
 """`doctor CONFIG`, on several ranks."""
 
 import os
-import sys
 
 import pytest
 from support import runs
 from support.models import shared
 from support.ranks import ROOT, cli
+from support.servers import with_vllm
 
 from megatron_rl.cli.doctor import cluster
 
@@ -25,10 +25,6 @@ def test_it_times_the_links_and_trains_a_miniature_of_a_released_model(tmp_path)
     expected = "within a node", "between nodes", "GB/s", "TFLOP/s", "parallel.ep=2", "step 2/2", "passed its check"
     assert all(words in output for words in expected), output
     assert not list(tmp_path.iterdir())
-
-
-def with_vllm():
-    sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
 
 
 @pytest.mark.parametrize(

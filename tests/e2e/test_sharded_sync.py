@@ -1,14 +1,13 @@
 """A trainer's slices reach the workers of a real vLLM that is cut in another way, and only those that they hold."""
 
 import asyncio
-import sys
 
 import numpy as np
 import pytest
 import rehearse_sync
 import torch
 from support import formulas, trainers
-from support.ranks import ROOT
+from support.servers import with_vllm
 
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Request
@@ -61,7 +60,7 @@ def test_each_rank_gets_the_slices_of_its_worker(on_ranks, model_folder, model, 
 
 def synced_and_cold(folder, settings, logs):
     """Log-probs after a sync from the trainer's shards, and from the files; bytes received over bytes held."""
-    sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
+    with_vllm()
     trainer, config = (
         trainers.make_trainer(folder, settings),
         trainers.make_config(folder, f"{settings} output_dir={logs}"),

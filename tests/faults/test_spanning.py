@@ -1,18 +1,16 @@
 """A real vLLM engine on two nodes, which are two ranks on this machine."""
 
 import os
-import sys
 
 import pytest
 from support import runs
-from support.ranks import ROOT
-from support.servers import assert_each_group_once
+from support.servers import assert_each_group_once, with_vllm
 
 from megatron_rl.engines.router import Router
 
 
 def as_two_nodes():
-    sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
+    with_vllm()
     os.environ.update(LOCAL_WORLD_SIZE="1", LOCAL_RANK="0")
     load_weights = Router.load_weights
 

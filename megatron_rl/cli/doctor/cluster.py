@@ -105,10 +105,11 @@ def _shared_folder(folder: Path, names: Sequence[str]) -> Finding:
     except OSError as error:
         problem = f"cannot write to {folder.parent}: {error.strerror}"
     if not any(distributed.gather(problem)):
-        other, deadline = (distributed.rank() + distributed.local_size()) % len(names), time.monotonic()
-        while not (folder / f"rank_{other}").exists() and time.monotonic() < deadline + SHARED_FOLDER_SECONDS:
+        other = (distributed.rank() + distributed.local_size()) % len(names)
+        theirs, deadline = folder / f"rank_{other}", time.monotonic() + SHARED_FOLDER_SECONDS
+        while not theirs.exists() and time.monotonic() < deadline:
             time.sleep(0.5)
-        if not (folder / f"rank_{other}").exists():
+        if not theirs.exists():
             problem = f"does not see what {names[other]} wrote to {folder.parent}"
     for name, found in zip(names, distributed.gather(problem), strict=True):
         if found:

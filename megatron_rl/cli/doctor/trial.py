@@ -54,8 +54,8 @@ def _write_miniature(config: Config, folder: Path) -> None:
     width, among = 64 * math.lcm(parallel.tp, config.rollout.tp, 2), math.lcm(parallel.ep, config.rollout.tp)
     sizes: dict[str, Any] = {"hidden_size": 256, "vocab_size": 256, "num_hidden_layers": blocks}
     sizes |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), width)
-    sizes |= {"layer_types": (text.get("layer_types") or []) * blocks, "bos_token_id": None, "pad_token_id": None}
-    sizes["layer_types"] = sizes["layer_types"][:blocks] or None
+    sizes |= {"bos_token_id": None, "pad_token_id": None}
+    sizes["layer_types"] = ((text.get("layer_types") or []) * blocks)[:blocks] or None
     if model.experts:
         sizes["num_experts"] = sizes["num_local_experts"] = among * math.ceil(2 * model.experts.top_k / among)
     text |= {name: size for name, size in sizes.items() if name in text}
