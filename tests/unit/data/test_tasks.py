@@ -181,6 +181,12 @@ def test_a_history_of_calls_is_read_as_for_sft(load):
     assert task.messages[1]["tool_calls"][0]["function"]["arguments"] == {"n": 1, "m": None}
 
 
+def test_a_csv_of_20000_columns(load):
+    others = [f"c{n}" for n in range(20_000)]
+    (task,) = load("a.csv", f"{','.join(others)},prompt,answer\n{','.join(others)},Why?,7\n")
+    assert (task.prompt, task.answer, task.columns["c19999"]) == ("Why?", "7", "c19999")
+
+
 def test_nested_columns_in_a_csv(load):
     (task,) = load("a.csv", f'prompt,reward_model\n"{USER}","{ {"ground_truth": "7"} }"\n')
     assert (task.messages, task.answer) == (USER, "7")
