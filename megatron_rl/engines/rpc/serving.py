@@ -38,7 +38,7 @@ MODULES = {
     ),
     "transformers": ("transformers.models.qwen3_5.modeling_qwen3_5",),
 }
-UNUSED = ("scipy.signal", "sklearn")
+UNUSED = ("scipy", "sklearn")
 HEARTBEAT = 1.0
 """Seconds between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
 
