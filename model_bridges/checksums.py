@@ -1,7 +1,7 @@
 """These checksums depend on where each element is, and add up over any way of slicing a tensor."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -20,19 +20,49 @@ def checksums(parts: Iterable[tuple[TensorSlice, Tensor]]) -> list[int]:
     An element adds its bf16 bit pattern times one factor for its index in each dimension. The factors are odd, so
     one changed element always shows. Rows or columns that trade places show but for a chance of about one in 2^30.
     """
-    sums = []
+    sums: list[Tensor] = []
+    waiting: list[tuple[TensorSlice, Tensor]] = []
+    size = 0
     for box, values in parts:
-        runs = [box] if values.numel() <= 4 * CHUNK else slices.cut(box, 4 * CHUNK)
-        first, *rest = (_sum(run, slices.part_of(values.detach(), run, box)) for run in runs)
-        sums.append(sum(rest, first))
-    return [value % MODULUS for value in torch.stack(sums).tolist()] if sums else []
+        waiting.append((box, values))
+        # A part may have been made for this alone, so few are held.
+        if (size := size + values.numel()) > 8 * CHUNK:
+            sums.append(_sums(waiting))
+            waiting, size = [], 0
+    sums += [_sums(waiting)] if waiting else []
+    return [value % MODULUS for value in torch.cat(sums).tolist()] if sums else []
 
 
-def _sum(box: TensorSlice, values: Tensor) -> Tensor:
-    total = values.bfloat16().view(torch.int16)
-    for dim in reversed(range(len(box))):
-        total = (total * _factors(dim, box[dim], values.device)).sum(-1, dtype=torch.int32)
-    return total
+@torch.no_grad()
+def _sums(parts: Sequence[tuple[TensorSlice, Tensor]]) -> Tensor:
+    if parts[0][1].is_cuda:
+        from model_bridges.kernels.weighted_sums import weighted_sums
+
+        return weighted_sums([as_matrix(*part) for part in parts])
+    return torch.stack([_plain_sum(*part) for part in parts])
+
+
+def as_matrix(box: TensorSlice, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With the factors of its rows and of its columns."""
+    matrix = (values if values.ndim == 2 else values.reshape(-1, len(box[-1]))).bfloat16()
+    by_row, by_column = _row_factors(box[:-1], values.device), _factors(len(box) - 1, box[-1], values.device)
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous(), by_row, by_column
+
+
+def _plain_sum(box: TensorSlice, values: Tensor) -> Tensor:
+    totals = []
+    for run in [box] if values.numel() <= 4 * CHUNK else slices.cut(box, 4 * CHUNK):
+        total = slices.part_of(values, run, box).bfloat16().view(torch.int16)
+        for dim in reversed(range(len(box))):
+            total = (total * _factors(dim, run[dim], values.device)).sum(-1, dtype=torch.int32)
+        totals.append(total)
+    return sum(totals[1:], totals[0])
+
+
+@functools.cache
+def _row_factors(box: TensorSlice, device: torch.device) -> Tensor:
+    one = torch.ones(1, dtype=torch.int32, device=device)
+    return functools.reduce(torch.kron, (_factors(dim, side, device) for dim, side in enumerate(box)), one)
 
 
 @functools.cache

@@ -5,19 +5,17 @@ import dataclasses
 import random
 import shutil
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support import formulas, models, runs
+from support import decoding, formulas, models, runs
 from support.ranks import ROOT, TIMEOUT, cli, write_lines
 from support.trainers import make_config, make_router
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Request
-from model_bridges.errors import RunError
 from model_bridges.weights import StoredWeights
 
 PLUGIN = ROOT / "tests" / "support" / "vllm_plugin"
@@ -75,21 +73,6 @@ def drafting(folder, logs, monkeypatch, exercise):
     asyncio.run(asyncio.wait_for(run(), TIMEOUT))
 
 
-async def without(router, source, name):
-    """The next weights are all halved, and this tensor never arrives."""
-    deliver, read = router.pool.deliver, source.tensors.read
-
-    async def skipping(buffer, entries):
-        await deliver(buffer, [entry for entry in entries if entry.name != name])
-
-    with (
-        mock.patch.object(source.tensors, "read", lambda *place: read(*place) / 2),
-        mock.patch.object(router.pool, "deliver", skipping),
-        pytest.raises(RunError, match=f"1 of the engine's tensors .* {name}"),
-    ):
-        await router.load_weights(StoredWeights(source, torch.float32), 1)
-
-
 def test_greedy_output_is_the_policys_and_a_stale_drafter_stops_the_run(counter, tmp_path, monkeypatch):
     async def exercise(router, source):
         request, policy = Request([12, 4, 13], 18, 0.0, 1.0, 0, (), seed=0), formulas.load(counter / "sft/hf")
@@ -98,7 +81,7 @@ def test_greedy_output_is_the_policys_and_a_stale_drafter_stops_the_run(counter,
         assert got.token_ids.tolist() == logits.argmax(-1).tolist() and got.passes <= 7
         stopped = await router.generate(dataclasses.replace(request, stop_tokens=(int(got.token_ids[5]),)), 0)
         assert (stopped.token_ids.tolist(), stopped.truncated) == (got.token_ids[:6].tolist(), False)
-        await without(router, source, "mtp.layers.0.self_attn.v_proj.weight")
+        await decoding.stops_without(router, source, "mtp.layers.0.self_attn.v_proj.weight")
 
     drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise)
 
@@ -108,7 +91,7 @@ def test_a_drafters_experts_are_sent_and_checked(model_folder, tmp_path, monkeyp
     async def exercise(router, source):
         got = await router.generate(Request(list(range(20, 40)), 6, 1.0, 1.0, 0, (), seed=0), 0)
         assert len(got.token_ids) == len(got.logprobs) == 6
-        await without(router, source, "mtp.layers.0.mlp.experts.down_proj")
+        await decoding.stops_without(router, source, "mtp.layers.0.mlp.experts.down_proj")
 
     drafting(model_folder("moe_mtp"), tmp_path, monkeypatch, exercise)
 

@@ -65,6 +65,8 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
             await router.sleep()
             await router.load_weights(StoredWeights(source, torch.float32), version)
         await decoding.scores_a_prompt(router, model, requests[0].prompt, 1.0, tolerance)
+        if case == "drafts":
+            await decoding.stops_without(router, source, "mtp.layers.0.self_attn.v_proj.weight")
 
     settings = f"model.dtype=bfloat16 rollout.engine=vllm rollout.sleep=true rollout.max_new_tokens=228 {settings}"
     decoding.with_engine(tmp_path, folder, settings, exercise, Demand(32, 540, 768))

@@ -85,11 +85,15 @@ def test_lora_on_a_gpu_so_full_that_the_engine_starts_first(tmp_path, model):
     assert runs.metrics(tmp_path / "run")[-1]["kl"] > 0
 
 
-def test_an_engine_of_two_workers_sleeps_and_reads_each_ranks_buffer(tmp_path, model):
+@pytest.mark.parametrize("layout", ["tp", "pp"])
+def test_an_engine_of_two_workers_sleeps_and_reads_each_ranks_buffer(tmp_path, model, layout):
+    """Under PP, half of each worker's slices come from the other rank, over NCCL."""
     one_card = {"worker_cls": "support.one_card.Worker", "distributed_executor_backend": "mp"}
     settings = f"rollout.vllm={json.dumps(one_card | {'disable_custom_all_reduce': True})}", "rollout.max_new_tokens=16"
-    output = train(tmp_path / "run", model, "parallel.tp=2", "rollout.tp=2", "rollout.sleep=true", *settings, ranks=2)
+    settings += f"parallel.{layout}=2", "rollout.tp=2", "rollout.sleep=true"
+    output = train(tmp_path / "run", model, *settings, ranks=2)
     assert re.search(r"vLLM \(TP 2, .* asleep", output)
+    assert runs.metrics(tmp_path / "run")[-1]["sync_bytes"] < 0.55 * (model / "model.safetensors").stat().st_size
 
 
 def test_a_second_start_finds_the_compiled_model_even_with_expandable_segments(tmp_path, model, monkeypatch):

@@ -41,6 +41,7 @@ def test_kernels_equal_plain_torch():
     rows = [torch.randn(count, 4112, device="cuda").bfloat16() for count in (37, 48)]
     found, expected = (k.fp8_product(*map(k.quantise_rows, rows)).float() for k in (fused, plain))
     assert (found - expected).norm() < 1e-2 * expected.norm()
+    assert kernels.wrong_checksums(programs=3) == kernels.wrong_checksums(programs=1024) == 0
     deviations, logprob_error = kernels.sampling_errors(rows=200_000, vocab=20_000, block=4096)
     assert deviations < 4
     assert logprob_error < 1e-4

@@ -2,14 +2,17 @@
 
 import asyncio
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Tokenizer
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Request
+from model_bridges.errors import RunError
 from model_bridges.hf import patches
 from model_bridges.weights import StoredWeights
 from support.ranks import TIMEOUT
@@ -86,3 +89,18 @@ async def scores_a_prompt(router, model, prompt, temperature, tolerance, top=24)
     assert np.abs(every[np.arange(len(every)), got.token_ids] - got.logprobs).mean() < tolerance
     assert np.abs(np.take_along_axis(every, got.top_ids, 1) - got.top_logprobs).mean() < tolerance
     assert np.abs(-np.sort(-every)[:, :top] - got.top_logprobs).mean() < tolerance
+
+
+async def stops_without(router, source, name):
+    """The next weights are all halved, and this tensor never arrives."""
+    deliver, read = router.pool.deliver, source.tensors.read
+
+    async def skipping(buffer, entries):
+        await deliver(buffer, [entry for entry in entries if entry.name != name])
+
+    with (
+        mock.patch.object(source.tensors, "read", lambda *place: read(*place) / 2),
+        mock.patch.object(router.pool, "deliver", skipping),
+        pytest.raises(RunError, match=f"1 of the engine's tensors .* {name}"),
+    ):
+        await router.load_weights(StoredWeights(source, torch.float32), 1)

@@ -9,7 +9,9 @@ import torch
 import triton.language as tl
 
 from megatron_rl.engines.vllm import delta_rule, sampling_kernel
+from model_bridges import checksums, slices
 from model_bridges.kernels import plain
+from model_bridges.kernels.weighted_sums import weighted_sums
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed
 
@@ -142,6 +144,19 @@ def decoding_error(sequences, heads, dim, steps=7):
     return max(float(error.abs().max()) for error in [*errors, states - expected])
 
 
+def wrong_checksums(programs):
+    """How many of the kernel's differ from the CPU's, on slices of every rank and stride, in bf16 and float32."""
+    torch.manual_seed(0)
+    parts = []
+    for shape in [(7,), (9, 1500), (6, 1, 4), (3, 5, 8), (2, 3, 2, 4, 4)]:
+        box, x = tuple(range(1, size) if size > 1 else range(1) for size in shape), torch.randn(shape)
+        parts += [(box, own.to(distributed.device())[slices.slices(box)]) for own in (x, x.bfloat16())]
+    parts.append((slices.whole((5, 6)), torch.randn(6, 5, device=distributed.device()).bfloat16().T))
+    found = weighted_sums([checksums.as_matrix(*part) for part in parts], programs).tolist()
+    expected = checksums.checksums((box, x.cpu()) for box, x in parts)
+    return sum(own % checksums.MODULUS != other for own, other in zip(found, expected, strict=True))
+
+
 def compile_for(capability):
     from benchmarks import dry_gpu
 
@@ -152,6 +167,7 @@ def compile_for(capability):
         sum(
             x.float().sum() + leaves[0].sum() for x in (outputs if isinstance(outputs, tuple) else [outputs])
         ).backward()
+    wrong_checksums(2)
     if capability >= 89:
         fused.quantise_rows(torch.ones(2, 12288, dtype=torch.bfloat16))
     print("\n".join(f"{name}={count}" for name, count in dry_gpu.launches.items()))
@@ -170,4 +186,5 @@ elif __name__ == "__main__":
         print(f"{name}={error(*case, torch.float32)}")
     deviations, logprob_error = sampling_errors(rows=500, vocab=20, block=8)
     print(f"deviations={deviations}\nsampled log-prob={logprob_error}")
+    print(f"checksums={wrong_checksums(programs=3)}")
     print(f"decoding={decoding_error(sequences=3, heads=2, dim=16)}")
