@@ -1,8 +1,7 @@
 """Do MTP drafts keep up with a policy that RL changes, and do they leave its samples alone?
 
 A small Qwen3.5 learns to count, with its MTP layer, and now and then skips a digit. RL then rewards counting in twos.
-It runs three times: with drafts and `train.mtp_weight`, with drafts from the frozen
-layer, and without drafts. docs/benchmarks.md has the results.
+It runs three times: with drafts and `train.mtp_weight`, with drafts from the frozen layer, and without drafts.
 
     python tools/learn_drafts.py runs/drafts [section.key=value ...]
 """
