@@ -65,6 +65,7 @@ class SyncPlan:
         """`parts` has what each rank owns. Only the tensors in `shapes` are sent."""
         self._feeds, self._ranks_per_node = feeds, ranks_per_node
         self._by_node = functools.cache(self._group_by_node)
+        self._places = functools.cache(lambda ranks: {node: place for place, node in enumerate(self._by_node(ranks))})
         owners: dict[str, dict[TensorSlice, tuple[int, ...]]] = {name: {} for name in shapes}
         for rank, own in enumerate(parts):
             for name in own.keys() & shapes.keys():
@@ -92,8 +93,8 @@ class SyncPlan:
         for index, (wanted, ranks) in enumerate(self._wanted[name].items()):
             if (rank in owners or rank in ranks) and (box := slices.overlap(part, wanted)):
                 entry = next((entry for entry in own if slices.overlap(entry.box, box)), None)
-                for place in self._by_node(ranks) if rank in owners else [node]:
-                    for sender, receiver in self._routes(owners, ranks, place, turn + index):
+                for target in self._by_node(ranks) if rank in owners else [node]:
+                    for sender, receiver in self._routes(owners, ranks, target, turn + index):
                         if sender == rank:
                             (moves if rank in owners else work.handed_on).append(Move(box, receiver, entry))
                         elif receiver == rank:
@@ -109,8 +110,10 @@ class SyncPlan:
         receivers = self._by_node(ranks)[node]
         if near := self._by_node(owners).get(node):
             return [(rank if rank in near else near[(turn + rank) % len(near)], rank) for rank in receivers]
+        # Where an engine spans nodes, only every second or fourth wants a slice: their numbers would skip owners.
+        owner = owners[(turn + self._places(ranks)[node]) % len(owners)]
         first = receivers[turn % len(receivers)]
-        return [(owners[(turn + node) % len(owners)] if rank == first else first, rank) for rank in receivers]
+        return [(owner if rank == first else first, rank) for rank in receivers]
 
     def _group_by_node(self, ranks: tuple[int, ...]) -> dict[int, list[int]]:
         return {node: list(own) for node, own in itertools.groupby(ranks, lambda rank: rank // self._ranks_per_node)}
