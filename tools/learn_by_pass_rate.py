@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 import megatron_rl
+from megatron_rl.monitor.metrics_file import read_steps
 
 TRIVIAL, OTHERS, HELD_OUT = 270, 90, 100
 TARGET = 0.9
@@ -48,7 +49,7 @@ def tokens_until_the_target(folder: Path, settings: dict[str, Any]) -> int | Non
 
     def on_step(metrics: dict[str, Any]) -> None:
         tokens.append(round(metrics["response_tokens_mean"] * rollout["prompts_per_step"] * rollout["group_size"]))
-        if json.loads((folder / "eval.jsonl").read_text().splitlines()[-1])["accuracy"] >= TARGET:
+        if read_steps(folder / "eval.jsonl")[-1]["accuracy"] >= TARGET:
             raise Reached
 
     try:

@@ -16,6 +16,7 @@ import typer
 import yaml
 from learn_tool_use import FULL
 
+from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.run import tiny
 
 REQUIRED = 0.9
@@ -70,10 +71,7 @@ def main(
         sys.exit(f"Failed: {', '.join(failed)}. The run on white images writes to {log.name}.")
     curves, gaps = {}, {}
     for name in runs:
-        evaluations, steps = (
-            [json.loads(line) for line in (out / name / file).read_text().splitlines()]
-            for file in ("eval.jsonl", "metrics.jsonl")
-        )
+        evaluations, steps = (read_steps(out / name / file) for file in ("eval.jsonl", "metrics.jsonl"))
         curves[name] = {line["step"]: line["accuracy"] for line in evaluations}
         gaps[name] = max(line["logprob_gap"] for line in steps)
     print(json.dumps({"accuracy": curves, "largest_logprob_gap": gaps}))

@@ -17,6 +17,8 @@ import typer
 import yaml
 from learn_tool_use import FULL, megatron_rl, write_model
 
+from megatron_rl.monitor.metrics_file import read_steps
+
 LENGTH, SKIPS, LEAST_TOKENS_PER_PASS = 64, 0.1, 2
 RUNS = {
     "trained": ["rollout.speculative_tokens=3", "train.mtp_weight=0.1"],
@@ -65,10 +67,6 @@ def write_task(folder: Path, seed: int) -> None:
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(config | {"output_dir": str(folder / name), "seed": seed}))
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def main(
     out: Annotated[Path, typer.Argument(help="The experiment's folder. A second run resumes in it.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for the three RL runs.")] = None,
@@ -82,11 +80,11 @@ def main(
 
     def train(name: str) -> list[dict[str, Any]]:
         megatron_rl("train", out / "rl.yaml", *(overrides or ()), *RUNS[name], f"output_dir={out / name}")
-        return read_lines(out / name / "metrics.jsonl")
+        return read_steps(out / name / "metrics.jsonl")
 
     with ThreadPoolExecutor() as pool:
         steps = dict(zip(RUNS, pool.map(train, RUNS), strict=True))
-    greedy = [read_lines(out / name / "evals" / "step_0.jsonl") for name in ("trained", "no_drafts")]
+    greedy = [read_steps(out / name / "evals" / "step_0.jsonl") for name in ("trained", "no_drafts")]
     results: dict[str, Any] = {
         name: {
             "reward": [round(step["reward_mean"], 2) for step in own],

@@ -18,6 +18,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
+from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.rewards.builtin import retool_reward
 
 TOOL_SHARE = 0.4
@@ -152,8 +153,7 @@ def main(
     def curve(name: str, reward: str) -> dict[int, float]:
         rewards = f"rewards={json.dumps([reward])}"
         megatron_rl("train", out / "dapo.yaml", *(overrides or ()), rewards, f"output_dir={out / name}")
-        lines = map(json.loads, (out / name / "eval.jsonl").read_text().splitlines())
-        return {line["step"]: line["accuracy"] for line in lines}
+        return {line["step"]: line["accuracy"] for line in read_steps(out / name / "eval.jsonl")}
 
     runs = {"dapo": "retool", "shuffled": f"{__file__}:shuffled"}
     with ThreadPoolExecutor(1 if small else 2) as pool:
