@@ -6,6 +6,7 @@ It runs three times: with drafts and `train.mtp_weight`, with drafts from the fr
     python tools/learn_drafts.py runs/drafts [section.key=value ...]
 """
 
+import itertools
 import json
 import random
 import statistics
@@ -21,7 +22,7 @@ from megatron_rl.monitor.metrics_file import read_steps
 
 LENGTH, SKIPS, LEAST_TOKENS_PER_PASS = 64, 0.1, 2
 RUNS = {
-    "trained": ["rollout.speculative_tokens=3", "train.mtp_weight=0.1"],
+    "trained": ["rollout.speculative_tokens=3", "train.mtp_weight=0.1", "optimizer.mtp_lr=3e-4"],
     "frozen": ["rollout.speculative_tokens=3"],
     "no_drafts": ["rollout.speculative_tokens=0"],
 }
@@ -67,6 +68,12 @@ def write_task(folder: Path, seed: int) -> None:
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(config | {"output_dir": str(folder / name), "seed": seed}))
 
 
+def surprise(run: Path) -> float:
+    """The sampled tokens' mean -log p. An unbiased sampler makes it the policy's entropy."""
+    lines = [json.loads(line) for file in (run / "rollouts").glob("*.jsonl") for line in file.read_text().splitlines()]
+    return -statistics.fmean(x for line in lines for x in itertools.compress(line["logprobs"], line["loss_mask"]))
+
+
 def main(
     out: Annotated[Path, typer.Argument(help="The experiment's folder. A second run resumes in it.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for the three RL runs.")] = None,
@@ -93,6 +100,9 @@ def main(
         }
         for name, own in steps.items()
     }
+    # Only this run's trainer sees every sample, also those without an advantage.
+    entropy = statistics.fmean(step["entropy"] for step in steps["trained"])
+    results["trained"] |= {"entropy": entropy, "surprise": surprise(out / "trained")}
     same = statistics.fmean(one["response"] == other["response"] for one, other in zip(*greedy, strict=True))
     print(json.dumps(results | {"same_greedy_responses": same}))
     raise typer.Exit(int(min(results["trained"]["tokens_per_pass"]) <= LEAST_TOKENS_PER_PASS))

@@ -69,6 +69,8 @@ class OptimizerConfig(Section):
     """How the rate falls after the warm-up."""
     min_lr: NonNegativeFloat = 0.0
     """Where `linear` and `cosine` end."""
+    mtp_lr: NonNegativeFloat | None = None
+    """A constant rate for the MTP layer, with `train.mtp_weight`. By default it has the policy's."""
     offload: bool = False
     """Keep the master weights and Adam's moments in host memory."""
     overlap: bool = True

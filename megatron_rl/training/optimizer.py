@@ -134,7 +134,8 @@ class Optimizer:
     def step(self, lr: float, gradient_norm: float, mtp_norm: float | None = None) -> None:
         """The MTP layer is clipped by its own norm, and stays as it is without one."""
         policy = self._adam_step(lr, gradient_norm, self.updates)
-        mtp = None if mtp_norm is None else self._adam_step(lr, mtp_norm, self.mtp_updates)
+        mtp_lr = lr if self.config.mtp_lr is None else self.config.mtp_lr
+        mtp = None if mtp_norm is None else self._adam_step(mtp_lr, mtp_norm, self.mtp_updates)
         self.updates, self.mtp_updates = self.updates + 1, self.mtp_updates + (mtp is not None)
         distributed.synchronize()
         # On two streams, one part's state comes up from the host while the last part's goes down.

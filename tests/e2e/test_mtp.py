@@ -120,6 +120,19 @@ def test_the_layer_is_saved_resumed_and_exported(model_folder, tmp_path, model, 
     torch.testing.assert_close(train("parts", 4, 0), whole, atol=0, rtol=0)
 
 
+def test_the_layer_may_have_a_rate_of_its_own(model_folder, tmp_path):
+    """Adam's first step moves a weight by the rate."""
+    config, start = (
+        runs.replay_config(tmp_path, model_folder("tied_mtp")),
+        models.stored_tensors(model_folder("tied_mtp")),
+    )
+    rates = "optimizer.lr=1e-3", "optimizer.mtp_lr=1e-2", "optimizer.eps=1e-8"
+    cli("train", config, f"output_dir={tmp_path / 'run'}", "train.steps=1", "train.mtp_weight=1", *rates).succeeded()
+    moves = {k: float((x - start[k]).abs().max()) for k, x in models.stored_tensors(tmp_path / "run" / "hf").items()}
+    assert max(move for name, move in moves.items() if name.startswith("mtp.")) == pytest.approx(1e-2, rel=0.01)
+    assert max(move for name, move in moves.items() if not name.startswith("mtp.")) == pytest.approx(1e-3, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
