@@ -53,6 +53,10 @@ class EnvConfig(Section):
     """The run saves and stops when so many episodes have crashed, of twice as many in a row on one rank."""
     gateway: GatewayConfig = GatewayConfig()
 
+    @property
+    def most_turns(self) -> int:
+        return 1 if self.name == "single_turn" else self.max_turns
+
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
         if self.name == "tool_use" and not self.tools:

@@ -31,6 +31,8 @@ class Demand:
     images: bool = False
     routes: bool = False
     """Whether they report each token's experts, for router replay."""
+    turns: int = 1
+    """The most in an episode."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,9 @@ def caches_prefixes(model: Architecture, demand: Demand) -> bool:
     """vLLM caches a hybrid's prefixes in blocks as large as a recurrent state, which short prompts never fill."""
     if demand.routes and releases.routes_need_prefix_caching():
         return True
-    return model.delta_net is None or demand.prompt_tokens >= 2 * _block_tokens(model)
+    # The cache shortens the trips of multi-step decoding, which costs about what one more prefill does.
+    longest = demand.max_length if demand.turns > 2 else demand.prompt_tokens
+    return model.delta_net is None or longest >= 2 * _block_tokens(model)
 
 
 def _block_tokens(model: Architecture, state_bytes: int = 4) -> int:

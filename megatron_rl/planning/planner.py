@@ -99,8 +99,9 @@ class Planner:
     def estimate(self, config: Config, layout: Layout) -> Plan:
         rollout = config.rollout
         length = self.prompt_tokens + rollout.max_new_tokens
+        turns = max((each.env or config.env).most_turns for each in config.data.mix.values() or [config])
         demand = Demand(
-            rollout.sequences_in_flight, self.prompt_tokens, length, self.images, config.train.replay_routes
+            rollout.sequences_in_flight, self.prompt_tokens, length, self.images, config.train.replay_routes, turns
         )
         tokens = max(
             length, min(config.train.max_tokens_per_microbatch, rollout.prompts_per_step * rollout.group_size * length)

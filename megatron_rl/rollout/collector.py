@@ -105,7 +105,8 @@ class Collector:
 
     def demand(self, sequences: int, routes: bool) -> Demand:
         max_length = next(iter(self.sets.values()))[0].environment.limits.length
-        return Demand(sequences, self._longest, max_length, self._renderer.expects_images, routes)
+        turns = max(data_set.environment.config.most_turns for sets in self.sets.values() for data_set in sets)
+        return Demand(sequences, self._longest, max_length, self._renderer.expects_images, routes, turns)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
         environment, most = data_set.environment, data_set.environment.limits.prompt_tokens

@@ -165,6 +165,17 @@ def test_fp8_and_a_smaller_state_are_counted():
     assert trainer.trainer.activations > plain.trainer.activations + 2 * 6.5e9 / plain.config.parallel.tp
 
 
+@pytest.mark.parametrize(
+    ("settings", "caches"),
+    [("seed=0", False), ("env.name=agent", True), ("env={name: agent, max_turns: 2}", False)],
+)
+def test_long_episodes_of_many_turns_get_the_prefix_cache_though_their_prompts_are_short(settings, caches):
+    (plain, model), (config, _) = recipe("gsm8k_2b"), recipe("gsm8k_2b", settings)
+    planner = Planner(model, 1, 139 * costs.GIB, 100)
+    without, own = (planner.estimate(each, Layout()).engine.cache for each in (plain, config))
+    assert (own > without) == caches
+
+
 def test_a_teacher_and_a_named_reference_are_counted():
     config, model = recipe("distill_9b_to_2b", "reference.path=4B")
     teacher, reference = (HFModelSpec.read(shared(f"qwen35/Qwen3.5-{size}")).architecture for size in ("9B", "4B"))
