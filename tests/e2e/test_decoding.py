@@ -1,8 +1,11 @@
-"""Stop texts, scoring, multi-step decoding and FP8, in the real vLLM on the CPU."""
+"""Stop texts, scoring, forked prompts, multi-step decoding and FP8, in the real vLLM on the CPU."""
 
+import asyncio
 import functools
+import re
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from support import decoding, formulas
@@ -57,6 +60,37 @@ def test_several_steps_a_trip_give_the_policys_tokens(with_engine, folder, monke
 
     settings = "rollout.engine=vllm rollout.temperature=0.5 rollout.vllm.worker_cls=support.replaying_worker.Worker"
     with_engine(folder, settings, exercise, demand=Demand(4, 30, 48))
+
+
+@pytest.mark.skipif(not versions.has_known_runners(), reason="only on the pinned vLLM")
+@pytest.mark.parametrize(("runner", "caches"), [("V2", False), ("V2", True), ("V1", True)])
+def test_a_groups_prompt_is_computed_once(with_engine, model_folder, tmp_path, monkeypatch, runner, caches):
+    """A block has 128 tokens. The last group has more members than the engine has places."""
+    for name, value in MULTI_STEP.items() if runner == "V2" else ():
+        monkeypatch.setenv(name, value)
+    folder, generator, sizes = model_folder("tied"), np.random.default_rng(0), {128: 2, 129: 2, 150: 3, 20: 6}
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+
+    def group(length, size):
+        return [Request(generator.integers(2, 40, length).tolist(), 6, 1.0, 1.0, 0, (), 0)] * size
+
+    async def exercise(router, source):
+        for length, size in sizes.items():
+            assert (await decoding.replies_of_all_lengths(router, model, group(length, size), 1.0))[0] < 0.05
+        logs = "".join(log.read_text() for log in (tmp_path / "logs").iterdir())
+        forks = [int(length) for start, length in re.findall(r"STARTS at (\d+) of (\d+)", logs) if int(start)]
+        assert forks == [128, 129, 150, 150, 20, 20, 20]
+        assert logs.count("at 149 of 150") == 2
+        # A sync finds followers that still wait for their leader.
+        requests = group(200, 3) + group(201, 3)
+        sampling = asyncio.create_task(decoding.replies_of_all_lengths(router, model, requests, 1.0))
+        await asyncio.sleep(0.05)
+        await router.load_weights(StoredWeights(source, torch.float32), 1)
+        assert (await sampling)[0] < 0.05
+
+    settings = "rollout.engine=vllm rollout.vllm.worker_cls=support.replaying_worker.Worker"
+    settings += f" rollout.vllm.enable_prefix_caching={caches} rollout.vllm.max_num_batched_tokens=140"
+    with_engine(folder, settings, exercise, demand=Demand(4, 201, 256))
 
 
 def in_fp8(folder):

@@ -38,7 +38,7 @@ def write_model(folder, size):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, case):
-    """42 replies share 32 places, cross the cache's blocks, and end inside trips. One prompt is a single token."""
+    """48 replies share 32 places, cross the cache's blocks and end inside trips. Some prompts repeat; one is a token."""
     size, settings, tolerance = CASES[case]
     folder, generator = write_model(tmp_path / "model", size), np.random.default_rng(0)
     model = Reference(folder, torch.float32, torch.device("cuda")).model
@@ -47,6 +47,7 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
         Request(generator.integers(8000, size=prompt).tolist(), int(most), 1.0, 1.0, 0, (), 0)
         for prompt, most in [*shapes, (700, 68), (1, 30)]
     ]
+    requests[:0] = [*requests[:3], *requests[:2], requests[-2]]
 
     async def exercise(router, source):
         for version in (1, 2):

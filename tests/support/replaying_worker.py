@@ -14,6 +14,11 @@ gumbel.tldevice = types.SimpleNamespace(log1p=lambda x: tl.log(1 + x.to(tl.float
 
 
 class Worker(CPUWorker):
+    def execute_model(self, scheduled):
+        for request in scheduled.scheduled_new_reqs:
+            print(f"STARTS at {request.num_computed_tokens} of {len(request.prompt_token_ids)}", flush=True)
+        return super().execute_model(scheduled)
+
     def compile_or_warm_up_model(self):
         result, model, last = super().compile_or_warm_up_model(), self.model_runner.model, []
 

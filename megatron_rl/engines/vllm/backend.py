@@ -47,6 +47,9 @@ class VllmBackend:
         self._core = self._engine.engine_core
         vllm_scheduling.clear_first_states(self._core.engine_core.scheduler)
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
+        # A follower would have no routes for its prompt.
+        if model_spec.architecture.delta_net and not (spec.drafts or spec.reports_routes):
+            self._fork_prompts()
         self._running: dict[str, _Reply] = {}
         # Processed log-probs include top-p and top-k. With those on, the logits are scaled and reported raw.
         self._scale, self._temperature = 1 / spec.temperature if spec.truncates else 1.0, spec.temperature
@@ -132,6 +135,13 @@ class VllmBackend:
 
     def wake(self, part: str) -> None:
         self._engine.wake_up([part])
+
+    def _fork_prompts(self) -> None:
+        if vllm_versions.has_known_runners():
+            from megatron_rl.engines.vllm import forking
+
+            self._on_workers("expect_forks")
+            forking.Forking(self._core.engine_core.scheduler)
 
     def _scale_for_scoring(self) -> None:
         """vLLM takes a prompt's log-probs without a temperature, so from now on the logits carry it."""

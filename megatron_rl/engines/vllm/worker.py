@@ -48,6 +48,11 @@ class Extension:
 
             sampling.fuse(self.model_runner.sampler)
 
+    def expect_forks(self) -> None:
+        from megatron_rl.engines.vllm import forking
+
+        forking.copy_in_parts()
+
     def use_multi_step(self) -> list[int]:
         """Returns the sizes of the batches that can take several steps."""
         if not loading.takes_several_steps(self.vllm_config):
