@@ -38,7 +38,7 @@ def write_model(folder, size):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, case):
-    """48 replies share 32 places, cross the cache's blocks and end inside trips. Some prompts repeat; one is a token."""
+    """48 replies share 32 places, cross cache blocks and end inside trips. Some prompts repeat; one is a token."""
     size, settings, tolerance = CASES[case]
     folder, generator = write_model(tmp_path / "model", size), np.random.default_rng(0)
     model = Reference(folder, torch.float32, torch.device("cuda")).model

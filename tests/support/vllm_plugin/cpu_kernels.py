@@ -101,10 +101,6 @@ def mix_experts(output, x, gate_up, down, _gate_up_bias, _down_bias, weights, ro
     output.copy_(total)
 
 
-def multiply_fp8(a, b, a_scales, b_scales, dtype, bias):
-    return (a.float() @ b.float() * a_scales * b_scales.T + (0 if bias is None else bias)).to(dtype)
-
-
 def nothing(*_, **__):
     return None
 
@@ -117,7 +113,6 @@ LATER_TORCH_OPS = {
 }
 """vLLM 0.26 has torch versions of these, which it uses only while the names are missing."""
 CUSTOM_OPS = {
-    "cutlass_scaled_mm": multiply_fp8,
     "cpu_attn_get_scheduler_metadata": nothing,
     "cpu_attn_reshape_and_cache": store,
     "cpu_attention_with_kv_cache": attend,
