@@ -1,8 +1,11 @@
 """What the engine samples on a GPU, against float32 transformers: with graphs, several steps a trip, drafts and FP8."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from benchmarks.decoding import SYNTHETIC
 from benchmarks.models import write_config
 from support import decoding
 from support.gpu import ONLY_ON_GPU, SMALL
@@ -15,12 +18,15 @@ from model_bridges.hf.random_weights import RandomTensors
 from model_bridges.weights import StoredWeights
 
 pytestmark = ONLY_ON_GPU
+ACCEPTING = f"rollout.speculative_tokens=3 rollout.vllm.speculative_config={json.dumps(SYNTHETIC).replace(' ', '')}"
+"""Random weights accept no drafts. Forced to, the engine must still report the policy's log-probs."""
 CASES = {
     "plain": ("2B", "", 0.03),
     "prefix_cache": ("2B", "rollout.vllm.enable_prefix_caching=true", 0.03),
     "attention_only": (None, "", 0.03),
     "float16_state": ("2B", "rollout.state_dtype=float16", 0.03),
     "drafts": ("2B", "rollout.speculative_tokens=3 rollout.vllm.enable_prefix_caching=true", 0.03),
+    "accepted_drafts": ("2B", ACCEPTING, 0.03),
     "fp8": ("2B", "rollout.quantization=fp8", 0.25),
     "fp8_experts": ("35B-A3B, four layers", "rollout.quantization=fp8", 0.25),
 }

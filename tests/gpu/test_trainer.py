@@ -46,6 +46,7 @@ def test_kernels_equal_plain_torch():
     assert deviations < 4
     assert logprob_error < 1e-4
     assert max(kernels.decoding_error(sequences, heads=16, dim=128) for sequences in (3, 40)) < 1e-4
+    assert kernels.drafts_error(heads=16, dim=128) < 1e-4
 
 
 def gap_to_first_rollouts(run, export):

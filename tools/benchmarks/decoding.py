@@ -17,9 +17,12 @@ from megatron_rl.records import Request
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.random_weights import RandomTensors
 
-SYNTHETIC = (
-    "{method: mtp, num_speculative_tokens: 3, rejection_sample_method: synthetic, synthetic_acceptance_length: 3}"
-)
+SYNTHETIC = {
+    "method": "mtp",
+    "num_speculative_tokens": 3,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_length": 3,
+}
 """Random weights accept no drafts, so vLLM is told to accept as many as a trained layer gets."""
 VARIANTS = {
     "decode-2b": {"ours": [], "float16 state": ["rollout.state_dtype=float16"]},

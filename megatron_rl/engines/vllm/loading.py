@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+import torch
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from megatron_rl.engines.vllm import delta_rule, fp8
+from megatron_rl.engines.vllm import delta_rule, draft_kernel, fp8
 from megatron_rl.engines.vllm import versions as vllm_versions
 
 
@@ -19,6 +20,9 @@ def apply() -> None:
             fp8.convert(model)
         if takes_several_steps(vllm_config) and not vllm_config.model_config.enforce_eager:
             model.deferred_states = _defer_states(model, vllm_config.scheduler_config.max_num_seqs)
+        caches_prefixes = vllm_config.cache_config.enable_prefix_caching
+        if vllm_config.speculative_config and vllm_versions.has_known_runners() and not caches_prefixes:
+            _use_draft_kernel()
         return model
 
     DummyModelLoader.load_model = load_model
@@ -40,3 +44,17 @@ def _defer_states(model: Any, sequences: int) -> delta_rule.DeferredStates | Non
     states = delta_rule.DeferredStates((layer.A_log for layer in layers), sequences, *dims)
     gdn.fused_recurrent_gated_delta_rule_packed_decode = states
     return states
+
+
+@functools.cache
+def _use_draft_kernel() -> None:
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
+
+    general = gdn.fused_sigmoid_gating_delta_rule_update
+
+    def update(**given: Any) -> Any:
+        states = given["initial_state"]
+        suits = states.dtype == torch.float32 and all(dim.bit_count() == 1 for dim in states.shape[2:])
+        return (draft_kernel.verify if suits and "num_accepted_tokens" in given else general)(**given)
+
+    gdn.fused_sigmoid_gating_delta_rule_update = update

@@ -61,3 +61,11 @@ def sample(logits: Tensor, temperatures: Tensor, block: int = BLOCK) -> tuple[Te
     sizes = vocab, block, blocks, triton.next_power_of_2(blocks)
     _draw[(rows,)](logits, temperatures, masses, tokens, logprobs, stride, seed, *sizes, num_warps=16)
     return tokens, logprobs
+
+
+def normalisers(logits: Tensor, block: int = BLOCK) -> Tensor:
+    """`[rows, vocab]` -> each row's logsumexp, `[rows, 1]`."""
+    rows, vocab = logits.shape
+    masses = logits.new_empty(rows, triton.cdiv(vocab, block), dtype=torch.float32)
+    _weigh_blocks[masses.shape](logits, masses.new_ones(rows), masses, logits.stride(0), vocab, block)
+    return masses.logsumexp(1, keepdim=True)

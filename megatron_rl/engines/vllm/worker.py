@@ -36,6 +36,10 @@ class Extension:
         """Sleep discards its buffers too, and vLLM restores only the policy's."""
         self._drafter = self.model_runner.get_draft_model()
         self._drafter_buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in self._drafter.buffers()]
+        if vllm_versions.has_known_runners() and self.vllm_config.use_v2_model_runner:
+            from megatron_rl.engines.vllm import drafting
+
+            drafting.shorten(self.model_runner)
 
     def scale_logits(self, scale: float) -> None:
         for module in self.model_runner.get_model().modules():
