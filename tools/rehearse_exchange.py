@@ -60,7 +60,8 @@ def rehearse(config: Config, model: Architecture, ranks: int) -> Counts:
         trees.append(Tree(samples, [0] + [prompt] * (len(samples) - 1)))
         counts.sampled[outline.home] += len(samples) * tokens * (TOKEN_BYTES + TEXT_BYTES + model.blocks * block_bytes)
     taken = seats(config, model, ranks)
-    shares = packing.divide(trees, 1 + taken[-1].replica, functools.partial(flops, model))
+    replicas = [seat.replica for seat in taken]
+    shares = packing.divide(trees, 1 + max(replicas), functools.partial(flops, model), replicas)
     if sorted(id(s) for share in shares for s in share) != sorted(id(s) for tree in trees for s in tree.samples):
         raise RuntimeError("A sample is trained twice, or never.")
     plan = exchange.plan(shares, taken)

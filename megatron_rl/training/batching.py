@@ -16,6 +16,8 @@ from model_bridges.runtime import distributed
 
 SHORTEST_PREFIX = {"cuda": 256, "npu": 256, "cpu": 8}
 """Sharing fewer tokens saves less than another level in the forest costs."""
+OVERHEAD_TOKENS = 1024
+"""What a further micro-batch costs on a GPU, which waits for Python in a small one. A pipeline gains from more."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,13 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     layout, dp = model.layout, model.groups.dp
     shortest = SHORTEST_PREFIX[distributed.device().type] if config.share_prefixes else None
     cost = functools.partial(flops, model.architecture, train_vision=model.train_vision)
-    shares = packing.divide(exchange.find_everyones_trees(samples, shortest), dp.size(), cost)
+    replicas = distributed.gather(dp.rank())
+    shares = packing.divide(exchange.find_everyones_trees(samples, shortest), dp.size(), cost, replicas)
     seat = exchange.Seat(dp.rank(), layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks))
-    filled = packing.fill(find_trees(exchange.fetch(shares, seat), shortest), config.max_tokens_per_microbatch)
+    overhead = OVERHEAD_TOKENS * (layout.pp == 1 and distributed.device().type != "cpu")
+    filled = packing.fill(
+        find_trees(exchange.fetch(shares, seat), shortest), config.max_tokens_per_microbatch, overhead
+    )
     trees = [tree for batch in filled for tree in batch]
     counts, tokens, work = zip(
         *distributed.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(cost, trees)))), strict=True

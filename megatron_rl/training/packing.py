@@ -14,6 +14,11 @@ from megatron_rl.training.prefixes import Tree
 from model_bridges.hf.images import Grid
 from model_bridges.prefix_tree import Segment
 
+SLOWER_AT_HOME = 1.005
+"""What the busiest rank's work may grow by, so that fewer trajectories leave the replica that sampled them."""
+TRADED = 32
+"""The most parts of one rank that are considered for a trade."""
+
 
 @dataclass(frozen=True)
 class PackedBatch:
@@ -38,10 +43,15 @@ class PackedBatch:
         return sum(ends) / len(self.tokens)
 
 
-def divide(trees: Sequence[Tree], ranks: int, work: Callable[[Tree], float]) -> list[list[Sample]]:
-    """Equal work for each rank. Trees stay whole unless splitting them lets the slowest rank finish clearly sooner."""
+def divide(
+    trees: Sequence[Tree], ranks: int, work: Callable[[Tree], float], replicas: Sequence[int] = ()
+) -> list[list[Sample]]:
+    """Equal work for each rank. Trees stay whole unless splitting them lets the slowest rank finish clearly sooner.
+
+    `replicas` has each global rank's data-parallel one. With it, trees stay where they were sampled if they can.
+    """
     works = [work(tree) for tree in trees]
-    best: tuple[float, list[list[Sample]]] = (math.inf, [])
+    best: tuple[float, list[list[_Part]]] = (math.inf, [])
     for parts_per_rank in (0, 1, 2, 4) if ranks > 1 else (0,):
         parts = []
         for tree, tree_work in zip(trees, works, strict=True):
@@ -49,21 +59,57 @@ def divide(trees: Sequence[Tree], ranks: int, work: Callable[[Tree], float]) -> 
             count = max(1, min(size, math.ceil(tree_work / sum(works) * ranks * parts_per_rank)))
             parts += [tree.part(size * index // count, size * (index + 1) // count) for index in range(count)]
         loads = [(0.0, rank) for rank in range(ranks)]
-        shares: list[list[Sample]] = [[] for _ in range(ranks)]
-        for part in sorted(parts, key=work, reverse=True):
+        shares: list[list[_Part]] = [[] for _ in range(ranks)]
+        for part in sorted((_Part(work(part), part.samples) for part in parts), key=lambda part: -part.work):
             load, rank = loads[0]
-            heapq.heapreplace(loads, (load + work(part), rank))
-            shares[rank] += part.samples
+            heapq.heapreplace(loads, (load + part.work, rank))
+            shares[rank].append(part)
         if max(loads)[0] < 0.95 * best[0]:
             best = (max(loads)[0], shares)
-    return best[1]
+    shares = _near_home(best[1], replicas, SLOWER_AT_HOME * best[0]) or best[1]
+    return [[sample for part in share for sample in part.samples] for share in shares]
 
 
-def fill(trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
-    """The trees of each micro-batch, by first fit from the largest down."""
+@dataclass(frozen=True, eq=False)
+class _Part:
+    work: float
+    samples: Sequence[Sample]
+
+
+def _near_home(balanced: list[list[_Part]], replicas: Sequence[int], most: float) -> list[list[_Part]] | None:
+    """Parts start at home, and the busiest rank trades with the idlest. None if some rank keeps over `most` work."""
+    shares: list[list[_Part]] = [[] for _ in balanced]
+    for part in itertools.chain(*balanced):
+        if not replicas or (outline := part.samples[0].trajectory.outline) is None:
+            return None
+        shares[replicas[outline.home]].append(part)
+    loads, nothing = np.array([sum(part.work for part in share) for share in shares], dtype=float), _Part(0, ())
+    while loads[busy := loads.argmax()] > most:
+        gap = loads[busy] - loads[idle := loads.argmin()]
+        given, taken = (shares[rank][:: 1 + len(shares[rank]) // TRADED] for rank in (busy, idle))
+        pair = min(
+            itertools.product(given, [nothing, *taken]), key=lambda two: abs(two[0].work - two[1].work - gap / 2)
+        )
+        if not 0.01 * gap < pair[0].work - pair[1].work < 0.99 * gap:
+            return None
+        for part, source, target in zip(pair, (busy, idle), (idle, busy), strict=True):
+            if part is not nothing:
+                shares[source].remove(part)
+                shares[target].append(part)
+                loads[[source, target]] += -part.work, part.work
+    return shares
+
+
+def fill(trees: Sequence[Tree], budget: int, overhead: int = 0) -> list[list[Tree]]:
+    """The trees of each micro-batch. Where a micro-batch costs `overhead` tokens, trees may be cut to need fewer."""
+    ways = (_first_fit(trees, budget // cuts, budget) for cuts in ((1, 2, 4) if overhead else (1,)))
+    return min(ways, key=lambda batches: sum(overhead + sum(tree.tokens for tree in batch) for batch in batches))
+
+
+def _first_fit(trees: Sequence[Tree], largest: int, budget: int) -> list[list[Tree]]:
     batches: list[list[Tree]] = []
     room: list[int] = []
-    for size, part in sorted(((p.tokens, p) for tree in trees for p in tree.within(budget)), key=lambda x: -x[0]):
+    for size, part in sorted(((p.tokens, p) for tree in trees for p in tree.within(largest)), key=lambda x: -x[0]):
         index = next((index for index, left in enumerate(room) if left >= size), len(room))
         if index == len(room):
             batches.append([])

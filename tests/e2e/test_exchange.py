@@ -72,9 +72,9 @@ def cost_of_a_step(folder, path):
 def test_a_ranks_bytes_and_memory_do_not_grow_with_the_job(on_ranks, model_folder, tmp_path):
     costs = {n: on_ranks(n, cost_of_a_step, model_folder("moe"), tmp_path / f"{n}.jsonl") for n in (2, 8)}
     print(f"Bytes moved and peak memory, by the number of ranks: {costs}")
-    # A rank trains two ranks' samples, of which at most all come from others, and it sends as much.
+    # A rank trains its own samples and its pipeline partner's, but for a few that are traded for balance.
     share = 2 * GROUPS * MEMBERS * (PROMPT + 4000) * (4 + 1 + 4 + 2 * WIDTH * 2)
-    assert 0.9 * share < costs[2][0] < costs[8][0] < 2.2 * share
+    assert 0.9 * share < costs[2][0] and costs[8][0] < 1.25 * costs[2][0]
     assert costs[8][1] < 1.25 * costs[2][1]
     lines = [json.loads(line) for line in (tmp_path / "8.jsonl").read_text().splitlines()]
     assert [line["token_ids"] for line in lines] == [t.token_ids.tolist() for n in range(48) for t in sampled(n)]

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_rl.algorithms.samples import Sample
-from megatron_rl.records import Trajectory
+from megatron_rl.records import Outline, Trajectory
 from megatron_rl.training import packing
 from megatron_rl.training.prefixes import MAX_DEPTH, find_trees
 
@@ -56,6 +56,30 @@ def test_a_prompt_is_computed_once_in_each_micro_batch_that_its_group_needs():
     trees = find_trees(group(1, 100, [10] * 8), shortest=256)
     assert [[tree.tokens for tree in batch] for batch in packing.fill(trees, 1000)] == [[180]]
     assert [[tree.tokens for tree in batch] for batch in packing.fill(trees, 150)] == [[150], [130]]
+
+
+def test_groups_are_cut_where_that_saves_micro_batches_and_their_prompt_is_short():
+    def filled(prompt, length):
+        trees = find_trees([s for first in range(8) for s in group(first, prompt, [length] * 8)], shortest=256)
+        batches = [sum(tree.tokens for tree in batch) for batch in packing.fill(trees, 16384, overhead=1024)]
+        assert max(batches) <= 16384
+        return len(batches), sum(batches)
+
+    assert filled(100, 1024) == (5, 8 * (2 * 100 + 8 * 1024))
+    assert filled(4200, 512) == (8, 8 * (4200 + 8 * 512))
+
+
+@settings(deadline=None)
+@given(st.lists(st.tuples(st.integers(2, 500), st.integers(0, 7)), min_size=1, max_size=200))
+def test_staying_near_home_costs_no_balance(rows):
+    samples = [sample([1] * length, 1) for length, _ in rows]
+    for own, (length, home) in zip(samples, rows, strict=True):
+        own.trajectory.outline = Outline(home, length, length - 1, 1, {})
+    trees, work = find_trees(samples, None), lambda tree: tree.tokens
+    anywhere, near = (packing.divide(trees, 4, work, replicas) for replicas in ((), [0, 1, 2, 3] * 2))
+    assert sorted(id(s) for share in near for s in share) == sorted(map(id, samples))
+    best, found = (max(sum(s.trajectory.tokens for s in share) for share in shares) for shares in (anywhere, near))
+    assert found <= 1.005 * best
 
 
 def loads(samples, ranks):
