@@ -167,6 +167,11 @@ def fp8_product(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
     return (a[0].float() @ b[0].float().T * a[1] * b[1].T).bfloat16()
 
 
+def sum_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """`[n, width]` and `[tokens, top_k]` -> the sum of each token's rows, `[tokens, width]`."""
+    return F.embedding_bag(rows, x.detach(), mode="sum")
+
+
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Rows `ends[e - 1] : ends[e]` of `x` `[rows, inputs]`, times `matrices[e]` `[inputs, outputs]`."""
     return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(ends[:-1].tolist()), matrices, strict=True)])

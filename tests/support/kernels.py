@@ -98,6 +98,7 @@ def cases(kernels):
         "slow decays": (lambda k, x, *w: k.delta_gates(x, *w)[0], [random(TOKENS, 6) - 12, *random(2, 3)]),
         "grouped gradient": (grouped, [random(90, 136), random(90, 16)]),
         "grouped product": (products, [random(300, 40), random(5, 40, 136), random(5, 24, 40)]),
+        "summed rows": (lambda k, x: k.sum_rows(x.detach(), ends.long().view(2, 2)), [random(91, 1100)]),
         "rows' scales": (scaled_rows, [random(3, 5000) * torch.tensor([[1e-9], [0], [1]], device=ends.device)]),
         "head": (head, [3 * random(5, 5000)]),
     }

@@ -21,7 +21,7 @@ from model_bridges.kernels.fused.elementwise import (
     weighted_swiglu_gradient,
 )
 from model_bridges.kernels.fused.fp8 import fp8_product, quantise_rows
-from model_bridges.kernels.fused.grouped import accumulate_grouped, grouped_product
+from model_bridges.kernels.fused.grouped import accumulate_grouped, grouped_product, sum_rows
 from model_bridges.kernels.fused.norm import add_rms_norm, rms_norm
 from model_bridges.kernels.fused.softmax import softmax_gradient, softmax_statistics
 
@@ -44,6 +44,7 @@ __all__ = [
     "rotate",
     "softmax_gradient",
     "softmax_statistics",
+    "sum_rows",
     "swiglu",
     "swiglu_gradient",
     "tree_delta_rule",

@@ -1,4 +1,4 @@
-"""These kernels compute the MoE's grouped matrix products, on rows that are sorted by expert."""
+"""These kernels compute the MoE's grouped matrix products, on rows that are sorted by expert, and sum those rows."""
 
 import functools
 
@@ -86,3 +86,21 @@ def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> No
     grid = (-(-inputs // TILE), -(-outputs // TILE), experts)
     if len(x):
         _accumulate[grid](total, dy, x.contiguous(), ends, outputs, inputs, TILE, 32, num_warps=8, num_stages=3)
+
+
+@triton.jit
+def _sum_rows(
+    x: tl.tensor, rows: tl.tensor, y: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for index in tl.static_range(TOP_K):
+        total += tl.load(x + tl.load(rows + token * TOP_K + index) * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    tl.store(y + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def sum_rows(x: Tensor, rows: Tensor) -> Tensor:
+    (tokens, top_k), width, block = rows.shape, x.shape[1], 1024
+    y = x.new_empty(tokens, width)
+    _sum_rows[tokens, -(-width // block)](x.contiguous(), rows.contiguous(), y, top_k, width, block)
+    return y

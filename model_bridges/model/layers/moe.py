@@ -39,6 +39,7 @@ class MixtureOfExperts(MoELayer):
     def __init__(self, build: Build, layer_number: int) -> None:
         parts = MoESubmodules(experts=functools.partial(Experts, build), router=functools.partial(Router, build))
         super().__init__(build.config, parts, layer_number, build.groups)
+        self.build = build
         self.shared, self.shared_gate = MLP(build), build.stream_parameter(1, build.architecture.hidden)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -58,23 +59,23 @@ class MixtureOfExperts(MoELayer):
         counts = experts.new_zeros(self.num_local_experts).index_add_(0, experts, torch.ones_like(experts))
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         tokens, rows = order // chosen.shape[1], places.view_as(chosen)
-        inputs = _Move.apply(hidden.squeeze(1), tokens, rows)
+        inputs = _Move.apply(hidden.squeeze(1), tokens, rows, self.build)
         outputs, _ = self.experts(inputs, counts, shares.flatten().index_select(0, order))
-        return _Move.apply(outputs, rows, tokens)[:, None]
+        return _Move.apply(outputs, rows, tokens, self.build)[:, None]
 
 
 class _Move(torch.autograd.Function):
     """Moves tokens to their experts' rows, or back. Each way's gradient is the other way, so nothing is scattered."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, inverse: Tensor) -> Tensor:
-        ctx.inverse = inverse
-        return _gather_and_sum(x, sources)
+    def forward(ctx: Any, x: Tensor, sources: Tensor, inverse: Tensor, build: Build) -> Tensor:
+        ctx.inverse, ctx.build = inverse, build
+        return _gather_and_sum(x, sources, build)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return _gather_and_sum(dy, ctx.inverse), None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
+        return _gather_and_sum(dy, ctx.inverse, ctx.build), None, None, None
 
 
-def _gather_and_sum(x: Tensor, sources: Tensor) -> Tensor:
-    return x.index_select(0, sources) if sources.ndim == 1 else F.embedding_bag(sources, x.detach(), mode="sum")
+def _gather_and_sum(x: Tensor, sources: Tensor, build: Build) -> Tensor:
+    return x.index_select(0, sources) if sources.ndim == 1 else build.kernels.sum_rows(x, sources)
