@@ -21,7 +21,9 @@ def describe_plan(config: Config, gpus: int, gib: float) -> str:
     with without_weights(config.model.path) as folder:
         model = HFModelSpec.read(folder).architecture
     frozen, layout = frozen_architectures(config), layout_of(config.parallel)
-    planner = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens, frozen=frozen)
+    # Only the config is read, so a Qwen3.5 is taken to have its MTP layer, as the releases do.
+    has_mtp = model.delta_net is not None
+    planner = Planner(model, gpus, gib * GIB, config.data.max_prompt_tokens, frozen=frozen, has_mtp=has_mtp)
     heading = (
         f"{gpus} GPU(s) of {gib:g} GiB, {config.data.max_prompt_tokens:,} + {config.rollout.max_new_tokens:,} tokens."
     )
@@ -45,8 +47,9 @@ def _in_full(plan: Plan, model: Architecture, gpus: int) -> str:
     # With LoRA the checkpoints share one copy of the frozen weights.
     disk = saved * (keep + 1) + 2 * whole * (2 if rank else 1) / GIB
     kept = f"{disk:,.0f} GiB with the {keep} that are kept, the next and the export" if keep else "all are kept"
+    drafts = f"The engines draft {plan.config.rollout.drafts} tokens a pass.\n" * (plan.config.rollout.drafts > 0)
     return (
-        f"{plan.settings()}\n{plan.table()}\nHost memory for {on_node} rank(s): about {host:,.0f} GiB, and "
+        f"{plan.settings()}\n{plan.table()}\n{drafts}Host memory for {on_node} rank(s): about {host:,.0f} GiB, and "
         f"{saved / gpus * on_node:,.0f} more to save in the background.\nDisk: {saved:,.1f} GiB a checkpoint; {kept}.\n"
         + _step_time(plan.config, model, gpus)
     )

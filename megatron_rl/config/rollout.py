@@ -31,7 +31,8 @@ class RolloutConfig(Section):
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
     """Texts that end a reply. The token that completes one is the last that is sampled and trained."""
     speculative_tokens: NonNegativeInt | Auto = "auto"
-    """Tokens that vLLM drafts for each pass, with the model's MTP layer. 0 is none, and so far `auto` is too."""
+    """Tokens that vLLM drafts for each pass, with the model's MTP layer. 0 is none. `auto` is 3 for a
+    dense model of about 9B or more, in a colocated engine of one GPU with up to 32 sequences, if there is room."""
     quantization: Literal["fp8"] | None = None
     """vLLM multiplies in FP8, from weights that each sync quantises. `algorithm.correction` is then `truncate`."""
     state_dtype: Literal["float32", "float16", "bfloat16"] = "float32"

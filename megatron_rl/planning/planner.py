@@ -14,6 +14,7 @@ from model_bridges.errors import UserError
 from model_bridges.model.layout import Layout
 
 WARM_UP_BYTES = 3 * GIB
+DRAFTS, DRAFTING_BYTES, DRAFTING_SEQUENCES = 3, 15 * GIB, 32
 NODE = 8
 """Tensor parallelism needs the fast links inside a node."""
 
@@ -95,8 +96,26 @@ class Planner:
     images: bool = False
     frozen: Mapping[str, Architecture] = field(default_factory=dict)
     """The teachers and the named reference on the trainer's ranks, by their paths."""
+    has_mtp: bool = False
 
     def estimate(self, config: Config, layout: Layout) -> Plan:
+        """Its config has the drafts that `rollout.speculative_tokens=auto` comes to."""
+        plain = self._estimate(config, layout)
+        if config.rollout.speculative_tokens != "auto" or not self._drafts_pay(plain):
+            return plain
+        rollout = config.rollout.model_copy(update={"speculative_tokens": DRAFTS})
+        own = self._estimate(config.model_copy(update={"rollout": rollout}), layout)
+        is_the_same = (own.engine.sleeps, own.recomputes) == (plain.engine.sleeps, plain.recomputes)
+        return own if own.fits and own.engine.cache_share == 1 and is_the_same else plain
+
+    def _drafts_pay(self, plan: Plan) -> bool:
+        """Only where that was measured: one GPU reads a large dense model for a few sequences of text."""
+        rollout, engine = plan.config.rollout, plan.engine
+        is_plain = rollout.tp == 1 and not (self.model.experts or self.images or rollout.quantization)
+        is_large = engine.weights >= DRAFTING_BYTES and engine.sequences <= DRAFTING_SEQUENCES
+        return self.has_mtp and is_plain and is_large and "speculative_config" not in rollout.vllm
+
+    def _estimate(self, config: Config, layout: Layout) -> Plan:
         rollout = config.rollout
         length = self.prompt_tokens + rollout.max_new_tokens
         turns = max((each.env or config.env).most_turns for each in config.data.mix.values() or [config])

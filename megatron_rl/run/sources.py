@@ -111,9 +111,10 @@ class LiveRollouts(EngineRollouts):
         config, model = self._config, self._model
         demand = self.collector.demand(config.rollout.sequences_in_flight, config.train.replay_routes)
         gpus = distributed.size(), device_bytes() or math.inf
-        planner = Planner(model.architecture, *gpus, demand.prompt_tokens, demand.images, frozen)
+        has_mtp = device_bytes() is not None and model.mtp_problem() is None
+        planner = Planner(model.architecture, *gpus, demand.prompt_tokens, demand.images, frozen, has_mtp)
         self.plan = planner.fitting(config, self._layout)
-        self.placement = place(config.rollout, model, config.model.dtype, demand, self.plan.trainer)
+        self.placement = place(self.plan.config.rollout, model, config.model.dtype, demand, self.plan.trainer)
         if config.streams_groups and self.placement.sleeps:
             raise UserError("train.stream_groups needs engines that stay awake. Set rollout.sleep=false, or remove it.")
         self.starts_first = self.placement.sleeps and not self.plan.starts_together
@@ -165,7 +166,7 @@ class LiveRollouts(EngineRollouts):
         else:
             groups, metrics = await self._dynamic.collect(step, sample)
         metrics["time_reward"] = max(await distributed.in_thread(distributed.gather, self._scoring.lap()))
-        if rollout.drafts:
+        if self.placement.spec.drafts:
             metrics |= await distributed.in_thread(self._router.acceptance.lap)
         if min(self._config.data.keep_solved, self._config.data.keep_unsolved) < 1:
             rates = [rate for of_set in self._curriculum.pass_rates.values() for rate in of_set.values()]

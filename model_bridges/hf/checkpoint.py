@@ -110,19 +110,26 @@ class HFCheckpoint:
         """Add the MTP layer to the model, as `use_images` adds the encoder."""
         if self.mtp_rules:
             return
-        stored = [name for name in self.stored.specs if is_mtp(name)]
-        if self._family.mtp_table is None or not stored:
-            raise UserError(
-                f"{need}, but {self.folder} has no MTP layer (`mtp.*` tensors). Qwen3.5's releases have one, and "
-                "transformers drops it when it saves a model."
-            )
-        if any(name.startswith(f"{MTP_PREFIX}layers.1.") for name in stored):
-            raise UserError(f"{need}, but {self.folder} has several MTP layers. Only one is supported.")
+        if problem := self.mtp_problem():
+            raise UserError(f"{need}, but {self.folder} {problem}")
+        assert self._family.mtp_table is not None
         self.mtp_rules = self._family.mtp_table(self.architecture)
         self.table += self.mtp_rules
         self.shapes |= source_shapes(self.mtp_rules)
         self.tensors = Fused(self.stored, self.shapes)
         self._check_shapes()
+
+    def mtp_problem(self) -> str | None:
+        """Why the model cannot draft, as the rest of a sentence about it; None if it can."""
+        stored = [name for name in self.stored.specs if is_mtp(name)]
+        if self._family.mtp_table is None or not stored:
+            return (
+                "has no MTP layer (`mtp.*` tensors). Qwen3.5's releases have one, and transformers drops it when it "
+                "saves a model."
+            )
+        if any(name.startswith(f"{MTP_PREFIX}layers.1.") for name in stored):
+            return "has several MTP layers. Only one is supported."
+        return None
 
     def vision_problem(self) -> str | None:
         """Why the model cannot take images, as the rest of a sentence about it; None if it can."""

@@ -28,6 +28,14 @@ def on_path():
     sys.path.insert(0, str(PLUGIN))
 
 
+def as_a_large_model_on_a_gpu():
+    from megatron_rl.planning import planner
+    from megatron_rl.run import sources
+
+    on_path()
+    planner.DRAFTING_BYTES, sources.device_bytes = 0, lambda: 80 << 30
+
+
 def counting(start, length, jumps=None):
     """Digits that go up by one, and now and then by two."""
     steps = [2 if jumps and jumps.random() < 0.1 else 1 for _ in range(length)]
@@ -52,13 +60,13 @@ def test_sft_teaches_the_layer(counter):
 @pytest.mark.parametrize("runner", ["V1", "V2"])
 def test_rl_samples_with_drafts_and_keeps_them_trained(counter, tmp_path, runner):
     settings = f"model.path={counter / 'sft/hf'}", f"data.train={counter / 'rows.jsonl'}", "optimizer.lr=1e-4"
-    settings += "rollout.engine=vllm", "rollout.speculative_tokens=3", "train.mtp_weight=0.1"
+    settings += "rollout.engine=vllm", "train.mtp_weight=0.1"
     settings += "rollout.max_new_tokens=20", "rollout.temperature=0.8", "rollout.prompts_per_step=2"
     env = INTERPRETED
     if runner == "V2" and versions.has_known_runners():
         settings += ("rollout.vllm.worker_cls=support.replaying_worker.Worker",)
         env = env | {versions.RUNNER_VARIABLE: "1"}
-    output = runs.quickstart(tmp_path, *settings, prepare=on_path, env=env).succeeded().output
+    output = runs.quickstart(tmp_path, *settings, prepare=as_a_large_model_on_a_gpu, env=env).succeeded().output
     assert "3 MTP drafts a pass" in output and "Drafts give only" not in output
     for step in runs.metrics(tmp_path):
         assert step["draft_tokens_per_pass"] > 2 and step["logprob_gap"] < 0.01 and step["mtp_loss"] < 1
