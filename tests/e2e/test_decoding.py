@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import os
 import re
+import sys
 from unittest import mock
 
 import numpy as np
@@ -10,10 +12,15 @@ import pytest
 import torch
 from support import decoding, formulas
 from support.ranks import ROOT
+from support.trainers import make_config
 from transformers import AutoModelForImageTextToText
 
+from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.engines import process
+from megatron_rl.engines.placement import place
 from megatron_rl.engines.vllm import versions
 from megatron_rl.planning.engine_memory import Demand
+from megatron_rl.planning.memory import Footprint
 from megatron_rl.records import Request
 from megatron_rl.run import tiny
 from megatron_rl.weight_sync import buckets
@@ -91,6 +98,33 @@ def test_a_groups_prompt_is_computed_once(with_engine, model_folder, tmp_path, m
     settings = "rollout.engine=vllm rollout.vllm.worker_cls=support.replaying_worker.Worker"
     settings += f" rollout.vllm.enable_prefix_caching={caches} rollout.vllm.max_num_batched_tokens=140"
     with_engine(folder, settings, exercise, demand=Demand(4, 201, 256))
+
+
+def lengths_of_latecomers(folder):
+    """After a few steps: of one beside 16 that decode, of two, and of one that has waited long enough."""
+    sys.path.insert(0, str(ROOT / "tests" / "support" / "vllm_plugin"))
+    os.environ.update(process.environment(range(1)))
+    from megatron_rl.engines.vllm import scheduling
+    from megatron_rl.engines.vllm.backend import VllmBackend
+
+    rollout = make_config(folder, "rollout.engine=vllm").rollout
+    engine = VllmBackend(
+        place(rollout, open_model(str(folder)), "float32", Demand(32, 4, 48), Footprint()).spec, folder
+    )
+
+    def after_adding(keys, wait):
+        scheduling.LONGEST_WAIT = wait
+        engine.add({key: Request([2, 3, 4], 40, 1.0, 1.0, 0, (), 0) for key in keys}, {})
+        for _ in range(3):
+            engine.step()
+        return list(engine.lengths().values())[16:]
+
+    return [after_adding(*each) for each in [(range(16), 1e3), ([16], 1e3), ([17], 1e3), ([18], 0)]][1:]
+
+
+@pytest.mark.skipif(not versions.has_known_runners(), reason="only on the pinned vLLM")
+def test_new_requests_join_a_large_batch_together(on_ranks, folder):
+    assert on_ranks(1, lengths_of_latecomers, folder) == [[0], [3, 3], [6, 6, 3]]
 
 
 def in_fp8(folder):

@@ -1,5 +1,6 @@
 """What both sides of a comparison are given, and how they are timed."""
 
+import collections
 import contextlib
 import itertools
 import statistics
@@ -83,10 +84,17 @@ def peak_gib() -> float:
 
 @contextlib.contextmanager
 def profiled(figures: Figures) -> Iterator[None]:
-    """Adds the milliseconds of the kernels that ran inside."""
+    """Adds the milliseconds of the kernels that ran inside, and of the longest waits between them."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         yield
         distributed.synchronize()
     events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
     figures["all_kernels_ms"] = sum(event.device_time_total for event in events) / 1e3
     figures["kernels_ms"] = [[e.key[:100], e.count, round(e.device_time_total / 1e3, 2)] for e in events[:60]]
+    on_device = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    idle = collections.defaultdict[str, float](float)
+    for last, kernel in itertools.pairwise(sorted(on_device, key=lambda event: event.time_range.start)):
+        idle[f"{last.name[:70]} -> {kernel.name[:70]}"] += max(0, kernel.time_range.start - last.time_range.end) / 1e3
+    figures["all_idle_ms"] = sum(idle.values())
+    longest = sorted(idle.items(), key=lambda pair: -pair[1])[:12]
+    figures["kernels_ms"] += [[f"idle: {between}", 0, round(ms, 2)] for between, ms in longest]

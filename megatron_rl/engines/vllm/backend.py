@@ -45,6 +45,7 @@ class VllmBackend:
 
             self._with_images = ImagePrompts(model_spec.image_format(folder), self._engine.model_config.dtype)
         self._core = self._engine.engine_core
+        vllm_scheduling.gather_prefills(self._core.engine_core.scheduler)
         vllm_scheduling.clear_first_states(self._core.engine_core.scheduler)
         vllm_scheduling.skip_needless_allocation(self._core.engine_core.scheduler)
         # A follower would have no routes for its prompt.

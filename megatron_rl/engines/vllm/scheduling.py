@@ -1,12 +1,16 @@
-"""These are a repair of vLLM's scheduler, and a short cut for the V1 runner, whose decoding waits for it."""
+"""These are a repair of vLLM's scheduler, a short cut for the V1 runner, and a rule for when requests join."""
 
 import itertools
+import math
+import time
 from typing import Any
 
 from megatron_rl.engines.vllm import versions as vllm_versions
 
 MARGIN = 4
 """Near a block's edge vLLM also frees and caches blocks, a step or two late when it schedules ahead."""
+JOINING_SHARE, LONGEST_WAIT = 1 / 8, 0.25
+"""New requests join when they are this share of those that decode, or after so many seconds."""
 
 
 def clear_first_states(scheduler: Any) -> None:
@@ -28,6 +32,29 @@ def clear_first_states(scheduler: Any) -> None:
         return output
 
     scheduler.schedule = clearing
+
+
+def gather_prefills(scheduler: Any) -> None:
+    """A step with a prefill is no CUDA graph, and takes several times as long. Agents would bring one to every step."""
+    if not vllm_versions.has_known_runners():
+        return
+    schedule, due = scheduler.schedule, math.inf
+
+    def ready() -> int:
+        return min(len(scheduler.requests), scheduler.max_num_running_reqs) - len(scheduler.running)
+
+    def gathering(*_: Any) -> Any:
+        nonlocal due
+        if (count := ready()) > 0:
+            is_enough = count >= JOINING_SHARE * len(scheduler.running)
+            is_begun = any(request.is_prefill_chunk for request in scheduler.running)
+            due = 0 if is_enough or is_begun else min(due, time.monotonic() + LONGEST_WAIT)
+        scheduler.prefill_capacity_bound = False  # With it, vLLM would not wait while its places are all taken.
+        output = schedule(count > 0 and time.monotonic() < due)
+        due = due if ready() > 0 else math.inf
+        return output
+
+    scheduler.schedule = gathering
 
 
 def skip_needless_allocation(scheduler: Any) -> None:
