@@ -35,7 +35,7 @@ def _metadata(builder: Any, common_prefix_len: int, common_attn_metadata: Any, *
         slots[count:] = 0
     return GDNAttentionMetadata(
         *(0, 0, 0, 0, count, int(starts[count]), batch.num_actual_tokens),
-        spec_query_start_loc=builder.spec_query_start_loc[: padded + 1].copy_(batch.query_start_loc),
+        spec_query_start_loc=builder.spec_query_start_loc[: padded + 1].copy_(batch.query_start_loc[: padded + 1]),
         spec_state_indices_tensor=slots,
         spec_sequence_masks=builder.spec_sequence_masks[:padded],  # Such a pass asks only whether there is one.
         num_accepted_tokens=builder.num_accepted_tokens[:padded].copy_(given["num_accepted_tokens"]),
