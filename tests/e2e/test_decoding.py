@@ -1,6 +1,7 @@
 """Stop texts, scoring, forked prompts, multi-step decoding and FP8, in the real vLLM on the CPU."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import re
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support import decoding, formulas
-from support.ranks import ROOT
+from support.ranks import ROOT, Pool
 from support.trainers import make_config
 from transformers import AutoModelForImageTextToText
 
@@ -123,8 +124,10 @@ def lengths_of_latecomers(folder):
 
 
 @pytest.mark.skipif(not versions.has_known_runners(), reason="only on the pinned vLLM")
-def test_new_requests_join_a_large_batch_together(on_ranks, folder):
-    assert on_ranks(1, lengths_of_latecomers, folder) == [[0], [3, 3], [6, 6, 3]]
+def test_new_requests_join_a_large_batch_together(folder):
+    # In a process of its own, since vLLM registers its config classes in place of transformers'.
+    with contextlib.closing(Pool(1)) as pool:
+        assert pool.run(lengths_of_latecomers, folder) == [[0], [3, 3], [6, 6, 3]]
 
 
 def in_fp8(folder):
