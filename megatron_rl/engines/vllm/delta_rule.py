@@ -22,6 +22,26 @@ ROWS = 8
 
 
 @triton.jit
+def decay_of(a: tl.tensor, bias: tl.tensor, log_rate: tl.tensor) -> tl.tensor:
+    """They point to one token's and one head's values."""
+    x = tl.load(a).to(tl.float32) + tl.load(bias).to(tl.float32)
+    return tl.exp(-tl.exp(tl.load(log_rate).to(tl.float32)) * tl.where(x > 20, x, tl.log(1 + tl.exp(x))))
+
+
+@triton.jit
+def normalised(q: tl.tensor, k: tl.tensor, scale: float) -> tl.tuple:
+    return q * scale * tl.rsqrt(tl.sum(q * q) + 1e-6), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+
+
+@triton.jit
+def advance(state: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor) -> tl.tuple:
+    """Some rows of a state after one more token, and the correction of its value."""
+    state *= decay
+    correction = beta * (v - tl.sum(state * k[None, :], 1))
+    return state + correction[:, None] * k[None, :], correction
+
+
+@triton.jit
 def _step(
     qkv: tl.tensor, a: tl.tensor, b: tl.tensor, log_rates: tl.tensor, biases: tl.tensor, states: tl.tensor,
     slots: tl.tensor, notes: tl.tensor, phase: tl.tensor, output: tl.tensor, scale: float,
@@ -43,18 +63,15 @@ def _step(
     q = tl.load(qkv + key_head * K + columns).to(tl.float32)
     k = tl.load(qkv + (KEY_HEADS + key_head) * K + columns).to(tl.float32)
     v = tl.load(qkv + 2 * KEY_HEADS * K + head * V + rows).to(tl.float32)
-    x = tl.load(a + sequence * A + head).to(tl.float32) + tl.load(biases + head).to(tl.float32)
-    decay = tl.exp(-tl.exp(tl.load(log_rates + head).to(tl.float32)) * tl.where(x > 20, x, tl.log(1 + tl.exp(x))))
+    decay = decay_of(a + sequence * A + head, biases + head, log_rates + head)
     beta = tl.sigmoid(tl.load(b + sequence * B + head).to(tl.float32))
-    q, k = q * scale * tl.rsqrt(tl.sum(q * q) + 1e-6), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+    q, k = normalised(q, k, scale)
     notes += (sequence * HEADS + head) * NOTES * NOTE
     for index in tl.static_range(NOTES):
         if index < code // 2:
             note = notes + index * NOTE
             state = state * tl.load(note + K + V) + tl.load(note + K + rows[:, None]) * tl.load(note + columns[None, :])
-    state *= decay
-    correction = beta * (v - tl.sum(state * k[None, :], 1))
-    state += correction[:, None] * k[None, :]
+    state, correction = advance(state, k, v, decay, beta)
     tl.store(output + rows, tl.sum(state * q[None, :], 1))
     if code % 2 == 0:
         tl.store(place, state)

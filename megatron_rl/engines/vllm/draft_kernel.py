@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_rl.engines.vllm.delta_rule import advance, decay_of, normalised
+
 ROWS = 16
 """Of a state, for each program of one warp."""
 
@@ -39,21 +41,15 @@ def _verify(
             change = tl.load(note + K + rows[:, None]) * tl.load(note + columns[None, :])
             state = state * tl.load(note + K + ROWS) + change
     tl.debug_barrier()
-    rate, bias = tl.exp(tl.load(log_rates + head).to(tl.float32)), tl.load(biases + head).to(tl.float32)
     for index in tl.static_range(TOKENS):
         token = start + index
         if token < stop:
             keys = (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * K + columns
             values = (token * HEADS + head) * V + first_row + rows
-            query, key = tl.load(q + keys).to(tl.float32), tl.load(k + keys).to(tl.float32)
-            query *= scale * tl.rsqrt(tl.sum(query * query) + 1e-6)
-            key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-            x = tl.load(a + token * A + head).to(tl.float32) + bias
-            decay = tl.exp(-rate * tl.where(x > 20, x, tl.log(1 + tl.exp(x))))
+            query, key = normalised(tl.load(q + keys).to(tl.float32), tl.load(k + keys).to(tl.float32), scale)
+            decay = decay_of(a + token * A + head, biases + head, log_rates + head)
             beta = tl.sigmoid(tl.load(b + token * B + head).to(tl.float32))
-            state *= decay
-            correction = beta * (tl.load(v + values).to(tl.float32) - tl.sum(state * key[None, :], 1))
-            state += correction[:, None] * key[None, :]
+            state, correction = advance(state, key, tl.load(v + values).to(tl.float32), decay, beta)
             tl.store(output + values, tl.sum(state * query[None, :], 1))
             if index == 0:
                 tl.store(place, state)

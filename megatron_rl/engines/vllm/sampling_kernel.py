@@ -53,19 +53,23 @@ def _draw(
 
 def sample(logits: Tensor, temperatures: Tensor, block: int = BLOCK) -> tuple[Tensor, Tensor]:
     """`[rows, vocab]` and `[rows]` -> tokens and their log-probs, `[rows, 1]`. NumPy's global generator seeds it."""
-    rows, vocab = logits.shape
-    blocks, stride = triton.cdiv(vocab, block), logits.stride(0)
+    masses, seed = _masses(logits, temperatures, block), int(np.random.randint(1 << 32, 1 << 62))
+    rows, blocks = masses.shape
     tokens, logprobs = (logits.new_empty(rows, 1, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    masses, seed = logprobs.new_empty(rows, blocks), int(np.random.randint(1 << 32, 1 << 62))
-    _weigh_blocks[rows, blocks](logits, temperatures, masses, stride, vocab, block)
-    sizes = vocab, block, blocks, triton.next_power_of_2(blocks)
-    _draw[(rows,)](logits, temperatures, masses, tokens, logprobs, stride, seed, *sizes, num_warps=16)
+    sizes = logits.shape[1], block, blocks, triton.next_power_of_2(blocks)
+    _draw[(rows,)](logits, temperatures, masses, tokens, logprobs, logits.stride(0), seed, *sizes, num_warps=16)
     return tokens, logprobs
 
 
-def normalisers(logits: Tensor, block: int = BLOCK) -> Tensor:
+def normalisers(logits: Tensor) -> Tensor:
     """`[rows, vocab]` -> each row's logsumexp, `[rows, 1]`."""
+    return _masses(logits, logits.new_ones(len(logits), dtype=torch.float32), BLOCK).logsumexp(1, keepdim=True)
+
+
+def _masses(logits: Tensor, temperatures: Tensor, block: int) -> Tensor:
+    """Each block's logsumexp, `[rows, blocks]`."""
     rows, vocab = logits.shape
-    masses = logits.new_empty(rows, triton.cdiv(vocab, block), dtype=torch.float32)
-    _weigh_blocks[masses.shape](logits, masses.new_ones(rows), masses, logits.stride(0), vocab, block)
-    return masses.logsumexp(1, keepdim=True)
+    blocks = triton.cdiv(vocab, block)
+    masses = logits.new_empty(rows, blocks, dtype=torch.float32)
+    _weigh_blocks[rows, blocks](logits, temperatures, masses, logits.stride(0), vocab, block)
+    return masses
