@@ -49,13 +49,13 @@ def micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainC
     layout, dp = model.layout, model.groups.dp
     shortest = SHORTEST_PREFIX[distributed.device().type] if config.share_prefixes else None
     cost = functools.partial(flops, model.architecture, train_vision=model.train_vision)
-    replicas = distributed.gather(dp.rank())
+    blocks = layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks)
+    seats = distributed.gather(exchange.Seat(dp.rank(), blocks))
+    replicas = [seat.replica for seat in seats]
     shares = packing.divide(exchange.find_everyones_trees(samples, shortest), dp.size(), cost, replicas)
-    seat = exchange.Seat(dp.rank(), layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks))
+    budget = config.max_tokens_per_microbatch
     overhead = OVERHEAD_TOKENS * (layout.pp == 1 and distributed.device().type != "cpu")
-    filled = packing.fill(
-        find_trees(exchange.fetch(shares, seat), shortest), config.max_tokens_per_microbatch, overhead
-    )
+    filled = packing.fill(find_trees(exchange.fetch(shares, seats), shortest), budget, overhead)
     trees = [tree for batch in filled for tree in batch]
     counts, tokens, work = zip(
         *distributed.gather((len(filled), sum(tree.tokens for tree in trees), sum(map(cost, trees)))), strict=True

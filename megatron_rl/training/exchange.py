@@ -42,10 +42,11 @@ def plan(shares: Sequence[Sequence[Sample]], seats: Sequence[Seat]) -> Exchange:
     return Exchange(dict(from_homes), list(teams.values()))
 
 
-def fetch(shares: Sequence[Sequence[Sample]], seat: Seat) -> list[Sample]:
-    """The seat's share, with its contents. All ranks call this together, with the same shares."""
+def fetch(shares: Sequence[Sequence[Sample]], seats: Sequence[Seat]) -> list[Sample]:
+    """This rank's share, with its contents. All ranks call this together, with the same shares and all their seats."""
+    seat = seats[distributed.rank()]
     own = shares[seat.replica]
-    arrived = _exchange(shares, seat) if any(_home(s) is not None for s in itertools.chain(*shares)) else {}
+    arrived = _exchange(shares, seats) if any(_home(s) is not None for s in itertools.chain(*shares)) else {}
     whole = [arrived.get(place) or _as_trained(sample.trajectory, seat) for place, sample in enumerate(own)]
     return [s if t is s.trajectory else replace(s, trajectory=t) for s, t in zip(own, whole, strict=True)]
 
@@ -61,9 +62,8 @@ def find_everyones_trees(samples: Sequence[Sample], shortest: int | None) -> lis
     return trees + [Tree([samples[place] for place in of], shared) for of, shared in itertools.chain(*everyones)]
 
 
-def _exchange(shares: Sequence[Sequence[Sample]], seat: Seat) -> dict[int, Trajectory]:
-    rank, seats = distributed.rank(), distributed.gather(seat)
-    exchange = plan(shares, seats)
+def _exchange(shares: Sequence[Sequence[Sample]], seats: Sequence[Seat]) -> dict[int, Trajectory]:
+    rank, exchange = distributed.rank(), plan(shares, seats)
 
     def parcel(receiver: int) -> dict[int, Trajectory]:
         share, places = shares[seats[receiver].replica], exchange.from_homes[rank, receiver]
