@@ -74,7 +74,8 @@ def test_a_ranks_bytes_and_memory_do_not_grow_with_the_job(on_ranks, model_folde
     print(f"Bytes moved and peak memory, by the number of ranks: {costs}")
     # A rank trains its own samples and its pipeline partner's, but for a few that are traded for balance.
     share = 2 * GROUPS * MEMBERS * (PROMPT + 4000) * (4 + 1 + 4 + 2 * WIDTH * 2)
-    assert 0.9 * share < costs[2][0] and costs[8][0] < 1.25 * costs[2][0]
+    assert 0.9 * share < costs[2][0] < costs[8][0] < 2.2 * share
+    assert costs[8][0] < 1.25 * costs[2][0]
     assert costs[8][1] < 1.25 * costs[2][1]
     lines = [json.loads(line) for line in (tmp_path / "8.jsonl").read_text().splitlines()]
     assert [line["token_ids"] for line in lines] == [t.token_ids.tolist() for n in range(48) for t in sampled(n)]
