@@ -133,7 +133,8 @@ async def a_request_goes_on_with_the_next_weights(engine, folder, request, toler
     await engine.load_weights(Scaled(folder, 1.0), 1)
     request = replace(request, prompt=PROMPT, max_new_tokens=100)
     long = asyncio.create_task(engine.generate(request, 0))
-    await engine.generate(replace(request, max_new_tokens=8), 0)
+    # Each part needs many tokens: in bf16 one may go to other experts, and would decide a short part's mean.
+    await engine.generate(replace(request, max_new_tokens=45), 0)
     await engine.load_weights(Scaled(folder, -1.0), 2)
     got = await long
     old = int((got.versions == 1).sum())
