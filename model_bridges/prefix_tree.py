@@ -81,6 +81,10 @@ class PrefixTreeBatch:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def in_context(self, x: torch.Tensor) -> torch.Tensor:
+        """`[tokens, ...]` -> the rows of `context`."""
+        return x if self.context_tokens is None else x.index_select(0, self.context_tokens)
+
 
 def _positions(paths: list[NDArray[np.int64]], lengths: list[int], images: Sequence[Grid]) -> NDArray[np.int64]:
     if not images:

@@ -39,7 +39,9 @@ class Placement:
         processes = f"{self.processes} a device with {cache:.1f} GiB of cache each"
         spec, traits = self.spec, [f"TP {self.tp}"]
         traits += [f"{spec.runner} runner"] if spec.runner else []
-        traits += [f"{spec.drafts} MTP drafts a pass"] * (spec.drafts > 0) + ["FP8"] * spec.fp8
+        if spec.drafts:
+            traits.append(f"{spec.drafts} MTP drafts a pass{' from an FP8 head' * vllm_versions.drafts_in_fp8()}")
+        traits += ["FP8"] * spec.fp8
         if (dtype := spec.options.get("mamba_ssm_cache_dtype", "float32")) != "float32":
             traits.append(f"{dtype} recurrent state")
         return f"vLLM ({', '.join(traits)}, {processes}, {state} in training)"

@@ -72,7 +72,8 @@ def engine_memory(
     states = (
         model.mixers.count("G") * 4 * model.delta_net.value_rows * model.delta_net.key_dim if model.delta_net else 0
     )
-    weights = (2 * held - saved + NOTES_SHARE * concurrent * states) / rollout.tp
+    draft_head = model.vocab * model.hidden if rollout.drafts else 0
+    weights = (2 * held - saved + draft_head + NOTES_SHARE * concurrent * states) / rollout.tp
     least = max(GIB / 8, 2 * _cache_bytes(model, rollout, demand.max_length, caching))
     wanted = max(
         least, concurrent * _cache_bytes(model, rollout, demand.prompt_tokens + rollout.max_new_tokens, caching)

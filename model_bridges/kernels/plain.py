@@ -95,8 +95,7 @@ def delta_gates(raw: Tensor, log_rates: Tensor, biases: Tensor) -> tuple[Tensor,
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
     """Causal attention along the prefix tree. All are `[tokens, heads, dim]`; `k` and `v` may have fewer heads."""
-    if forest.context_tokens is not None:
-        k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)
+    k, v = forest.in_context(k), forest.in_context(v)
     queries = q.transpose(0, 1)[None].split(forest.spans.lengths, dim=2)
     keys, values = (x.transpose(0, 1)[None].split(forest.context.lengths, dim=2) for x in (k, v))
     outputs = []

@@ -25,13 +25,13 @@ def model(tmp_path):
     return with_tiny_tokenizer(random_model(tmp_path / "model", **SMALL))
 
 
-def train(run, model, *settings, **options):
+def train(run, model, *settings, gap=0.05, **options):
     output = runs.quickstart(run, f"model.path={model}", *LEARNING, *settings, **options).succeeded().output
     print(output, *runs.metrics(run), sep="\n")
     assert "Engine: vLLM" in output
     assert "go to another engine" not in output
     assert "CUDA tensors" not in output
-    assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in runs.metrics(run))
+    assert all(step["logprob_gap"] < gap and step["grad_norm"] > 0 for step in runs.metrics(run))
     return output
 
 
@@ -57,6 +57,14 @@ def test_top_p_and_top_k_sample_from_the_nucleus(tmp_path, model, nvcc):
 def test_experts_replay_their_routes_with_an_engine_that_sleeps(tmp_path):
     model = with_tiny_tokenizer(random_model(tmp_path / "model", "35B-A3B, four layers", num_experts=16))
     assert "asleep" in train(tmp_path / "run", model, "train.replay_routes=true", "rollout.sleep=true")
+
+
+@pytest.mark.parametrize("engine", ["bf16", "fp8"])
+def test_an_fp8_trainer_stays_near_its_engine(tmp_path, model, engine):
+    """One side in FP8 is within 0.25 of float32, and two sides' errors add in squares."""
+    settings = ["rollout.quantization=fp8"] * (engine == "fp8") + ["model.fp8=true", "rollout.max_logprob_gap=1"]
+    output = train(tmp_path / "run", model, *settings, gap=0.35 if engine == "fp8" else 0.25)
+    assert "our linear layers in FP8" in output
 
 
 def test_images_reach_the_engine_and_its_encoder_is_synced(tmp_path):

@@ -49,6 +49,16 @@ def test_kernels_equal_plain_torch():
     assert kernels.drafts_error(heads=16, dim=128) < 1e-4
 
 
+@pytest.mark.parametrize("heads", [(8, 2), (4, 1), (24, 4)])
+def test_flash_attention_4_loads_and_equals_plain_torch(heads):
+    from model_bridges.kernels import flash_attention_4, fused
+
+    if not flash_attention_4.is_offered():
+        pytest.skip("needs Hopper")
+    assert flash_attention_4.worst_error(fused.attend, *heads) < 1e-2
+    assert flash_attention_4._works(*heads)
+
+
 def gap_to_first_rollouts(run, export):
     groups = Replay(run / "rollouts" / "step_1.jsonl", open_model(str(export))).groups(1)
     first = [trajectory for group in groups for trajectory in group.trajectories]

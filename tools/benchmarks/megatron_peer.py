@@ -3,6 +3,7 @@
 It needs transformer-engine and causal-conv1d, and takes only dense models.
 """
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -30,7 +31,7 @@ DELTA_NET = ("linear_key_head_dim", "linear_value_head_dim", "linear_num_key_hea
 
 
 def forward_backward(setting: Setting, turn: Turn) -> Figures:
-    """At the best of the micro-batch sizes that fit."""
+    """At the best of the micro-batch sizes that fit. If none does, it recomputes as few layers as it can."""
     for package in ("transformer_engine.pytorch", "causal_conv1d"):
         importlib.import_module(package)
     prepare_fla()
@@ -44,12 +45,19 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
     _differentiate(model, [ids[:1, :1024]])
     turn()
     for batch in (size for size in (1, 2, 4, 8) if size <= len(ids)):
-        try:
-            results[batch] = timed(functools.partial(_differentiate, model, ids.split(batch)), 2 * setting.repeats)
-        except torch.OutOfMemoryError:
-            break
+        for layers in range(0, model.config.num_layers + 1, 8) if batch == 1 else [0]:
+            _recompute(model.config, layers)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                work = functools.partial(_differentiate, model, ids.split(batch))
+                results[batch] = timed(work, 2 * setting.repeats) | {"layers": layers}
+                break
     batch, best = min(results.items(), key=lambda item: item[1]["seconds"])
     return best | {"tokens_per_second": ids.numel() / best["seconds"], "batch": batch, "loss_error": error}
+
+
+def _recompute(config: Any, layers: int) -> None:
+    config.recompute_granularity = "full" if layers else None
+    config.recompute_method, config.recompute_num_layers = "block", layers
 
 
 def _build(text: Any) -> Any:

@@ -8,6 +8,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from megatron_rl.engines.vllm import delta_rule, draft_kernel, fp8
 from megatron_rl.engines.vllm import versions as vllm_versions
+from megatron_rl.engines.vllm.draft_head import DraftHead
 
 
 @functools.cache
@@ -23,6 +24,8 @@ def apply() -> None:
         caches_prefixes = vllm_config.cache_config.enable_prefix_caching
         if vllm_config.speculative_config and vllm_versions.has_known_runners() and not caches_prefixes:
             _use_draft_kernel()
+        if type(model).__name__.endswith("MTP") and vllm_versions.drafts_in_fp8():
+            model.draft_head = DraftHead(model)
         return model
 
     DummyModelLoader.load_model = load_model

@@ -4,6 +4,8 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
+import torch
+
 from model_bridges.runtime import releases
 
 RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
@@ -57,3 +59,8 @@ def runner(routes: bool, options: Collection[str]) -> Literal["V1", "V2"]:
 def has_known_runners() -> bool:
     """Whether we have read its runners, and so put our sampler, multi-step decoding and delta rule into them."""
     return installed() == "0.26"
+
+
+def drafts_in_fp8() -> bool:
+    """Whether the drafter has its own head in FP8."""
+    return has_known_runners() and (not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 9))

@@ -108,6 +108,8 @@ class Extension:
         with torch.inference_mode():
             for buffer, values in self._drafter_buffers:
                 buffer.copy_(values)
+            if hasattr(self._drafter, "draft_head"):
+                self._drafter.draft_head.refresh()
         if self._fp8:
             return self._fp8.finish()
         return check.holdings(self._parameters(), sections, self.rank, self.parallel_config.world_size)

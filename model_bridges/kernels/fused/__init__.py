@@ -7,6 +7,7 @@ would copy their inputs, and tune themselves again whenever the batch's length c
 import torch
 from torch import Tensor
 
+from model_bridges.kernels.fused.attention import DESCRIPTION as ATTENTION
 from model_bridges.kernels.fused.attention import attend
 from model_bridges.kernels.fused.convolution import convolve, convolve_sections
 from model_bridges.kernels.fused.delta_gates import delta_gates
@@ -53,7 +54,7 @@ __all__ = [
     "weighted_swiglu_gradient",
 ]
 
-DESCRIPTION = f"{DELTA_RULE}, fused attention, and Triton norms, gates, convolution, SwiGLU, rotary and head"
+DESCRIPTION = f"{DELTA_RULE}, {ATTENTION}, and Triton norms, gates, convolution, SwiGLU, rotary and head"
 
 
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:

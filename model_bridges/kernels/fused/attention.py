@@ -6,17 +6,22 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from model_bridges.kernels import flash_attention_4
 from model_bridges.prefix_tree import PrefixTreeBatch
 
 # torch 2.14 takes fewer key heads than query heads only when told to. 2.11 always does, and lacks the argument.
 OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+DESCRIPTION = "torch's FlashAttention 2" + " (4 for heads of 256)" * flash_attention_4.is_offered()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
     """`plain.attend` on `[tokens, heads, dim]`: each segment's queries against its ancestors' keys and its own."""
+    return (flash_attention_4.attend if flash_attention_4.takes(q, k, forest) else by_torch)(q, k, v, forest)
+
+
+def by_torch(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
     own, seen = forest.spans, forest.context
-    if forest.context_tokens is not None:
-        k, v = k.index_select(0, forest.context_tokens), v.index_select(0, forest.context_tokens)
+    k, v = forest.in_context(k), forest.in_context(v)
     # The causal mask is aligned with the last key, so a segment sees all of its ancestors.
     output = varlen_attn(
         q, k, v, own.offsets, seen.offsets, max(own.lengths), max(seen.lengths), window_size=(-1, 0), **OPTIONS
