@@ -15,7 +15,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks import peers
-from benchmarks.workload import Figures, Setting, Turn, medians, peak_gib
+from benchmarks.workload import GIB, Figures, Setting, Turn, medians, peak_gib
 from model_bridges.runtime import distributed
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>", "<|video_pad|>", "<|image_pad|>"]
@@ -52,7 +52,9 @@ def steps(setting: Setting, turn: Turn) -> Figures:
 
     orms["coin"], callbacks_map["clock"] = Coin, Clock
     _fix_lengths(setting, measured)
-    on_gpu, batch, engine = torch.cuda.is_available(), 4, {"language_model_only": True} | setting.vllm
+    on_gpu, batch = torch.cuda.is_available(), 4
+    # Told its cache's size, vLLM does not measure the free memory, which our side changes as it starts.
+    engine = {"language_model_only": True, "kv_cache_memory_bytes": 16 * GIB if on_gpu else GIB} | setting.vllm
     arguments = swift.RLHFArguments(
         rlhf_type="grpo",
         model=str(folder),
