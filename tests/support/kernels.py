@@ -100,6 +100,7 @@ def cases(kernels):
         "grouped product": (products, [random(300, 40), random(5, 40, 136), random(5, 24, 40)]),
         "summed rows": (lambda k, x: k.sum_rows(x.detach(), ends.long().view(2, 2)), [random(91, 1100)]),
         "rows' scales": (scaled_rows, [random(3, 5000) * torch.tensor([[1e-9], [0], [1]], device=ends.device)]),
+        "columns' scales": (lambda k, x: scaled_rows(k, x.T), [random(130, 140)]),
         "head": (head, [3 * random(5, 5000)]),
     }
     found["tree"] = (tree, [*random(2, TOKENS, 1, 32), random(TOKENS, 2, 32), *random(2, TOKENS, 2)])

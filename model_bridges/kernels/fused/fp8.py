@@ -7,6 +7,8 @@ from torch import Tensor
 
 from model_bridges.kernels.plain import LARGEST_FP8, LEAST_FP8_ROW
 
+TILE = 128
+
 
 @triton.jit
 def _quantise(
@@ -26,11 +28,25 @@ def _quantise(
         tl.store(values + first + columns, scaled.to(values.dtype.element_ty), columns < WIDTH)
 
 
+@triton.jit
+def _quantise_transposed(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    columns = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
+    mask = (rows < ROWS) & (columns < WIDTH)
+    scaled = tl.load(x + columns * ROWS + rows, mask, 0).to(tl.float32) / tl.load(scales + rows, rows < ROWS, 1)
+    tl.store(values + rows * WIDTH + columns, scaled.to(values.dtype.element_ty), mask)
+
+
 def quantise_rows(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    values, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32)
-    block = min(4096, 1 << (width - 1).bit_length())
-    _quantise[(rows,)](x.contiguous(), values, scales, width, block, LEAST_FP8_ROW, LARGEST_FP8)
+    (rows, width), values = x.shape, x.new_empty(x.shape, dtype=dtype)
+    if not x.is_contiguous() and x.T.is_contiguous():  # A weight, for the backward pass.
+        scales = torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True).float().clamp(min=LEAST_FP8_ROW) / LARGEST_FP8
+        _quantise_transposed[-(-rows // TILE), -(-width // TILE)](x, values, scales, rows, width, TILE, num_warps=8)
+    else:
+        scales, block = x.new_empty(rows, 1, dtype=torch.float32), min(4096, 1 << (width - 1).bit_length())
+        _quantise[(rows,)](x.contiguous(), values, scales, width, block, LEAST_FP8_ROW, LARGEST_FP8)
     return values, scales
 
 

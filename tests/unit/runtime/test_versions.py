@@ -1,6 +1,7 @@
 """What depends on the installed versions, and no test of an engine or a layer reaches on a CPU."""
 
 import importlib.metadata
+import re
 import runpy
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from support.ranks import ROOT
 
 from megatron_rl.engines.vllm import versions as vllm_versions
+from model_bridges.kernels import flash_attention_4
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import releases
 
@@ -44,3 +46,14 @@ def test_torchs_fused_attention_accepts_fewer_key_heads_than_query_heads():
     for spans in (forest.spans, forest.context):
         object.__setattr__(spans, "offsets", spans.offsets.to("meta"))
     assert attend(q, k, v, forest).shape == q.shape
+
+
+def test_a_flash_attention_4_that_cannot_load_is_named_once_and_left_out(monkeypatch, caplog):
+    monkeypatch.setattr(flash_attention_4, "is_offered", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    q, k = torch.empty(2, 0, 3, 256)
+    short, long = (PrefixTreeBatch(np.zeros(length), [Segment(length)]) for length in (64, 65))
+    assert not flash_attention_4.takes(q, k, short)
+    assert not caplog.text
+    assert not any(flash_attention_4.takes(q, k, long) for _ in range(2))
+    assert len(re.findall(r"FlashAttention 4 cannot be used, .*: \w+Error", caplog.text)) == 1
