@@ -102,7 +102,8 @@ def _place(
         # vLLM's Gated DeltaNet kernels have no float32.
         "dtype": "bfloat16" if model.delta_net or rollout.quantization or not on_gpu else dtype,
         "tensor_parallel_size": rollout.tp,
-        "max_model_len": min(demand.max_length, model.max_positions),
+        # At its limit vLLM leaves out the drafts, and a recurrent layer then forgets the last accepted ones.
+        "max_model_len": min(demand.max_length + 3 * rollout.drafts, model.max_positions),
         "max_num_seqs": share.sequences,
         "max_num_batched_tokens": 8192,
         "kv_cache_memory_bytes": int(share.cache),

@@ -60,7 +60,8 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
             error, tokens_a_trip = await decoding.replies_of_all_lengths(router, model, requests, 1.0)
             print(f"{router.placement.describe()}: worst reply {error:.4f}, {tokens_a_trip:.1f} tokens a trip")
             assert error < tolerance
-            assert tokens_a_trip > 2 or case == "drafts"
+            # Sleep discards vLLM's synthetic rates of acceptance.
+            assert tokens_a_trip > 2 or case == "drafts" or (case, version) == ("accepted_drafts", 2)
             # The prefix cache now holds the states that decoding left at a block's edge.
             starts = [Request(own.prompt, 120, 1.0, 1.0, 0, (), 0) for own in requests[:2]]
             turns = [[*own.prompt, *(await router.generate(own, 0)).token_ids.tolist(), 7] for own in starts]

@@ -21,7 +21,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from benchmarks.peers import prepare_fla
-from benchmarks.workload import Figures, Setting, Turn, timed
+from benchmarks.workload import Figures, Setting, Turn, profiled, timed
 from model_bridges.model.layout import Layout
 from model_bridges.model.stages import arrange_ranks
 
@@ -52,6 +52,10 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
                 results[batch] = timed(work, 2 * setting.repeats) | {"layers": layers}
                 break
     batch, best = min(results.items(), key=lambda item: item[1]["seconds"])
+    if setting.profile:
+        _recompute(model.config, best["layers"])
+        with profiled(best):
+            _differentiate(model, ids.split(batch))
     return best | {"tokens_per_second": ids.numel() / best["seconds"], "batch": batch, "loss_error": error}
 
 

@@ -36,7 +36,7 @@ def convert(model: Any) -> None:
             layer, parameter.fp8 = model.get_submodule(path), quantise(parameter.detach())
             vars(layer).update({f"{own}_fp8": parameter.fp8[0], f"{own}_scales": parameter.fp8[1]})
             if own == "weight":
-                layer.quant_method = _Linear()
+                layer.quant_method = _ScaledInside() if parameter.is_cuda and "qkv_proj" in name else _Linear()
                 layer.register_buffer("unit_scale", parameter.fp8[1].new_ones(()), persistent=False)
             else:
                 layer.quant_method.apply = _experts
@@ -49,6 +49,14 @@ class _Linear:
         (values, scales), unit = quantise(x.flatten(0, -2)), layer.unit_scale
         y = torch._scaled_mm(values, layer.weight_fp8.T, unit, unit, out_dtype=x.dtype) * scales * layer.weight_scales.T
         return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+class _ScaledInside:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """For attention. Its Triton kernel is told this result's strides, which fusing the scales would change."""
+        values, scales = quantise(x.flatten(0, -2))
+        y = torch._scaled_mm(values, layer.weight_fp8.T, scales, layer.weight_scales.T, bias, out_dtype=x.dtype)
+        return y.view(*x.shape[:-1], -1)
 
 
 def _experts(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:

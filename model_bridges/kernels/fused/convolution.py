@@ -16,7 +16,7 @@ from model_bridges.kernels.plain import Sections
 from model_bridges.prefix_tree import PrefixTreeBatch
 
 ROWS = 2
-SPAN = 32
+SPAN = 64
 """A program works on this many tokens of one head, `ROWS` at a time, and adds up the weight's gradient just once."""
 LAUNCH = {"num_warps": 1}
 

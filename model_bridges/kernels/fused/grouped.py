@@ -69,15 +69,15 @@ def _accumulate(
     start, end = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     if end > start:
         outputs, inputs = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.program_id(0) * TILE + tl.arange(0, TILE)
-        product = tl.zeros([TILE, TILE], tl.float32)
+        place = total + (expert.to(tl.int64) * OUTPUTS + outputs[:, None]) * INPUTS + inputs[None, :]
+        mask = (outputs < OUTPUTS)[:, None] & (inputs < INPUTS)[None, :]
+        product = tl.load(place, mask, 0)
         for first in range(start, end, ROWS):
             rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
             left = tl.load(dy + rows * OUTPUTS + outputs[None, :], (rows < end) & (outputs < OUTPUTS)[None, :], 0)
             right = tl.load(x + rows * INPUTS + inputs[None, :], (rows < end) & (inputs < INPUTS)[None, :], 0)
             product = tl.dot(tl.trans(left), right, product)
-        place = total + (expert.to(tl.int64) * OUTPUTS + outputs[:, None]) * INPUTS + inputs[None, :]
-        mask = (outputs < OUTPUTS)[:, None] & (inputs < INPUTS)[None, :]
-        tl.store(place, tl.load(place, mask) + product, mask)
+        tl.store(place, product, mask)
 
 
 def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> None:
@@ -85,7 +85,7 @@ def accumulate_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> No
     experts, outputs, inputs = total.shape
     grid = (-(-inputs // TILE), -(-outputs // TILE), experts)
     if len(x):
-        _accumulate[grid](total, dy, x.contiguous(), ends, outputs, inputs, TILE, 32, num_warps=8, num_stages=3)
+        _accumulate[grid](total, dy, x.contiguous(), ends, outputs, inputs, TILE, 32, num_warps=4, num_stages=4)
 
 
 @triton.jit
