@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 from support import runs
-from support.gpu import ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
+from support.gpu import ONE_CARD, ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
 from support.ranks import ROOT, cli, read_lines
 
 from megatron_rl.cli.verification.reference import Reference
@@ -96,8 +96,7 @@ def test_lora_on_a_gpu_so_full_that_the_engine_starts_first(tmp_path, model):
 @pytest.mark.parametrize("layout", ["tp", "pp"])
 def test_an_engine_of_two_workers_sleeps_and_reads_each_ranks_buffer(tmp_path, model, layout):
     """Under PP, half of each worker's slices come from the other rank, over NCCL."""
-    one_card = {"worker_cls": "support.one_card.Worker", "distributed_executor_backend": "mp"}
-    settings = f"rollout.vllm={json.dumps(one_card | {'disable_custom_all_reduce': True})}", "rollout.max_new_tokens=16"
+    settings = f"rollout.vllm={json.dumps(ONE_CARD)}", "rollout.max_new_tokens=16"
     settings += f"parallel.{layout}=2", "rollout.tp=2", "rollout.sleep=true"
     output = train(tmp_path / "run", model, *settings, ranks=2)
     assert re.search(r"vLLM \(TP 2, .* asleep", output)

@@ -2,12 +2,13 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support import runs
-from support.gpu import ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
+from support.gpu import ONE_CARD, ONLY_ON_GPU, SMALL, random_model, with_tiny_tokenizer
 from support.ranks import cli, program
 from support.servers import MOMENTS, greedy, lose_one_of_two, serving
 
@@ -62,6 +63,24 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, sett
         assert own.versions.tolist() == [4] * 32
         assert own.token_ids.tolist() == tokens
         np.testing.assert_allclose(own.logprobs, logprobs, atol=1e-3)
+
+
+def whatever_the_gpus():
+    """`serve` then starts one server of `rollout.tp` workers, as it does on a CPU."""
+    from megatron_rl.cli import serve
+
+    serve.torch = SimpleNamespace(cuda=SimpleNamespace(device_count=int))
+
+
+def test_a_servers_workers_get_their_own_slices_from_two_ranks(tmp_path, settings):
+    run, vllm = tmp_path / "run", json.dumps(EAGER | ONE_CARD)
+    settings += "rollout.tp=2", f"rollout.vllm={vllm}", "rollout.max_new_tokens=16", "rewards=support.rewards:noise"
+    with serving(run, *settings, count=1, prepare=whatever_the_gpus):
+        output = runs.quickstart(run, *settings, "parallel.pp=2", "train.steps=3", ranks=2).succeeded().output
+    print(output, *runs.metrics(run), sep="\n")
+    assert "by broadcast: each worker's slices, from 2 ranks" in output
+    assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in runs.metrics(run))
+    assert runs.metrics(run)[-1]["sync_bytes"] < 0.55 * (tmp_path / "model" / "model.safetensors").stat().st_size
 
 
 @pytest.mark.parametrize("moment", MOMENTS)

@@ -17,6 +17,12 @@ ONLY_ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available()
 os.environ.update({"MEGATRON_RL_SHARE_GPUS": "1"} if torch.cuda.is_available() else {})
 ASSETS = os.environ.get("ASSETS")
 SMALL = {"num_hidden_layers": 4, "vocab_size": 8192}
+ONE_CARD = {
+    "worker_cls": "support.one_card.Worker",
+    "distributed_executor_backend": "mp",
+    "disable_custom_all_reduce": True,
+}
+"""vLLM's arguments for several workers on one GPU."""
 
 
 def random_model(folder, size="2B", **changes):

@@ -34,11 +34,11 @@ def with_vllm():
 
 
 @contextlib.contextmanager
-def serving(run, *settings, count=2):
+def serving(run, *settings, count=2, prepare=with_vllm):
     """Yields a function that gives each server's address and the process that last came up there."""
     (log := run.parent / "serve.log").touch()
     settings = f"output_dir={run}", "data.eval=null", f"rollout.engines_per_gpu={count}", *settings
-    (process,) = start(("serve", runs.QUICKSTART, *settings), log, prepare=with_vllm)
+    (process,) = start(("serve", runs.QUICKSTART, *settings), log, prepare=prepare)
 
     def ready():
         assert process.is_alive(), log.read_text()
