@@ -6,6 +6,7 @@ It needs transformer-engine and causal-conv1d, and takes only dense models.
 import contextlib
 import copy
 import functools
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -51,6 +52,7 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
                 work = functools.partial(_differentiate, model, ids.split(batch))
                 results[batch] = timed(work, 2 * setting.repeats) | {"layers": layers}
                 break
+            gc.collect()  # The error's traceback holds the pass's activations.
     batch, best = min(results.items(), key=lambda item: item[1]["seconds"])
     if setting.profile:
         _recompute(model.config, best["layers"])

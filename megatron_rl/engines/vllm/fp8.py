@@ -45,7 +45,7 @@ def convert(model: Any) -> None:
 
 class _Linear:
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """cuBLAS reads the weights a third faster than kernels that take the scales, which fuse into what follows."""
+        """cuBLAS reads the weights faster than kernels that take the scales, which fuse into what follows."""
         (values, scales), unit = quantise(x.flatten(0, -2)), layer.unit_scale
         y = torch._scaled_mm(values, layer.weight_fp8.T, unit, unit, out_dtype=x.dtype) * scales * layer.weight_scales.T
         return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], -1)
