@@ -94,7 +94,7 @@ def _place(
         raise UserError("vLLM is not installed. Run `pip install vllm`, or set rollout.engine=transformers.")
     if problem := engine_tp_problem(rollout.tp, model, local_ranks, ranks):
         raise UserError(problem)
-    if rollout.quantization and on_gpu and torch.cuda.get_device_capability() < (8, 9):
+    if rollout.quantization and not distributed.has_fp8():
         raise UserError("This GPU has no FP8; that came with Ada and Hopper. Remove rollout.quantization.")
     share = engine_memory(rollout, model, demand, trainer, ranks, device_bytes())
     processes, sleeps = share.processes, share.sleeps

@@ -17,7 +17,7 @@ import torch
 import triton
 from torch import Tensor
 
-from model_bridges.kernels import plain
+from model_bridges.kernels import patches, plain
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed, releases
 from model_bridges.runtime.isolated import Outcome, call_isolated
@@ -34,8 +34,7 @@ type Attend = Callable[[Tensor, Tensor, Tensor, PrefixTreeBatch], Tensor]
 
 @functools.cache
 def is_offered() -> bool:
-    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    return is_hopper and releases.installed("vllm") == releases.ON_GPU["vllm"]
+    return torch.cuda.is_available() and patches.is_hopper() and releases.installed("vllm") == releases.ON_GPU["vllm"]
 
 
 def takes(q: Tensor, k: Tensor, forest: PrefixTreeBatch) -> bool:
@@ -50,9 +49,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
     own, seen = forest.spans, forest.context
     # With the logsumexp always asked for, passes without gradients need no kernel of their own.
     return _function()(
-        *(q, forest.in_context(k), forest.in_context(v)),
-        **{"cu_seqlens_q": own.offsets, "max_seqlen_q": max(own.lengths), "causal": True},
-        **{"cu_seqlens_k": seen.offsets, "max_seqlen_k": max(seen.lengths), "return_lse": True},
+        q,
+        forest.in_context(k),
+        forest.in_context(v),
+        cu_seqlens_q=own.offsets,
+        cu_seqlens_k=seen.offsets,
+        max_seqlen_q=max(own.lengths),
+        max_seqlen_k=max(seen.lengths),
+        causal=True,
+        return_lse=True,
     )[0]
 
 

@@ -85,6 +85,11 @@ def join() -> None:
     _host_group()
 
 
+def has_fp8() -> bool:
+    """GPUs have it from Ada on, and torch imitates it on a CPU."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 9)
+
+
 def _share_gpus() -> None:
     if os.environ.get(SHARE_GPUS) != "1":
         raise UserError(

@@ -4,9 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
-import torch
-
-from model_bridges.runtime import releases
+from model_bridges.runtime import distributed, releases
 
 RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
 STEPS_PER_TRIP = 8
@@ -63,4 +61,4 @@ def has_known_runners() -> bool:
 
 def drafts_in_fp8() -> bool:
     """Whether the drafter has its own head in FP8."""
-    return has_known_runners() and (not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 9))
+    return has_known_runners() and distributed.has_fp8()

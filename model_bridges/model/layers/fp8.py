@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from model_bridges.errors import UserError
 from model_bridges.model.layers.linear import ColumnLinear, RowLinear
+from model_bridges.runtime import distributed
 
 MULTIPLE = 16
 
 
 def use_in(model: nn.Module) -> None:
     """Switch attention, Gated DeltaNet and the MLPs over. The head, routed experts and vision encoder stay."""
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+    if not distributed.has_fp8():
         raise UserError(
             f"model.fp8 needs an Ada or Hopper GPU, or a later one, and not {torch.cuda.get_device_name()}."
         )
