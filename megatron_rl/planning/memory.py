@@ -9,7 +9,7 @@ from megatron_rl.config import ModelConfig
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs
 from model_bridges.architecture import Architecture
-from model_bridges.kernels import chunk_rows
+from model_bridges.kernels import GPU_SCORES, SCORED_HEAD_DIM, chunk_rows
 from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
@@ -51,6 +51,9 @@ class Activations:
         held = in_flight * tokens * (sum(kept[recompute:]) + stream * len(kept[:recompute]))
         # One layer's backward pass has about three times its kept tensors alive.
         working = 3 * tokens * max(whole)
+        if model.attention.head_dim == SCORED_HEAD_DIM:
+            scores = min(GPU_SCORES, tokens**2 * model.attention.heads / layout.tp / layout.cp)
+            working = max(working, scores + tokens * max(whole))
         if self.config.fp8 and self.config.linear == "megatron":  # Each matrix and its transpose, in one byte.
             held += costs.elements(model, "".join(map(model.layers, stages)), 0)[0] / layout.tp
         if self.config.train_vision and (encoder := model.vision) and self.pp_rank == 0:

@@ -7,6 +7,8 @@ import torch
 GPU_LOGITS = 1 << 30
 CPU_LOGITS = 1 << 24
 MAX_ROWS = 4096
+SCORED_HEAD_DIM, GPU_SCORES = 256, 1 << 30
+"""On Hopper, the backward pass of attention with such heads stores so many scores at a time."""
 
 
 def chunk_rows(vocab: int, on_gpu: bool) -> int:

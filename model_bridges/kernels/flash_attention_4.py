@@ -1,7 +1,7 @@
-"""This module runs the FlashAttention 4 that ships inside vLLM, on Hopper at Qwen3.5's head size.
+"""This module runs the forward pass of the FlashAttention 4 that ships inside vLLM, on Hopper at Qwen3.5's head size.
 
-Its compiler is slow and holds Python's lock. So another process compiles it into the cache while the run starts, and
-compares it with plain torch there.
+The backward pass is `attention_gradient`. FlashAttention's compiler is slow and holds Python's lock. So another process
+compiles both into the cache while the run starts, and compares them with plain torch there.
 """
 
 import functools
@@ -11,18 +11,19 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from model_bridges.kernels import patches, plain
+from model_bridges.kernels import SCORED_HEAD_DIM, attention_gradient, patches, plain
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed, releases
 from model_bridges.runtime.isolated import Outcome, call_isolated
 
-HEAD_DIM = 256
+HEAD_DIM = SCORED_HEAD_DIM
 TILE = 64
 """It would be compiled anew for a batch in which no segment is longer."""
 TOLERANCE = 0.01
@@ -46,19 +47,32 @@ def takes(q: Tensor, k: Tensor, forest: PrefixTreeBatch) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
-    own, seen = forest.spans, forest.context
-    # With the logsumexp always asked for, passes without gradients need no kernel of their own.
-    return _function()(
-        q,
-        forest.in_context(k),
-        forest.in_context(v),
-        cu_seqlens_q=own.offsets,
-        cu_seqlens_k=seen.offsets,
-        max_seqlen_q=max(own.lengths),
-        max_seqlen_k=max(seen.lengths),
-        causal=True,
-        return_lse=True,
-    )[0]
+    return _Attention.apply(q, k, v, forest)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:
+        own, seen, k, v = forest.spans, forest.context, forest.in_context(k), forest.in_context(v)
+        y, logsumexp = _function()(
+            q,
+            k,
+            v,
+            cu_seqlens_q=own.offsets,
+            cu_seqlens_k=seen.offsets,
+            max_seqlen_q=max(own.lengths),
+            max_seqlen_k=max(seen.lengths),
+            causal=True,
+            return_lse=True,
+        )
+        ctx.save_for_backward(q, k, v, y, logsumexp)
+        ctx.forest = forest
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, y, logsumexp = ctx.saved_tensors
+        return *attention_gradient.gradients(q, k, v, y, logsumexp, dy, ctx.forest), None
 
 
 def worst_error(kernel: Attend, heads: int, kv_heads: int) -> float:

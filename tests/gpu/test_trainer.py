@@ -18,6 +18,7 @@ from megatron_rl.algorithms.samples import Sample
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification.comparison import trainer_logprobs
 from megatron_rl.rollout.replay import Replay
+from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 
 pytestmark = ONLY_ON_GPU
 LOAD_IN_VLLM = """
@@ -57,6 +58,19 @@ def test_flash_attention_4_loads_and_equals_plain_torch(heads):
         pytest.skip("needs Hopper")
     assert flash_attention_4.worst_error(fused.attend, *heads) < 1e-2
     assert flash_attention_4._works(*heads)
+
+
+def test_attention_that_takes_several_rounds_equals_torchs():
+    from model_bridges.kernels import fused
+
+    segments = [Segment(9000), *(Segment(length, 0) for length in (3001, 1, 130))]
+    forest = PrefixTreeBatch(np.zeros(12132), segments)
+    inputs = [torch.randn(12132, heads, 256, device="cuda") for heads in (16, 4, 4)]
+
+    def by_torch(*x):
+        return fused.attention.by_torch(*(own.bfloat16() for own in x), forest).float()
+
+    assert kernels.error(lambda *x: fused.attend(*x, forest), by_torch, inputs, torch.bfloat16) < 1e-2
 
 
 def gap_to_first_rollouts(run, export):
@@ -171,6 +185,28 @@ def syncs_in_a_micro_batch(folder):
 
 def test_a_micro_batch_never_waits_for_the_device(tmp_path, on_ranks):
     assert on_ranks(1, syncs_in_a_micro_batch, random_model(tmp_path, num_hidden_layers=4, vocab_size=8192)) == 1
+
+
+def change_from_selective_recomputation(folder):
+    from megatron_rl.training import passes
+    from model_bridges.model.layers.recomputation import Recomputation
+
+    trainer, gradients = trainers.make_trainer(folder, "model.dtype=bfloat16"), []
+    batches = trainer.prepare(models.awkward_samples()).batches
+
+    def finish(_, head):
+        return head.loss(lambda _, logprobs, __: logprobs.sum()), torch.zeros(1)
+
+    for selective in (False, True):
+        passes.run(trainer.model, batches, 1.0, finish, Recomputation(selective))
+        gradients.append(torch.cat([slot.gradient for slot in trainer.optimizer.slots]))
+    # Gradients add up.
+    return float((gradients[1] - 2 * gradients[0]).norm() / gradients[0].norm())
+
+
+def test_selective_recomputation_leaves_the_fused_kernels_gradients(tmp_path, on_ranks):
+    model = random_model(tmp_path, num_hidden_layers=4, vocab_size=8192)
+    assert on_ranks(1, change_from_selective_recomputation, model) < 1e-2
 
 
 def compilations_at_new_lengths(folder):

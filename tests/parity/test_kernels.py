@@ -13,7 +13,7 @@ def test_triton_kernels_equal_plain_torch_under_the_interpreter():
     )
     errors = dict(line.split("=") for line in output.succeeded().output.splitlines() if line.count("=") == 1)
     assert float(errors.pop("deviations")) < 3
-    assert len(errors) == 24, output.output
+    assert len(errors) == 25, output.output
     assert all(float(error) < 1e-5 for error in errors.values()), errors
 
 
@@ -23,7 +23,8 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
     path = {"PYTHONPATH": f"{ranks.ROOT / 'tools'}:{ranks.ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
     output = ranks.program(sys.executable, "-m", "support.kernels", capability, env=path).succeeded().output
     launches = dict(line.split("=") for line in output.splitlines() if line.count("=") == 1)
-    assert {"_product", "_gates", "_activate", "_swiglu", "_quantise", "_verify"} <= launches.keys()
+    assert {"_product", "_gates", "_activate", "_swiglu", "_quantise", "_verify", "_chunk_gradients"} <= launches.keys()
+    assert ("_scores" in launches) == (capability == "90")
     # The tree has three levels, and only the recurrences go by them.
     assert launches["chunk_fwd_kernel_o"] == "1" and launches["chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64"] == "3"
 

@@ -3,6 +3,7 @@ given a GPU's compute capability, compiles them for that."""
 
 import functools
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import triton.language as tl
 
 from megatron_rl.engines.vllm import delta_rule, draft_kernel, sampling_kernel
 from model_bridges import checksums, slices
-from model_bridges.kernels import plain
+from model_bridges.kernels import attention_gradient, plain
 from model_bridges.kernels.weighted_sums import weighted_sums
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed
@@ -109,6 +110,23 @@ def cases(kernels):
     return {name: (functools.partial(f, kernels), functools.partial(f, plain), x) for name, (f, x) in found.items()}
 
 
+def attention_gradient_error(slots, heads=2, dim=64):
+    """With room for the scores of so many slots at a time. The segments end all over a block."""
+    torch.manual_seed(0)
+    segments = [Segment(300), Segment(7), Segment(260, 0), Segment(1, 0), Segment(128, 1), Segment(65, 2)]
+    forest = PrefixTreeBatch(np.zeros(761), segments)
+    q, k, v, dy = torch.randn(761, 2 * heads + 2, dim).requires_grad_().split([heads, 1, 1, heads], 1)
+    expected = torch.autograd.grad(y := plain.attend(q, k, v, forest), (q, k, v), dy)
+    q, k, v, y, dy = (x.detach() for x in (q, forest.in_context(k), forest.in_context(v), y, dy))
+    logsumexp = []
+    for queries, keys in zip(q.split(forest.spans.lengths), k.split(forest.context.lengths), strict=True):
+        unseen = torch.full((len(queries), len(keys)), -torch.inf).triu(len(keys) - len(queries) + 1)
+        logsumexp.append((queries.transpose(0, 1) @ keys[:, 0].T / dim**0.5 + unseen).logsumexp(2))
+    with mock.patch.object(attention_gradient, "GPU_SCORES", slots * 2 * heads * 128**2):
+        found = attention_gradient.gradients(q, k, v, y, torch.cat(logsumexp, 1), dy, forest)
+    return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
+
+
 def sampling_errors(rows, vocab, block):
     """How many deviations the counts' chi-square is from its mean, and the largest log-prob error."""
     torch.manual_seed(0)
@@ -204,6 +222,9 @@ def compile_for(capability):
     drafts_error(heads=2, dim=128)
     if capability >= 89:
         fused.quantise_rows(torch.ones(2, 12288, dtype=torch.bfloat16))
+    if capability == 90:
+        forest, (q, k) = PrefixTreeBatch(np.zeros(TOKENS), SEGMENTS), torch.ones(2, TOKENS, 2, 256).bfloat16()
+        attention_gradient.gradients(q, k, k, q, torch.ones(2, TOKENS), q, forest)
     print("\n".join(f"{name}={count}" for name, count in dry_gpu.launches.items()))
 
 
@@ -213,13 +234,13 @@ elif __name__ == "__main__":
     from model_bridges.kernels import fused, patches
 
     patches.fix_settings()
-    fused.convolution.ROWS = 8  # The interpreter's time goes by steps, not by their width.
     # The interpreter counts its loops in Python's integers, on which FLA calls a tensor's methods.
     fused.tree.chunk_delta_h.range = lambda *ends: (tl.full([], index, tl.int32) for index in range(*ends))
     for name, case in cases(fused).items():
         print(f"{name}={error(*case, torch.float32)}")
     deviations, logprob_error = sampling_errors(rows=500, vocab=20, block=8)
     print(f"deviations={deviations}\nsampled log-prob={logprob_error}")
+    print(f"attention's gradients={max(attention_gradient_error(slots) for slots in (1, 9, 1000))}")
     print(f"checksums={wrong_checksums(programs=3)}")
     print(f"decoding={decoding_error(sequences=3, heads=2, dim=16)}")
     print(f"drafts={drafts_error(heads=2, dim=32)}")

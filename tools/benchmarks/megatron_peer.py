@@ -51,13 +51,12 @@ def forward_backward(setting: Setting, turn: Turn) -> Figures:
             with contextlib.suppress(torch.OutOfMemoryError):
                 work = functools.partial(_differentiate, model, ids.split(batch))
                 results[batch] = timed(work, 2 * setting.repeats) | {"layers": layers}
+                if setting.profile:
+                    with profiled(results[batch]):
+                        work()
                 break
             gc.collect()  # The error's traceback holds the pass's activations.
     batch, best = min(results.items(), key=lambda item: item[1]["seconds"])
-    if setting.profile:
-        _recompute(model.config, best["layers"])
-        with profiled(best):
-            _differentiate(model, ids.split(batch))
     return best | {"tokens_per_second": ids.numel() / best["seconds"], "batch": batch, "loss_error": error}
 
 

@@ -40,10 +40,9 @@ def steps(setting: Setting, turn: Turn) -> Figures:
             return [random.random() for _ in completions]
 
     class Clock(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            turn()
-
         def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if len(measured) == 1:  # The first step compiles, and does not count.
+                turn()
             measured.append({"seconds": -time.perf_counter(), "tokens": 0})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -11,7 +11,8 @@ from model_bridges.prefix_tree import PrefixTreeBatch
 
 # torch 2.14 takes fewer key heads than query heads only when told to. 2.11 always does, and lacks the argument.
 OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-DESCRIPTION = "torch's FlashAttention 2" + " (4 for heads of 256)" * flash_attention_4.is_offered()
+ON_HOPPER = " (for heads of 256: 4, with a Triton backward pass)"
+DESCRIPTION = "torch's FlashAttention 2" + ON_HOPPER * flash_attention_4.is_offered()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: PrefixTreeBatch) -> Tensor:

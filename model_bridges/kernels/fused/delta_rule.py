@@ -15,7 +15,7 @@ from torch import Tensor
 from model_bridges.architecture import DeltaNetShape
 from model_bridges.errors import UserError
 from model_bridges.kernels import patches
-from model_bridges.kernels.fused import tree
+from model_bridges.kernels.fused import chunk_gradient, tree
 from model_bridges.kernels.levels import by_levels
 from model_bridges.prefix_tree import PrefixTreeBatch, Spans
 from model_bridges.runtime import distributed
@@ -45,7 +45,7 @@ def delta_rule(
 def tree_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch
 ) -> Tensor:
-    if not TAKES_TREES:
+    if not TAKES_TREES or v.shape[-1] > chunk_gradient.MOST_VALUE_DIM:
         return by_levels(delta_rule, (q, k, v, log_decay, beta), forest)
     prepare(forest)
     return tree.apply(q, k, v, log_decay, beta, _chunks[forest])

@@ -20,6 +20,7 @@ from fla.ops.gated_delta_rule import chunk_fwd, wy_fast
 from fla.ops.utils import cumsum
 from torch import Tensor
 
+from model_bridges.kernels.fused import chunk_gradient
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import distributed
 
@@ -86,10 +87,8 @@ class _DeltaRule(torch.autograd.Function):
         h, writes, _ = _states(k, w, u, g, chunks, starts)
         within_chunks = _bare(chunk_o.chunk_bwd_dv_local)(q, k, do, g, scale=scale, **tables)
         dh, du = _state_gradients(q, k, w, g, do, within_chunks, chunks)
-        dq, dk, dw, dg = _bare(chunk_o.chunk_bwd_dqkwg)(q, k, writes, do, h, dh, w, g, dv=du, scale=scale, **tables)
-        more_dk, dv, d_beta, more_dg = _bare(wy_fast.prepare_wy_repr_bwd)(k, v, beta, solved, dw, du, g, **tables)
-        d_log_decay = _bare(cumsum.chunk_local_cumsum_scalar)(dg.add_(more_dg), CHUNK, reverse=True, **tables)
-        return dq[0], dk.add_(more_dk)[0], dv[0], d_log_decay[0], d_beta[0], None
+        given = q, k, g, beta, solved, writes, h, do, du, dh
+        return *chunk_gradient.gradients(*given, chunks.offsets, chunks.table), None
 
 
 def _states(

@@ -28,11 +28,11 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, routes: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each token's experts and their shares, `[tokens, top_k]`. Router replay fixes only the experts."""
-        logits = F.linear(hidden, self.weight).float()
+        logits = F.linear(hidden, self.weight)
         chosen = logits.detach().topk(self.top_k).indices
         if routes is not None:
             chosen = torch.where(routes[:, self.column] < 0, chosen, routes[:, self.column])
-        return chosen, logits.gather(1, chosen).softmax(1)
+        return chosen, logits.gather(1, chosen).softmax(1, dtype=torch.float32)
 
 
 class MixtureOfExperts(MoELayer):
@@ -55,7 +55,8 @@ class MixtureOfExperts(MoELayer):
 
     def _on_this_rank(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """Run the experts without the dispatcher, which on one rank only adds copies and a wait for the host."""
-        experts, order = chosen.flatten().sort(stable=True)
+        # A radix sort takes a pass for each byte.
+        experts, order = chosen.flatten(), chosen.flatten().short().argsort(stable=True)
         counts = experts.new_zeros(self.num_local_experts).index_add_(0, experts, torch.ones_like(experts))
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         tokens, rows = order // chosen.shape[1], places.view_as(chosen)
