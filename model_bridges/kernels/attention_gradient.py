@@ -136,15 +136,16 @@ def _by_keys(
     first_query, first_key, queries, inherited = _segment(entry, own, seen)
     base, key_block, total = tl.load(entry + 1), tl.load(entry + 2), tl.zeros([BLOCK, DIM], tl.float32)
     first, stop = tl.load(entry + 3) * BLOCK, tl.minimum(tl.load(entry + 4) * BLOCK, queries)
+    # A key beyond the context has no scores, so it may add its zeros to the last one.
+    keys = tl.minimum(key_block * BLOCK + tl.arange(0, BLOCK), inherited + queries - 1)
+    source = tl.load(sources + first_key + keys)
     tl.assume(stop > first)  # If the loop could be empty, ptxas would wait for each matrix instruction.
     for start in range(first, stop, STEP):
         slot = (_slot(base, inherited, start // BLOCK) + key_block) * HEADS + head
         tile = scores.load([slot * BLOCK + tl.cast(start, tl.int32) % BLOCK, 0])
         total = tl.dot(tile.T, x.load([first_query + start, head * DIM]), total)
-    keys = key_block * BLOCK + tl.arange(0, BLOCK)[:, None]
-    source = tl.load(sources + first_key + keys, keys < inherited + queries, 0)
-    place = d_kv + (source * HEADS + head) // GROUP * DIM + tl.arange(0, DIM)[None, :]
-    tl.atomic_add(place, total * scale, keys < inherited + queries, sem="relaxed")
+    place = d_kv + (source * HEADS + head) // GROUP * DIM
+    tl.atomic_add(place[:, None] + tl.arange(0, DIM)[None, :], total * scale, sem="relaxed")
 
 
 @triton.jit
