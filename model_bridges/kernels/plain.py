@@ -1,5 +1,7 @@
 """This module defines every kernel in plain torch, for any device. Sums are taken in float32."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +19,19 @@ LEAST_FP8_ROW = 1e-30
 
 type Sections = tuple[tuple[int, int, bool], ...]
 """Runs of a convolution's channels: their heads, the size of a head, and whether each gets unit length."""
+
+
+class Sorted(NamedTuple):
+    """The tokens' choices of experts, as rows that are sorted by expert."""
+
+    order: Tensor
+    """`[rows]`: each one's choice, counted over all tokens."""
+    rows: Tensor
+    """`[tokens, top_k]`: each choice's row."""
+    tokens: Tensor
+    """`[rows]`."""
+    ends: Tensor
+    """`[experts]`, int32."""
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None) -> Tensor:
@@ -164,6 +179,25 @@ def quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 def fp8_product(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
     """`a @ b.T` in bf16, where both are from `quantise_rows`."""
     return (a[0].float() @ b[0].float().T * a[1] * b[1].T).bfloat16()
+
+
+def route(logits: Tensor, top_k: int, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their float32 shares, `[tokens, top_k]`. Those in `fixed` count, unless negative."""
+    chosen = logits.detach().topk(top_k).indices
+    if fixed is not None:
+        chosen = torch.where(fixed < 0, chosen, fixed)
+    return chosen, logits.gather(1, chosen).softmax(1, dtype=torch.float32)
+
+
+def sort_by_expert(chosen: Tensor, experts: int) -> Sorted:
+    ordered, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(ordered, torch.arange(experts, device=chosen.device), right=True, out_int32=True)
+    return Sorted(order, order.argsort().view_as(chosen), order // chosen.shape[1], ends)
+
+
+def add_gated(base: Tensor, x: Tensor, logit: Tensor) -> Tensor:
+    """`base + x * sigmoid(logit)`, with one logit for each row."""
+    return torch.addcmul(base, x, logit.sigmoid())
 
 
 def sum_rows(x: Tensor, rows: Tensor) -> Tensor:

@@ -6,15 +6,23 @@ from support import ranks
 
 from model_bridges.kernels import plain
 
+INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
 
 def test_triton_kernels_equal_plain_torch_under_the_interpreter():
-    output = ranks.program(
-        sys.executable, "-m", "support.kernels", env={"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    )
+    output = ranks.program(sys.executable, "-m", "support.kernels", env=INTERPRETED)
     errors = dict(line.split("=") for line in output.succeeded().output.splitlines() if line.count("=") == 1)
     assert float(errors.pop("deviations")) < 3
-    assert len(errors) == 25, output.output
+    assert len(errors) == 31, output.output
     assert all(float(error) < 1e-5 for error in errors.values()), errors
+
+
+@pytest.mark.slow
+def test_a_trainer_with_the_fused_router_and_norms_matches_transformers(model_folder):
+    run = ranks.program(sys.executable, "-m", "support.interpreted", model_folder("moe"), env=INTERPRETED)
+    logprob_error, gradient_error = map(float, run.succeeded().output.partition("errors: ")[2].split()[:2])
+    assert logprob_error < 1e-4
+    assert gradient_error < 1e-3
 
 
 @pytest.mark.slow
@@ -23,7 +31,17 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
     path = {"PYTHONPATH": f"{ranks.ROOT / 'tools'}:{ranks.ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
     output = ranks.program(sys.executable, "-m", "support.kernels", capability, env=path).succeeded().output
     launches = dict(line.split("=") for line in output.splitlines() if line.count("=") == 1)
-    assert {"_product", "_gates", "_activate", "_swiglu", "_quantise", "_verify", "_chunk_gradients"} <= launches.keys()
+    assert {
+        "_product",
+        "_gates",
+        "_activate",
+        "_swiglu",
+        "_quantise",
+        "_verify",
+        "_chunk_gradients",
+        "_route",
+        "_sort",
+    } <= launches.keys()
     assert ("_scores" in launches) == (capability == "90")
     # The tree has three levels, and only the recurrences go by them.
     assert launches["chunk_fwd_kernel_o"] == "1" and launches["chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64"] == "3"

@@ -67,6 +67,27 @@ def cases(kernels):
         scales = plain.quantise_rows(x.detach())[1]
         return (x.detach() / scales, scales) if k is plain else k.quantise_rows(x.detach(), torch.float32)
 
+    def routed(k, logits, fixed=None):
+        chosen, shares = k.route(logits, 3, fixed)
+        return chosen.float(), shares
+
+    def sort(k, _):
+        """Some experts get nothing, and the last program is not full."""
+        chosen = torch.randint(20, (101, 3), device=ends.device) * 2
+        return tuple(x.float() for x in k.sort_by_expert(chosen, 42))
+
+    def into_buffers(k, x, *parameters):
+        """As under a trainer, where a kernel may leave autograd out."""
+        weight, *others = parameters = [own.detach().requires_grad_() for own in parameters]
+        for own in parameters:
+            own.main_grad = torch.ones_like(own, dtype=torch.float32)
+        outputs = k.rms_norm(heads(x.detach()), weight, 1e-6, 1.0), *k.delta_gates(x.detach()[:, :6], *others)
+        sum(y.float().square().sum() for y in outputs).backward()
+        return tuple(own.main_grad + (0 if own.grad is None else own.grad) for own in parameters)
+
+    # No two are equal, even in bf16.
+    logits = random(21, 40).argsort(1) / 8
+    fixed = torch.where(random(21, 1, 1) > 0, random(21, 2, 40).argsort(2)[..., :3], -1).short()[:, 1]
     ends = torch.tensor([70, 70, 71, 90], dtype=torch.int32, device=distributed.device())
     wide = random(TOKENS, 320)
     found = {
@@ -97,6 +118,12 @@ def cases(kernels):
         ),
         "delta gates": (lambda k, x, *w: k.delta_gates(x[:, 32:38], *w), [6 * wide, *random(2, 3)]),
         "slow decays": (lambda k, x, *w: k.delta_gates(x, *w)[0], [random(TOKENS, 6) - 12, *random(2, 3)]),
+        "small gradients": (into_buffers, [wide, random(48), *random(2, 3)]),
+        "frozen norm": (lambda k, x: k.rms_norm(heads(x), x.new_ones(48), 1e-6, 0.5), [wide]),
+        "route": (routed, [logits]),
+        "replayed route": (lambda k, x: routed(k, x, fixed), [logits]),
+        "sort by expert": (sort, [logits]),
+        "add gated": (lambda k, *x: k.add_gated(*x), [*random(2, 5, 1, 300), random(5, 1, 1)]),
         "grouped gradient": (grouped, [random(90, 136), random(90, 16)]),
         "grouped product": (products, [random(300, 40), random(5, 40, 136), random(5, 24, 40)]),
         "summed rows": (lambda k, x: k.sum_rows(x.detach(), ends.long().view(2, 2)), [random(91, 1100)]),

@@ -24,11 +24,13 @@ from model_bridges.kernels.fused.elementwise import (
 from model_bridges.kernels.fused.fp8 import fp8_product, quantise_rows
 from model_bridges.kernels.fused.grouped import accumulate_grouped, grouped_product, sum_rows
 from model_bridges.kernels.fused.norm import add_rms_norm, rms_norm
+from model_bridges.kernels.fused.routing import add_gated, route, sort_by_expert
 from model_bridges.kernels.fused.softmax import softmax_gradient, softmax_statistics
 
 __all__ = [
     "accumulate_grouped",
     "accumulate_product",
+    "add_gated",
     "add_rms_norm",
     "attend",
     "check_installation",
@@ -43,8 +45,10 @@ __all__ = [
     "quantise_rows",
     "rms_norm",
     "rotate",
+    "route",
     "softmax_gradient",
     "softmax_statistics",
+    "sort_by_expert",
     "sum_rows",
     "swiglu",
     "swiglu_gradient",

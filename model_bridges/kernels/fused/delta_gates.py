@@ -7,13 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_bridges.kernels.fused.small_gradients import destination
+
 ROWS = 64
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gates(
     raw: tl.tensor, log_rates: tl.tensor, biases: tl.tensor, log_decay: tl.tensor, beta: tl.tensor, d_raw: tl.tensor,
-    d_parameters: tl.tensor, stride: int, tokens: int, HEADS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    d_log_rates: tl.tensor, d_biases: tl.tensor, stride: int, tokens: int, HEADS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `log_decay` and `beta`; or, given `d_raw`, reads their gradients from there."""
     rows, heads = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, COLUMNS)[None, :]
@@ -33,9 +36,10 @@ def _gates(
         da, wide = d_softplus * tl.sigmoid(a), d_raw + rows * (2 * HEADS) + heads
         tl.store(wide, tl.load(beta + dense, mask, 0).to(tl.float32) * share * (1 - share), mask)
         tl.store(wide + HEADS, da, mask)
-        sums = d_parameters + tl.program_id(0) * (2 * HEADS) + heads
-        tl.store(sums, tl.sum(d_softplus * softplus, 0)[None, :], heads < HEADS)
-        tl.store(sums + HEADS, tl.sum(da, 0)[None, :], heads < HEADS)
+        if d_log_rates is not None:
+            tl.atomic_add(d_log_rates + heads, tl.sum(d_softplus * softplus, 0)[None, :], heads < HEADS, sem="relaxed")
+        if d_biases is not None:
+            tl.atomic_add(d_biases + heads, tl.sum(da, 0)[None, :], heads < HEADS, sem="relaxed")
 
 
 def _launch(raw: Tensor, *tensors: Tensor | None) -> None:
@@ -49,17 +53,17 @@ class _Gates(torch.autograd.Function):
     def forward(ctx: Any, raw: Tensor, log_rates: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
         shape = raw.shape[0], raw.shape[1] // 2
         log_decay, beta = raw.new_empty(shape, dtype=torch.float32), raw.new_empty(shape)
-        _launch(raw, log_rates, biases, log_decay, beta, None, None)
-        ctx.save_for_backward(raw, log_rates, biases)
+        _launch(raw, log_rates, biases, log_decay, beta, None, None, None)
+        ctx.save_for_backward(raw)
+        ctx.parameters = log_rates, biases
         return log_decay, beta
 
     @staticmethod
-    def backward(ctx: Any, d_log_decay: Tensor, d_beta: Tensor) -> tuple[Tensor, ...]:
-        raw, log_rates, biases = ctx.saved_tensors
+    def backward(ctx: Any, d_log_decay: Tensor, d_beta: Tensor) -> tuple[Tensor | None, ...]:
+        (raw,), (buffers, gradients) = ctx.saved_tensors, zip(*map(destination, ctx.parameters), strict=True)
         d_raw = raw.new_empty(raw.shape)
-        sums = raw.new_empty(-(-raw.shape[0] // ROWS), 2, raw.shape[1] // 2, dtype=torch.float32)
-        _launch(raw, log_rates, biases, d_log_decay.contiguous(), d_beta.contiguous(), d_raw, sums)
-        return d_raw, *sums.sum(0).unbind()
+        _launch(raw, *ctx.parameters, d_log_decay.contiguous(), d_beta.contiguous(), d_raw, *buffers)
+        return d_raw, *gradients
 
 
 def delta_gates(raw: Tensor, log_rates: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:

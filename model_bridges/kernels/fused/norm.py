@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_bridges.kernels.fused.small_gradients import destination
+
 BACKWARD_PROGRAMS = 1056
 """Each sums the weight's gradient over its rows; this many fill a GPU and leave little to add up."""
 
@@ -69,7 +71,8 @@ def _backward(
         if d_total is not None:
             gradient += tl.load(d_total + dense, mask, 0).to(tl.float32)
         tl.store(dx + dense, gradient, mask)
-    tl.store(d_weight + tl.program_id(0) * DIM + columns, tl.sum(d_scale, 0)[None, :], columns < DIM)
+    if d_weight is not None:
+        tl.atomic_add(d_weight + columns, tl.sum(d_scale, 0)[None, :], columns < DIM, sem="relaxed")
 
 
 def _geometry(x: Tensor, gate: Tensor | None) -> tuple[tuple[int, ...], dict[str, int]]:
@@ -89,22 +92,22 @@ class _Norm(torch.autograd.Function):
         sizes, meta = _geometry(x, gate)
         y, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
         _forward[(-(-sizes[0] // meta["ROWS"]),)](x, residual, gate, weight, y, total, *sizes, eps, offset, **meta)
-        ctx.save_for_backward(x if total is None else total, gate, weight)
+        ctx.save_for_backward(x if total is None else total, gate)
         ctx.set_materialize_grads(False)
-        ctx.constants = eps, offset
+        ctx.weight, ctx.constants = weight, (eps, offset)
         return y, total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, gate, weight = ctx.saved_tensors
+        (x, gate), weight = ctx.saved_tensors, ctx.weight
         sizes, meta = _geometry(x, gate)
         programs = min(BACKWARD_PROGRAMS, -(-sizes[0] // meta["ROWS"]))
         dx, d_gate = x.new_empty(x.shape), None if gate is None else x.new_empty(x.shape)
-        d_weight = x.new_empty(programs, x.shape[-1], dtype=torch.float32)
+        buffer, d_weight = destination(weight)
         d_total = None if d_total is None else d_total.contiguous()
-        tensors = (x, gate, weight, dy.contiguous(), d_total, dx, d_gate, d_weight)
+        tensors = (x, gate, weight, dy.contiguous(), d_total, dx, d_gate, buffer)
         _backward[(programs,)](*tensors, *sizes, *ctx.constants, **meta)
-        return dx, dx if ctx.needs_input_grad[1] else None, d_gate, d_weight.sum(0), None, None
+        return dx, dx if ctx.needs_input_grad[1] else None, d_gate, d_weight, None, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None) -> Tensor:

@@ -68,9 +68,12 @@ class Experts(nn.Module):
         self.down = GroupedLinear(build, count, shape.width, hidden)
 
     def forward(self, rows: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
+        """As Megatron's dispatcher calls it."""
+        return self.on_rows(rows, counts.cumsum(0).to(rows.device, torch.int32, non_blocking=True), shares), None
+
+    def on_rows(self, rows: Tensor, ends: Tensor, shares: Tensor) -> Tensor:
         """`[rows, hidden]` in and out. `shares`, `[rows]`, apply before the last product, where rows are narrowest."""
-        ends = counts.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
         gate_up = self.gate_up(rows, ends)
         if self.down.adapting:
-            return self.down(swiglu(gate_up, self.build) * shares[:, None].to(rows.dtype), ends), None
-        return _GatedGroupedLinear.apply(gate_up, shares, self.down.weight, ends, self.build), None
+            return self.down(swiglu(gate_up, self.build) * shares[:, None].to(rows.dtype), ends)
+        return _GatedGroupedLinear.apply(gate_up, shares, self.down.weight, ends, self.build)

@@ -19,7 +19,7 @@ class Router(nn.Module):
     def __init__(self, build: Build, **_megatron: object) -> None:
         super().__init__()
         assert build.architecture.experts is not None
-        self.top_k = build.architecture.experts.top_k
+        self.kernels, self.top_k = build.kernels, build.architecture.experts.top_k
         self.weight = build.stream_parameter(build.architecture.experts.count, build.architecture.hidden)
 
     def set_layer_number(self, number: int) -> None:
@@ -28,11 +28,8 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, routes: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each token's experts and their shares, `[tokens, top_k]`. Router replay fixes only the experts."""
-        logits = F.linear(hidden, self.weight)
-        chosen = logits.detach().topk(self.top_k).indices
-        if routes is not None:
-            chosen = torch.where(routes[:, self.column] < 0, chosen, routes[:, self.column])
-        return chosen, logits.gather(1, chosen).softmax(1, dtype=torch.float32)
+        fixed = None if routes is None else routes[:, self.column]
+        return self.kernels.route(F.linear(hidden, self.weight), self.top_k, fixed)
 
 
 class MixtureOfExperts(MoELayer):
@@ -45,7 +42,7 @@ class MixtureOfExperts(MoELayer):
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         chosen, shares = self.router(hidden.squeeze(1), batch.routes)
         routed = (self._across_ranks if self.ep_group.size() > 1 else self._on_this_rank)(hidden, chosen, shares)
-        return torch.addcmul(routed, self.shared(hidden, batch), F.linear(hidden, self.shared_gate).sigmoid())
+        return self.build.kernels.add_gated(routed, self.shared(hidden, batch), F.linear(hidden, self.shared_gate))
 
     def _across_ranks(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         dense = shares.new_zeros(len(hidden), self.config.num_moe_experts)
@@ -55,13 +52,9 @@ class MixtureOfExperts(MoELayer):
 
     def _on_this_rank(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """Run the experts without the dispatcher, which on one rank only adds copies and a wait for the host."""
-        # A radix sort takes a pass for each byte.
-        experts, order = chosen.flatten(), chosen.flatten().short().argsort(stable=True)
-        counts = experts.new_zeros(self.num_local_experts).index_add_(0, experts, torch.ones_like(experts))
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        tokens, rows = order // chosen.shape[1], places.view_as(chosen)
+        order, rows, tokens, ends = self.build.kernels.sort_by_expert(chosen, self.num_local_experts)
         inputs = _Move.apply(hidden.squeeze(1), tokens, rows, self.build)
-        outputs, _ = self.experts(inputs, counts, shares.flatten().index_select(0, order))
+        outputs = self.experts.on_rows(inputs, ends, shares.flatten().index_select(0, order))
         return _Move.apply(outputs, rows, tokens, self.build)[:, None]
 
 
