@@ -249,6 +249,12 @@ def compile_for(capability):
     drafts_error(heads=2, dim=128)
     if capability >= 89:
         fused.quantise_rows(torch.ones(2, 12288, dtype=torch.bfloat16))
+    if capability == 80:
+        # An Ada or a GeForce has the same instructions, and less shared memory.
+        with mock.patch.dict(dry_gpu.SHARED_BYTES, {80: 101_376}):
+            x, g, state = torch.ones(1, 64, 2, 128).bfloat16(), torch.ones(1, 64, 2), torch.ones(2, 128, 128).bfloat16()
+            given = x, x, g, g.bfloat16(), x[..., :64], x, state, x, x, state
+            fused.tree.chunk_gradient.gradients(*given, torch.tensor([0, 64]).int(), torch.zeros(1, 2).int())
     if capability == 90:
         forest, (q, k) = PrefixTreeBatch(np.zeros(TOKENS), SEGMENTS), torch.ones(2, TOKENS, 2, 256).bfloat16()
         attention_gradient.gradients(q, k, k, q, torch.ones(2, TOKENS), q, forest)

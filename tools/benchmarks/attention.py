@@ -1,4 +1,4 @@
-"""Time attention over prefix trees on one GPU, forward and backward: torch's, and vLLM's copy of FlashAttention 4."""
+"""Time attention over prefix trees on one GPU, forward and backward: torch's, and ours on Hopper."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from model_bridges.kernels.fused.attention import by_torch
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 
 HEADS, KV_HEADS, DIM = 16, 4, flash_attention_4.HEAD_DIM
-KERNELS = {"torch": by_torch, "FlashAttention 4": flash_attention_4.attend}
+KERNELS = {"torch": by_torch, "ours": flash_attention_4.attend}
 CASES = {
     "24,576": [Segment(24576)],
     "2 x 4,096": [Segment(4096)] * 2,

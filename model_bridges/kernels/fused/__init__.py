@@ -58,7 +58,7 @@ __all__ = [
     "weighted_swiglu_gradient",
 ]
 
-DESCRIPTION = f"{DELTA_RULE}, {ATTENTION}, and Triton norms, gates, convolution, SwiGLU, rotary and head"
+DESCRIPTION = f"{DELTA_RULE}, {ATTENTION}, and Triton norms, gates, convolution, SwiGLU, rotary, router and head"
 
 
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -4,15 +4,18 @@ A chunk's writes solve `X = beta * (v - decay * k @ h - L @ X)`, where `L` is th
 `k @ k.T`. Differentiating that equation needs only one product with its inverse `A`, and no gradient of `A` itself.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_bridges.kernels import patches
+
 MOST_VALUE_DIM = 128
 """A program holds its chunk's values whole."""
 KEYS = 32
-LAUNCH = {"num_warps": 4, "num_stages": 3}
-"""Two programs fit a multiprocessor."""
+STAGES = 3 if torch.cuda.is_available() and patches.is_hopper() else 2
+"""Two programs fit a Hopper's shared memory, and one an Ada's."""
 
 
 @triton.jit
@@ -98,5 +101,5 @@ def gradients(
     keys, values = (max(16, 1 << (size - 1).bit_length()) for size in (key_dim, value_dim))
     sizes = key_heads, heads, key_dim, value_dim, solved.shape[-1], min(KEYS, keys), values
     given = q, k, g, beta, solved, writes, h, do, d_writes, dh
-    _chunk_gradients[(len(table) * key_heads,)](*given, *results, offsets, table, *sizes, **LAUNCH)
+    _chunk_gradients[(len(table) * key_heads,)](*given, *results, offsets, table, *sizes, num_stages=STAGES)
     return results

@@ -2,7 +2,7 @@
 
 Only the two recurrences, of the states and of their gradients, must go a level at a time. All else works within chunks,
 and so takes one launch for the tree. Nothing is cut or joined, and FLA's wrappers, which would take more of the host's
-time than the rest of a layer, are left out.
+time than the rest of a layer, are left out. The gradients within chunks are `chunk_gradient`'s.
 """
 
 import functools
