@@ -35,7 +35,7 @@ type Attend = Callable[[Tensor, Tensor, Tensor, PrefixTreeBatch], Tensor]
 
 @functools.cache
 def is_offered() -> bool:
-    return torch.cuda.is_available() and patches.is_hopper() and releases.installed("vllm") == releases.ON_GPU["vllm"]
+    return patches.is_hopper() and releases.installed("vllm") == releases.ON_GPU["vllm"]
 
 
 def takes(q: Tensor, k: Tensor, forest: PrefixTreeBatch) -> bool:

@@ -46,7 +46,7 @@ class _Untuned(Exception):
 
 
 def is_hopper() -> bool:
-    return torch.cuda.get_device_capability()[0] == 9
+    return distributed.gpu_generation() == 9
 
 
 def has_settings(shape: DeltaNetShape) -> bool:

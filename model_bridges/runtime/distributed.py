@@ -85,6 +85,11 @@ def join() -> None:
     _host_group()
 
 
+def gpu_generation() -> int:
+    """The compute capability's major number, or 0 without a GPU."""
+    return torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
+
+
 def has_fp8() -> bool:
     """GPUs have it from Ada on, and torch imitates it on a CPU."""
     return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 9)

@@ -4,7 +4,6 @@ A chunk's writes solve `X = beta * (v - decay * k @ h - L @ X)`, where `L` is th
 `k @ k.T`. Differentiating that equation needs only one product with its inverse `A`, and no gradient of `A` itself.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +13,7 @@ from model_bridges.kernels import patches
 MOST_VALUE_DIM = 128
 """A program holds its chunk's values whole."""
 KEYS = 32
-STAGES = 3 if torch.cuda.is_available() and patches.is_hopper() else 2
+STAGES = 3 if patches.is_hopper() else 2
 """Two programs fit a Hopper's shared memory, and one an Ada's."""
 
 

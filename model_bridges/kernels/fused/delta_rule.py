@@ -22,7 +22,7 @@ from model_bridges.runtime import distributed
 from model_bridges.runtime.releases import miscompiles_on_hopper
 
 _WITH_FLASH_QLA = importlib.util.find_spec("flash_qla") is not None and os.environ.get("FLA_FLASH_QLA") != "0"
-_ON_B200 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (10, 11)
+_ON_B200 = distributed.gpu_generation() in (10, 11)
 TAKES_TREES = fla.__version__ == "0.5.2" and not _WITH_FLASH_QLA and not _ON_B200
 """`tree` knows that version's kernels. FLA hands its whole operation to FlashQLA if that is installed. For a B200's
 tensor memory, Triton 3.7.1 sometimes fails to compile `chunk_gradient`."""

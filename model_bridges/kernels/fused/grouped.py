@@ -2,11 +2,12 @@
 
 import functools
 
-import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from model_bridges.runtime import distributed
 
 TILE = 128
 
@@ -14,7 +15,7 @@ TILE = 128
 @functools.cache
 def has_grouped_mm() -> bool:
     """Elsewhere than on Hopper and B200, torch would fetch the groups' ends and multiply one expert at a time."""
-    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
+    return distributed.gpu_generation() in (9, 10)
 
 
 @triton.jit
