@@ -132,5 +132,12 @@ def cheap_elements(model: Architecture, layout: Layout, kind: str) -> float:
     return stream_elements(model, layout) + inner / layout.tp / layout.cp
 
 
+def state_elements(model: Architecture, layout: Layout, kind: str) -> float:
+    """What keeping the delta rule's states adds: a key for each value head, and a share of a chunk's state."""
+    if kind != "G" or not (shape := model.delta_net):
+        return 0
+    return shape.value_heads * shape.key_dim * (1 + shape.value_dim / 64) / layout.tp / layout.cp
+
+
 def stream_elements(model: Architecture, layout: Layout) -> float:
     return model.hidden / layout.cp / (layout.tp if layout.sequence else 1)

@@ -10,7 +10,7 @@ from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs
 from model_bridges.architecture import Architecture
 from model_bridges.kernels import GPU_SCORES, SCORED_HEAD_DIM, chunk_rows
-from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
+from model_bridges.model.layers.recomputation import KEEP_ALL, KEEP_STATES_TOO, Recomputation
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
@@ -40,7 +40,9 @@ class Activations:
         keeps_swiglu = bool(self.config.lora_rank) or self.config.fp8 or self.config.linear != "megatron"
         whole = [costs.kept_elements(model, layout, kind, context, keeps_swiglu) for kind in kinds]
         kept = [
-            n - recomputation.selective * costs.cheap_elements(model, layout, k)
+            n
+            - recomputation.selective * costs.cheap_elements(model, layout, k)
+            + (not recomputation.states) * costs.state_elements(model, layout, k)
             for n, k in zip(whole, kinds, strict=True)
         ]
         recompute = recomputation.layers
@@ -72,7 +74,7 @@ class Activations:
     def recomputation(self, tokens: int, context: float, available: float) -> Recomputation:
         """The least that fits, or all."""
         every = 2 * max(map(len, self.layout.stages(self.model.blocks)))
-        choices = [KEEP_ALL, *(Recomputation(True, layers) for layers in range(every + 1))]
+        choices = [KEEP_STATES_TOO, KEEP_ALL, *(Recomputation(True, layers) for layers in range(every + 1))]
         return next((own for own in choices if SLACK * self.bytes(tokens, context, own) <= available), choices[-1])
 
 

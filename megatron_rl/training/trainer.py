@@ -148,12 +148,14 @@ class Trainer:
 
     def _choose_recomputation(self, batches: Sequence[PackedBatch]) -> Recomputation:
         setting = self.config.train.recompute
-        available = memory.available_bytes() if setting == "auto" else 0 if setting else math.inf
+        if not setting:
+            return KEEP_ALL
+        available = memory.available_bytes() if setting == "auto" else 0
         needed = max(self.activations.recomputation(len(b.tokens), b.context, available) for b in batches)
         # Ranks that exchange activations must recompute the same layers.
         everyones = distributed.gather((self.activations.pp_rank, needed))
         chosen = max(other for pp_rank, other in everyones if pp_rank == self.activations.pp_rank)
-        if chosen != KEEP_ALL and self.recomputed == KEEP_ALL and setting == "auto":
+        if chosen.selective and not self.recomputed.selective and setting == "auto":
             layers = f" and {chosen.layers} whole layers" if chosen.layers else ""
             logger.info("Recomputing cheap activations%s, so that a micro-batch fits in memory.", layers)
         self.recomputed = chosen

@@ -151,9 +151,12 @@ def delta_rule(
 
 
 def tree_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch, keep_states: bool = False
 ) -> Tensor:
-    """`delta_rule` over each segment, from its parent's last state."""
+    """`delta_rule` over each segment, from its parent's last state.
+
+    `keep_states` lets a kernel keep each chunk's state for the backward pass, which then need not compute it again.
+    """
     return by_levels(delta_rule, (q, k, v, log_decay, beta), forest)
 
 

@@ -189,7 +189,7 @@ def test_a_micro_batch_never_waits_for_the_device(tmp_path, on_ranks):
 
 def change_from_selective_recomputation(folder):
     from megatron_rl.training import passes
-    from model_bridges.model.layers.recomputation import Recomputation
+    from model_bridges.model.layers.recomputation import KEEP_STATES_TOO, Recomputation
 
     trainer, gradients = trainers.make_trainer(folder, "model.dtype=bfloat16"), []
     batches = trainer.prepare(models.awkward_samples()).batches
@@ -197,8 +197,8 @@ def change_from_selective_recomputation(folder):
     def finish(_, head):
         return head.loss(lambda _, logprobs, __: logprobs.sum()), torch.zeros(1)
 
-    for selective in (False, True):
-        passes.run(trainer.model, batches, 1.0, finish, Recomputation(selective))
+    for recomputation in (KEEP_STATES_TOO, Recomputation(selective=True)):
+        passes.run(trainer.model, batches, 1.0, finish, recomputation)
         gradients.append(torch.cat([slot.gradient for slot in trainer.optimizer.slots]))
     # Gradients add up.
     return float((gradients[1] - 2 * gradients[0]).norm() / gradients[0].norm())

@@ -13,7 +13,7 @@ def test_triton_kernels_equal_plain_torch_under_the_interpreter():
     output = ranks.program(sys.executable, "-m", "support.kernels", env=INTERPRETED)
     errors = dict(line.split("=") for line in output.succeeded().output.splitlines() if line.count("=") == 1)
     assert float(errors.pop("deviations")) < 3
-    assert len(errors) == 31, output.output
+    assert len(errors) == 32, output.output
     assert all(float(error) < 1e-5 for error in errors.values()), errors
 
 
@@ -44,7 +44,9 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
     } <= launches.keys()
     assert ("_scores" in launches) == (capability == "90")
     # The tree has three levels, and only the recurrences go by them.
-    assert launches["chunk_fwd_kernel_o"] == "1" and launches["chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64"] == "3"
+    assert launches["chunk_fwd_kernel_o"] == "2" and launches["chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64"] == "6"
+    # Of the two cases, the one that keeps its states runs the forward recurrence only once.
+    assert launches["chunk_gated_delta_rule_fwd_kernel_h_blockdim64"] == "9"
 
 
 def test_a_centred_norm_keeps_weights_that_bf16_would_lose_beside_one():

@@ -48,9 +48,9 @@ def cases(kernels):
     def heads(x, start=16):
         return x[:, start : start + 3 * 48].unflatten(1, (3, 48))
 
-    def tree(kernels, q, k, v, a, b):
+    def tree(kernels, q, k, v, a, b, keep_states=False):
         q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
-        return kernels.tree_delta_rule(q, k, v, -a.float().exp() / 30, b.sigmoid(), forest)
+        return kernels.tree_delta_rule(q, k, v, -a.float().exp() / 30, b.sigmoid(), forest, keep_states)
 
     def grouped(k, dy, x):
         total = torch.ones(4, 136, 16, device=x.device)
@@ -132,6 +132,7 @@ def cases(kernels):
         "head": (head, [3 * random(5, 5000)]),
     }
     found["tree"] = (tree, [*random(2, TOKENS, 1, 32), random(TOKENS, 2, 32), *random(2, TOKENS, 2)])
+    found["kept states"] = (functools.partial(tree, keep_states=True), found["tree"][1])
     if distributed.device().type == "cuda":
         found["attend"] = (lambda k, *x: k.attend(*x, forest), [random(TOKENS, 8, 256), *random(2, TOKENS, 2, 256)])
     return {name: (functools.partial(f, kernels), functools.partial(f, plain), x) for name, (f, x) in found.items()}

@@ -2,11 +2,12 @@
 
 import contextlib
 import importlib.util
-import itertools
+import logging
 import os
 import weakref
 
 import fla
+import numpy as np
 import torch
 import triton
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -17,7 +18,7 @@ from model_bridges.errors import UserError
 from model_bridges.kernels import patches
 from model_bridges.kernels.fused import chunk_gradient, tree
 from model_bridges.kernels.levels import by_levels
-from model_bridges.prefix_tree import PrefixTreeBatch, Spans
+from model_bridges.prefix_tree import PrefixTreeBatch, Segment, Spans
 from model_bridges.runtime import distributed
 from model_bridges.runtime.releases import miscompiles_on_hopper
 
@@ -28,6 +29,7 @@ TAKES_TREES = fla.__version__ == "0.5.2" and not _WITH_FLASH_QLA and not _ON_B20
 tensor memory, Triton 3.7.1 sometimes fails to compile `chunk_gradient`."""
 DESCRIPTION = "FLA's delta rule" + " by levels" * (not TAKES_TREES) + ", with FlashQLA where it fits" * _WITH_FLASH_QLA
 _chunks = weakref.WeakKeyDictionary[PrefixTreeBatch, tree.Chunks]()
+logger = logging.getLogger(__name__)
 
 
 def delta_rule(
@@ -45,12 +47,12 @@ def delta_rule(
 
 
 def tree_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch, keep_states: bool = False
 ) -> Tensor:
     if not TAKES_TREES or v.shape[-1] > chunk_gradient.MOST_VALUE_DIM:
         return by_levels(delta_rule, (q, k, v, log_decay, beta), forest)
     prepare(forest)
-    return tree.apply(q, k, v, log_decay, beta, _chunks[forest])
+    return tree.apply(q, k, v, log_decay, beta, _chunks[forest], keep_states)
 
 
 def prepare(forest: PrefixTreeBatch) -> None:
@@ -67,24 +69,23 @@ def check_installation() -> None:
 
 
 def warm_up(shape: DeltaNetShape, ranks: int) -> None:
-    """Compile and tune FLA's kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
+    """Compile and tune the kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
     if patches.has_settings(shape):
         patches.fix_settings()
-    spans, keys, values = Spans.of([1024] * 8), shape.key_heads // ranks, shape.value_heads // ranks
+    if TAKES_TREES and shape.value_dim > chunk_gradient.MOST_VALUE_DIM:
+        logger.info("Value heads of %d are too wide for the whole tree's kernel, and go by levels.", shape.value_dim)
+    keys, values = shape.key_heads // ranks, shape.value_heads // ranks
 
-    def differentiate(with_state: bool, keep: bool) -> None:
-        def leaf(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-            return torch.zeros(size, dtype=dtype, device=distributed.device(), requires_grad=True)
+    def leaf(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=distributed.device(), requires_grad=True)
 
-        tokens = sum(spans.lengths)
+    def total(levels: int) -> Tensor:
+        """A level's kernels differ by whether it has one above, and one below."""
+        segments = [Segment(1024, None if index < 8 else index - 8) for index in range(8 * levels)]
+        forest = PrefixTreeBatch(np.zeros(tokens := 1024 * len(segments), int), segments)
         q, k, v = (leaf(tokens, *head) for head in [(keys, shape.key_dim)] * 2 + [(values, shape.value_dim)])
-        state = leaf(8, values, shape.key_dim, shape.value_dim, dtype=torch.float32) if with_state else None
-        outputs = delta_rule(
-            q, k, v, leaf(tokens, values, dtype=torch.float32), leaf(tokens, values), spans, state, keep
-        )
-        sum(x.square().sum() for x in outputs if x is not None).backward()  # type: ignore[union-attr]
+        return tree_delta_rule(q, k, v, leaf(tokens, values, dtype=torch.float32), leaf(tokens, values), forest).sum()
 
     for mode in (patches.compile_only(), contextlib.nullcontext()):
         with mode:
-            for with_state, keep in itertools.product((False, True), repeat=2):
-                differentiate(with_state, keep)
+            (total(1) + total(3)).backward()

@@ -60,8 +60,8 @@ class Chunks:
         return cls(forest.spans.offsets, distributed.upload(table), levels)
 
 
-def apply(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, chunks: Chunks) -> Tensor:
-    return _DeltaRule.apply(q, k, v, log_decay, beta, chunks)
+def apply(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, chunks: Chunks, keep: bool) -> Tensor:
+    return _DeltaRule.apply(chunks, keep, q, k, v, log_decay, beta)
 
 
 class _DeltaRule(torch.autograd.Function):
@@ -69,26 +69,30 @@ class _DeltaRule(torch.autograd.Function):
     and `u` are the keys and values through it, and `h` has the state before each chunk."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, chunks: Chunks) -> Tensor:
-        q, k, v, log_decay, beta = (x.contiguous()[None] for x in (q, k, v, log_decay, beta))
+    def forward(ctx: Any, chunks: Chunks, keep: bool, *inputs: Tensor) -> Tensor:
+        q, k, v, log_decay, beta = (x.contiguous()[None] for x in inputs)
         tables = {"cu_seqlens": chunks.offsets, "chunk_indices": chunks.table}
         g = _bare(cumsum.chunk_local_cumsum_scalar)(log_decay, CHUNK, scale=1 / math.log(2), **tables)
         w, u, solved = _bare(chunk_fwd.chunk_gated_delta_rule_fwd_intra)(k, v, g, beta, **tables)
         h, writes, starts = _states(k, w, u, g, chunks)
-        ctx.save_for_backward(q, k, v, g, beta, solved, *starts)
-        ctx.chunks = chunks
+        ctx.save_for_backward(q, k, g, beta, solved, *((w, h, writes) if keep else (v, *starts)))
+        ctx.chunks, ctx.keep = chunks, keep
         return _bare(chunk_o.chunk_fwd_o)(q, k, writes, h, g, scale=q.shape[-1] ** -0.5, **tables)[0]
 
     @staticmethod
     def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, g, beta, solved, *starts), chunks, do = ctx.saved_tensors, ctx.chunks, do.contiguous()[None]
+        (q, k, g, beta, solved, *rest), chunks, do = ctx.saved_tensors, ctx.chunks, do.contiguous()[None]
         tables, scale = {"cu_seqlens": chunks.offsets, "chunk_indices": chunks.table}, q.shape[-1] ** -0.5
-        w, u = _bare(wy_fast.recompute_w_u_fwd)(k, v, beta, solved, g, **tables)
-        h, writes, _ = _states(k, w, u, g, chunks, starts)
+        if ctx.keep:
+            w, h, writes = rest
+        else:
+            v, *starts = rest
+            w, u = _bare(wy_fast.recompute_w_u_fwd)(k, v, beta, solved, g, **tables)
+            h, writes, _ = _states(k, w, u, g, chunks, starts)
         within_chunks = _bare(chunk_o.chunk_bwd_dv_local)(q, k, do, g, scale=scale, **tables)
         dh, du = _state_gradients(q, k, w, g, do, within_chunks, chunks)
         given = q, k, g, beta, solved, writes, h, do, du, dh
-        return *chunk_gradient.gradients(*given, chunks.offsets, chunks.table), None
+        return None, None, *chunk_gradient.gradients(*given, chunks.offsets, chunks.table)
 
 
 def _states(

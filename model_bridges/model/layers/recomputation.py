@@ -16,6 +16,8 @@ class Recomputation(NamedTuple):
     """The outputs of norms, gates, the rotary embedding and the convolution. Each costs one kernel."""
     layers: int = 0
     """So many first layers of each stage keep only their input."""
+    states: bool = True
+    """The delta rule's state before each chunk, which is no layer's output. It is kept only in spare memory."""
 
     def saving(self) -> AbstractContextManager[Any]:
         """Inside, autograd keeps the recipe of what `cheap` has marked, in place of the tensor."""
@@ -32,6 +34,7 @@ class Recomputation(NamedTuple):
 
 
 KEEP_ALL = Recomputation()
+KEEP_STATES_TOO = Recomputation(states=False)
 
 
 def _all(result: Tensor | tuple[Tensor, ...]) -> Sequence[Tensor]:

@@ -149,7 +149,11 @@ def test_cheap_operations_are_recomputed_before_whole_layers():
     activations = memory.Activations(config.model, model, Layout(), 0)
     whole = memory.SLACK * activations.bytes(24576, 1, Recomputation())
     chosen = [activations.recomputation(24576, 1, share * whole) for share in (1, 0.8, 0.4, 0)]
-    assert chosen[:2] == [(False, 0), (True, 0)] and chosen[3] == (True, 64)
+    assert chosen[:2] == [Recomputation(), Recomputation(True)] and chosen[3] == Recomputation(True, 64)
+    # 24 layers have 32 heads, each with a key of 128 and a 64th of a state of 128 x 128, in two bytes.
+    spare = memory.SLACK * 24576 * 24 * 32 * (128 + 256) * 2
+    kept = [activations.recomputation(24576, 1, whole + share * spare) for share in (1.01, 0.99)]
+    assert kept == [Recomputation(states=False), Recomputation()] == sorted(kept)
     assert activations.bytes(24576, 1, Recomputation(False, chosen[2].layers + 8)) > activations.bytes(
         24576, 1, chosen[2]
     )
