@@ -68,7 +68,7 @@ def test_missing_bytecode_is_pointed_out(tmp_path, monkeypatch):
 def test_a_wrong_gradient_behind_a_right_output_is_caught(factor, status):
     def miscompiled(q, k, *rest):
         k.register_hook(lambda gradient: gradient * factor)
-        return plain.delta_rule(q, k, *rest)
+        return plain.tree_delta_rule(q, k, *rest)
 
     finding = delta_rule.judge(miscompiled, DeltaNetShape(2, 4, 16, 16, 4))
     assert finding.status == status
