@@ -41,7 +41,7 @@ class Errors:
 
 
 def between(outcome: Outcome, expected: Outcome) -> Errors:
-    gradients = {name: (_square(outcome.gradients[name] - x), _square(x)) for name, x in expected.gradients.items()}
+    gradients = {name: _squares([(outcome.gradients[name], x)]) for name, x in expected.gradients.items()}
     return Errors(np.abs(np.concatenate(outcome.logprobs) - np.concatenate(expected.logprobs)), gradients)
 
 
@@ -76,8 +76,7 @@ def gradient_errors(trainer: Trainer, expected: dict[str, Tensor] | None) -> dic
     for name, shape in trainer.model.trained_shapes.items():
         whole = expected[bare_name(name)].contiguous() if expected else torch.empty(shape)
         dist.broadcast(whole, src=0)
-        pairs = [(view.cpu(), whole[slices.slices(box)]) for box, view in held.get(name, ())]
-        squared_norms.append((sum(_square(a - b) for a, b in pairs), sum(_square(b) for _, b in pairs)))
+        squared_norms.append(_squares([(view, whole[slices.slices(box)]) for box, view in held.get(name, ())]))
     return dict(
         zip(
             map(bare_name, trainer.model.trained_shapes),
@@ -99,8 +98,8 @@ def first_difference(trainer: Trainer, sample: Sample, reference: Reference | No
 
     def check(number: int, _layer: Any, _inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
         for index, stream in ((number - 1, outputs[0]), (number, outputs[0] + outputs[1])):
-            wanted = expected[index][rows[rows >= 0]]
-            if not _square(stream.float().cpu()[rows >= 0, 0] - wanted) <= tolerance**2 * _square(wanted):
+            difference, wanted = _squares([(stream[rows >= 0, 0], expected[index][rows[rows >= 0]])])
+            if not difference <= tolerance**2 * wanted:
                 wrong.add(index)
 
     with contextlib.ExitStack() as stack:
@@ -115,5 +114,12 @@ def first_difference(trainer: Trainer, sample: Sample, reference: Reference | No
     return f"layer {block} ({'MLP' if is_mlp else mixer})"
 
 
-def _square(x: Tensor) -> float:
-    return sum(float(part.double().square().sum()) for part in x.reshape(-1).split(1 << 22))
+def _squares(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[float, float]:
+    """The squared norms of the pairs' differences and of their second tensors. Parts go to the device in turn."""
+    difference = reference = 0.0
+    for pair in pairs:
+        for parts in zip(*(x.reshape(-1).split(1 << 22) for x in pair), strict=True):
+            found, expected = (part.to(distributed.device()).float() for part in parts)
+            difference += float(torch.linalg.vector_norm(found - expected, dtype=torch.float64)) ** 2
+            reference += float(torch.linalg.vector_norm(expected, dtype=torch.float64)) ** 2
+    return difference, reference
