@@ -28,7 +28,7 @@ def use_in(model: nn.Module) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, ColumnLinear | RowLinear):
             check_shape(name, layer.weight)
-            layer.product = functools.partial(_product, layer.weight, layer.build.kernels)
+            layer.product = functools.partial(_Product.apply, layer.weight, layer.build.kernels)
 
 
 def check_shape(name: str, weight: Tensor) -> None:
@@ -53,20 +53,21 @@ def _quantised(weight: Tensor, kernels: ModuleType, transposed: bool) -> tuple[T
     return kernels.quantise_rows(weight.detach().T if transposed else weight.detach())
 
 
-def _product(weight: Tensor, kernels: ModuleType, x: Tensor) -> Tensor:
-    return _Product.apply(x.flatten(0, -2), weight, kernels).unflatten(0, x.shape[:-1])
+def _multiply(x: Tensor, weight: Tensor, kernels: ModuleType, transposed: bool) -> Tensor:
+    rows = kernels.quantise_rows(x.flatten(0, -2))
+    return kernels.fp8_product(rows, _quantised(weight, kernels, transposed)).view(*x.shape[:-1], -1)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, kernels: ModuleType) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, kernels: ModuleType, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.kernels = weight, kernels
-        return kernels.fp8_product(kernels.quantise_rows(x), _quantised(weight, kernels, False))
+        return _multiply(x, weight, kernels, transposed=False)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        (x,), dy, kernels = ctx.saved_tensors, dy.contiguous(), ctx.kernels
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, Tensor]:
+        (x,), dy = ctx.saved_tensors, dy.contiguous()
         if ctx.weight.requires_grad:
-            kernels.accumulate_product(ctx.weight.main_grad, dy.T, x)
-        return kernels.fp8_product(kernels.quantise_rows(dy), _quantised(ctx.weight, kernels, True)), None, None
+            ctx.kernels.accumulate_product(ctx.weight.main_grad, dy.flatten(0, -2).T, x.flatten(0, -2))
+        return None, None, _multiply(dy, ctx.weight, ctx.kernels, transposed=True)

@@ -109,6 +109,8 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear, Adaptable):
         group = self.tp_group if self.tp_group.size() > 1 else None
         if self.product is None:
             y = _Linear.apply(x, self.weight, self.adaptation(x), self.build, group, self.sequence_parallel)
+        elif group is None:
+            y = self.product(x)
         elif self.sequence_parallel:
             y = self.product(tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp_group))
         else:
