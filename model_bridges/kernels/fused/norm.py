@@ -11,6 +11,8 @@ from model_bridges.kernels.fused.small_gradients import destination
 
 BACKWARD_PROGRAMS = 1056
 """Each sums the weight's gradient over its rows; this many fill a GPU and leave little to add up."""
+FETCHING_PROGRAMS, FETCHING_COLUMNS = 264, (2048, 4096)
+"""On rows of these widths, fewer programs that fetch two rows ahead take a third less time."""
 
 
 @triton.jit
@@ -48,11 +50,12 @@ def _backward(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_total: tl.tensor, dx: tl.tensor,
     d_gate: tl.tensor, d_weight: tl.tensor, count: int, x_token: int, x_head: int, gate_token: int, gate_head: int,
     eps: float, offset: float, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, COLUMNS)[None, :]
     scale = tl.load(weight + columns, columns < DIM, 0).to(tl.float32) + offset
     d_scale = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    for first in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=STAGES):
         rows = first + tl.arange(0, ROWS).to(tl.int64)
         mask = (rows < count)[:, None] & (columns < DIM)
         dense = rows[:, None] * DIM + columns
@@ -101,12 +104,13 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, gate), weight = ctx.saved_tensors, ctx.weight
         sizes, meta = _geometry(x, gate)
-        programs = min(BACKWARD_PROGRAMS, -(-sizes[0] // meta["ROWS"]))
+        most, stages = (FETCHING_PROGRAMS, 3) if meta["COLUMNS"] in FETCHING_COLUMNS else (BACKWARD_PROGRAMS, 1)
+        programs = min(most, -(-sizes[0] // meta["ROWS"]))
         dx, d_gate = x.new_empty(x.shape), None if gate is None else x.new_empty(x.shape)
         buffer, d_weight = destination(weight)
         d_total = None if d_total is None else d_total.contiguous()
         tensors = (x, gate, weight, dy.contiguous(), d_total, dx, d_gate, buffer)
-        _backward[(programs,)](*tensors, *sizes, *ctx.constants, **meta)
+        _backward[(programs,)](*tensors, *sizes, *ctx.constants, STAGES=stages, **meta)
         return dx, dx if ctx.needs_input_grad[1] else None, d_gate, d_weight, None, None
 
 
