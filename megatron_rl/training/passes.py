@@ -53,16 +53,18 @@ def run(
         # Given a token count, Megatron leaves the scalar unscaled.
         return scalar, 0, result
 
-    return get_forward_backward_func()(
-        forward_step_func=forward,
-        data_iterator=[iter(range(len(batches))) for _ in model.stages],
-        model=list(model.stages),
-        num_microbatches=len(batches),
-        # Stages tell each other their real shapes.
-        seq_length=model.layout.tp * model.layout.cp,
-        micro_batch_size=1,
-        forward_only=not torch.is_grad_enabled(),
-    )
+    # Handing each backward pass to autograd's own thread takes a slow host a tenth longer.
+    with torch.autograd.set_multithreading_enabled(False):
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(range(len(batches))) for _ in model.stages],
+            model=list(model.stages),
+            num_microbatches=len(batches),
+            # Stages tell each other their real shapes.
+            seq_length=model.layout.tp * model.layout.cp,
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
 
 
 @torch.no_grad()
