@@ -43,8 +43,8 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
         "_sort",
     } <= launches.keys()
     assert ("_scores" in launches) == (capability == "90")
-    # The tree has three levels, and only the recurrences go by them.
-    assert launches["chunk_fwd_kernel_o"] == "2" and launches["chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64"] == "6"
+    # The tree has three levels, and only the recurrences go by them. One more launch has an Ada's limits.
+    assert launches["chunk_fwd_kernel_o"] == "2" and int(launches["_state_gradients"]) == 6 + (capability == "80")
     # Of the two cases, the one that keeps its states runs the forward recurrence only once.
     assert launches["chunk_gated_delta_rule_fwd_kernel_h_blockdim64"] == "9"
 

@@ -256,6 +256,8 @@ def compile_for(capability):
             x, g, state = torch.ones(1, 64, 2, 128).bfloat16(), torch.ones(1, 64, 2), torch.ones(2, 128, 128).bfloat16()
             given = x, x, g, g.bfloat16(), x[..., :64], x, state, x, x, state
             fused.tree.chunk_gradient.gradients(*given, torch.tensor([0, 64]).int(), torch.zeros(1, 2).int())
+            tables = torch.tensor([0, 64]).int(), torch.tensor([0, 1])
+            fused.tree.state_gradient.carry_back(x, x, x, g, x, state, x, *tables, None, None, 64)
     if capability == 90:
         forest, (q, k) = PrefixTreeBatch(np.zeros(TOKENS), SEGMENTS), torch.ones(2, TOKENS, 2, 256).bfloat16()
         attention_gradient.gradients(q, k, k, q, torch.ones(2, TOKENS), q, forest)

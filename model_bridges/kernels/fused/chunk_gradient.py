@@ -10,8 +10,8 @@ from torch import Tensor
 
 from model_bridges.kernels import patches
 
-MOST_VALUE_DIM = 128
-"""A program holds its chunk's values whole."""
+MOST_HEAD_DIM = 128
+"""A program holds its chunk's values whole, and one of `state_gradient` its keys."""
 KEYS = 32
 STAGES = 3 if patches.is_hopper() else 2
 """Two programs fit a Hopper's shared memory, and one an Ada's."""

@@ -27,7 +27,8 @@ _ON_B200 = distributed.gpu_generation() in (10, 11)
 TAKES_TREES = fla.__version__ == "0.5.2" and not _WITH_FLASH_QLA and not _ON_B200
 """`tree` knows that version's kernels. FLA hands its whole operation to FlashQLA if that is installed. For a B200's
 tensor memory, Triton 3.7.1 sometimes fails to compile `chunk_gradient`."""
-DESCRIPTION = "FLA's delta rule" + " by levels" * (not TAKES_TREES) + ", with FlashQLA where it fits" * _WITH_FLASH_QLA
+DESCRIPTION = "FLA's delta rule " + ("with a Triton backward pass" if TAKES_TREES else "by levels")
+DESCRIPTION += ", with FlashQLA where it fits" * _WITH_FLASH_QLA
 _chunks = weakref.WeakKeyDictionary[PrefixTreeBatch, tree.Chunks]()
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def delta_rule(
 def tree_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch, keep_states: bool = False
 ) -> Tensor:
-    if not TAKES_TREES or v.shape[-1] > chunk_gradient.MOST_VALUE_DIM:
+    if not TAKES_TREES or max(k.shape[-1], v.shape[-1]) > chunk_gradient.MOST_HEAD_DIM:
         return by_levels(delta_rule, (q, k, v, log_decay, beta), forest)
     prepare(forest)
     return tree.apply(q, k, v, log_decay, beta, _chunks[forest], keep_states)
@@ -72,8 +73,8 @@ def warm_up(shape: DeltaNetShape, ranks: int) -> None:
     """Compile and tune the kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
     if patches.has_settings(shape):
         patches.fix_settings()
-    if TAKES_TREES and shape.value_dim > chunk_gradient.MOST_VALUE_DIM:
-        logger.info("Value heads of %d are too wide for the whole tree's kernel, and go by levels.", shape.value_dim)
+    if TAKES_TREES and (width := max(shape.key_dim, shape.value_dim)) > chunk_gradient.MOST_HEAD_DIM:
+        logger.info("Heads of %d are too wide for the whole tree's kernels, so the delta rule goes by levels.", width)
     keys, values = shape.key_heads // ranks, shape.value_heads // ranks
 
     def leaf(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

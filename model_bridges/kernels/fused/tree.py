@@ -2,7 +2,7 @@
 
 Only the two recurrences, of the states and of their gradients, must go a level at a time. All else works within chunks,
 and so takes one launch for the tree. Nothing is cut or joined, and FLA's wrappers, which would take more of the host's
-time than the rest of a layer, are left out. The gradients within chunks are `chunk_gradient`'s.
+time than the rest of a layer, are left out. The backward pass is `state_gradient` and `chunk_gradient`.
 """
 
 import functools
@@ -20,7 +20,7 @@ from fla.ops.gated_delta_rule import chunk_fwd, wy_fast
 from fla.ops.utils import cumsum
 from torch import Tensor
 
-from model_bridges.kernels.fused import chunk_gradient
+from model_bridges.kernels.fused import chunk_gradient, state_gradient
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import distributed
 
@@ -82,15 +82,14 @@ class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, g, beta, solved, *rest), chunks, do = ctx.saved_tensors, ctx.chunks, do.contiguous()[None]
-        tables, scale = {"cu_seqlens": chunks.offsets, "chunk_indices": chunks.table}, q.shape[-1] ** -0.5
         if ctx.keep:
             w, h, writes = rest
         else:
             v, *starts = rest
+            tables = {"cu_seqlens": chunks.offsets, "chunk_indices": chunks.table}
             w, u = _bare(wy_fast.recompute_w_u_fwd)(k, v, beta, solved, g, **tables)
             h, writes, _ = _states(k, w, u, g, chunks, starts)
-        within_chunks = _bare(chunk_o.chunk_bwd_dv_local)(q, k, do, g, scale=scale, **tables)
-        dh, du = _state_gradients(q, k, w, g, do, within_chunks, chunks)
+        dh, du = _state_gradients(q, k, w, g, do, chunks)
         given = q, k, g, beta, solved, writes, h, do, du, dh
         return None, None, *chunk_gradient.gradients(*given, chunks.offsets, chunks.table)
 
@@ -105,22 +104,16 @@ def _states(
         if not known:
             starts.append(None if ends is None or level.parents is None else ends.index_select(0, level.parents))
             ends = None if level is chunks.levels[-1] else g.new_empty(len(level.offsets) - 1, *h.shape[2:])
-        kernel = chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64
-        _launch(kernel, level, k=k, v=u, w=w, v_new=writes, g=g, h=h, h0=starts[depth], ht=ends)
+        _recur(level, k=k, v=u, w=w, v_new=writes, g=g, h=h, h0=starts[depth], ht=ends)
     return h, writes, starts
 
 
-def _state_gradients(
-    q: Tensor, k: Tensor, w: Tensor, g: Tensor, do: Tensor, within_chunks: Tensor, chunks: Chunks
-) -> tuple[Tensor, Tensor]:
+def _state_gradients(q: Tensor, k: Tensor, w: Tensor, g: Tensor, do: Tensor, chunks: Chunks) -> tuple[Tensor, Tensor]:
     """The gradients of `h` and of the writes, from the leaves up."""
-    dh, du = q.new_empty(1, len(chunks.table), *_state_shape(k, do)), torch.empty_like(within_chunks)
-    given = {"q": q, "k": k, "w": w, "g": g, "do": do, "dv": within_chunks, "scale": q.shape[-1] ** -0.5}
-    d_ends = None
+    dh, du, d_ends = q.new_empty(1, len(chunks.table), *_state_shape(k, do)), torch.empty_like(do), None
     for depth, level in reversed([*enumerate(chunks.levels)]):
         d_starts = g.new_empty(len(level.offsets) - 1, *dh.shape[2:]) if depth else None
-        kernel = chunk_delta_h.chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64
-        _launch(kernel, level, dht=d_ends, dh0=d_starts, dh=dh, dv2=du, **given)
+        state_gradient.carry_back(q, k, w, g, do, dh, du, level.offsets, level.first_chunks, d_ends, d_starts, CHUNK)
         if d_starts is not None and level.parents is not None:
             above = len(chunks.levels[depth - 1].offsets) - 1
             d_ends = g.new_zeros(above, *dh.shape[2:]).index_add_(0, level.parents, d_starts)
@@ -131,12 +124,12 @@ def _state_shape(k: Tensor, v: Tensor) -> tuple[int, int, int]:
     return v.shape[2], k.shape[3], v.shape[3]
 
 
-def _launch(kernel: Any, level: _Level, **given: Any) -> None:
-    """A recurrence, on one level's segments of the whole batch's tensors."""
-    heads, key_dim, value_dim = _state_shape(k := given["k"], given["v" if "v" in given else "do"])
+def _recur(level: _Level, **given: Any) -> None:
+    """FLA's recurrence of the states, on one level's segments of the whole batch's tensors."""
+    heads, key_dim, value_dim = _state_shape(k := given["k"], given["v"])
     sizes = {"T": k.shape[1], "H": k.shape[2], "HV": heads, "K": key_dim, "V": value_dim, "BT": CHUNK}
     programs = (level.offsets.shape[0] - 1) * heads
-    kernel[lambda meta: (-(-value_dim // meta["BV"]), programs)](
+    chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64[lambda meta: (-(-value_dim // meta["BV"]), programs)](
         gk=None, cu_seqlens=level.offsets, chunk_offsets=level.first_chunks, STATE_V_FIRST=False, **sizes, **given
     )
 
