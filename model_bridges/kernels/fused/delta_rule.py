@@ -50,10 +50,14 @@ def delta_rule(
 def tree_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, forest: PrefixTreeBatch, keep_states: bool = False
 ) -> Tensor:
-    if not TAKES_TREES or max(k.shape[-1], v.shape[-1]) > chunk_gradient.MOST_HEAD_DIM:
+    if not TAKES_TREES or _too_wide(k.shape[-1], v.shape[-1]):
         return by_levels(delta_rule, (q, k, v, log_decay, beta), forest)
     prepare(forest)
     return tree.apply(q, k, v, log_decay, beta, _chunks[forest], keep_states)
+
+
+def _too_wide(key_dim: int, value_dim: int) -> bool:
+    return max(key_dim, value_dim) > chunk_gradient.MOST_HEAD_DIM
 
 
 def prepare(forest: PrefixTreeBatch) -> None:
@@ -73,8 +77,8 @@ def warm_up(shape: DeltaNetShape, ranks: int) -> None:
     """Compile and tune the kernels for one of `ranks` shares of the heads. Triton keeps both results on disk."""
     if patches.has_settings(shape):
         patches.fix_settings()
-    if TAKES_TREES and (width := max(shape.key_dim, shape.value_dim)) > chunk_gradient.MOST_HEAD_DIM:
-        logger.info("Heads of %d are too wide for the whole tree's kernels, so the delta rule goes by levels.", width)
+    if TAKES_TREES and _too_wide(shape.key_dim, shape.value_dim):
+        logger.info("The heads are too wide for the whole tree's kernels, so the delta rule goes by levels.")
     keys, values = shape.key_heads // ranks, shape.value_heads // ranks
 
     def leaf(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

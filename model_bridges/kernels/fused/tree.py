@@ -104,7 +104,7 @@ def _states(
         if not known:
             starts.append(None if ends is None or level.parents is None else ends.index_select(0, level.parents))
             ends = None if level is chunks.levels[-1] else g.new_empty(len(level.offsets) - 1, *h.shape[2:])
-        _recur(level, k=k, v=u, w=w, v_new=writes, g=g, h=h, h0=starts[depth], ht=ends)
+        _recur(level, k, w, u, g, h, writes, starts[depth], ends)
     return h, writes, starts
 
 
@@ -124,14 +124,18 @@ def _state_shape(k: Tensor, v: Tensor) -> tuple[int, int, int]:
     return v.shape[2], k.shape[3], v.shape[3]
 
 
-def _recur(level: _Level, **given: Any) -> None:
-    """FLA's recurrence of the states, on one level's segments of the whole batch's tensors."""
-    heads, key_dim, value_dim = _state_shape(k := given["k"], given["v"])
-    sizes = {"T": k.shape[1], "H": k.shape[2], "HV": heads, "K": key_dim, "V": value_dim, "BT": CHUNK}
+def _recur(
+    level: _Level, k: Tensor, w: Tensor, u: Tensor, g: Tensor, h: Tensor, writes: Tensor, starts: Tensor | None,
+    ends: Tensor | None,
+) -> None:  # fmt: skip
+    """FLA's recurrence of the states. It fills `h`, `writes` and `ends` for one level's segments."""
+    heads, key_dim, value_dim = _state_shape(k, u)
     programs = (level.offsets.shape[0] - 1) * heads
     chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64[lambda meta: (-(-value_dim // meta["BV"]), programs)](
-        gk=None, cu_seqlens=level.offsets, chunk_offsets=level.first_chunks, STATE_V_FIRST=False, **sizes, **given
-    )
+        k=k, v=u, w=w, v_new=writes, g=g, gk=None, h=h, h0=starts, ht=ends, cu_seqlens=level.offsets,
+        chunk_offsets=level.first_chunks, T=k.shape[1], H=k.shape[2], HV=heads, K=key_dim, V=value_dim, BT=CHUNK,
+        STATE_V_FIRST=False,
+    )  # fmt: skip
 
 
 @functools.cache
