@@ -86,6 +86,26 @@ def test_a_missing_target_raises_and_is_named(beside_vllm, check):
     beside_vllm(check)
 
 
+def copy_blocks_that_are_stored_by_token():
+    from vllm.v1.worker import utils
+
+    from megatron_rl.engines.vllm import patches
+
+    storage = torch.randn(2, 6, 16, 2, 8)  # [layers, blocks, tokens, heads, channels]
+    expected = storage.clone()
+    expected[:, [4, 5]] = storage[:, [1, 1]]
+    caches = [patches.in_memory_order(layer.transpose(1, 2)) for layer in storage]
+    utils.copy_kv_cache_blocks_inplace(caches, 6, [(1, 4), (1, 5)])
+    assert torch.equal(storage, expected)
+
+    block_ids = np.array([[1, 1], [4, 5]])
+    return [utils._block_copy_runs(cache, block_ids).shape[1] for cache in (storage[0].transpose(1, 2), caches[0])]
+
+
+def test_a_cache_block_is_one_copy_and_not_one_for_each_token_and_head(beside_vllm):
+    assert beside_vllm(copy_blocks_that_are_stored_by_token) == [2 * 16 * 2, 2]
+
+
 def warps_on_blackwell():
     """Return the warps that each kernel of vLLM's copy of FLA may be tuned to, elsewhere and on Blackwell."""
     importlib.import_module("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn")

@@ -5,7 +5,7 @@ vLLM's. An upgrade therefore cannot switch either off in silence.
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +103,25 @@ def _without_placeholder_drafts(original: Callable[..., None]) -> Callable[..., 
     return __init__
 
 
+def in_memory_order(cache: Tensor) -> Tensor:
+    """Return a view of a layer's cache `[blocks, ...]`, whose other dimensions are in the order of their strides."""
+    dimensions = sorted(range(1, cache.dim()), key=cache.stride, reverse=True)
+    return cache.permute(0, *dimensions)
+
+
+def _copying_whole_blocks(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap the function that copies cache blocks, so that it sees each block as one contiguous range of memory.
+
+    vLLM views a block as `[heads, tokens, channels]`, but stores it by token. It would make a separate copy for each
+    token and head. For the prompt forks of 256 requests, that takes a second.
+    """
+
+    def copy_kv_cache_blocks_inplace(caches: Iterable[Tensor], *args: Any) -> None:
+        original([in_memory_order(cache) for cache in caches], *args)
+
+    return copy_kv_cache_blocks_inplace
+
+
 def _max_tokens_per_image(_info: Any, seq_len: int, mm_counts: Any) -> dict[str, int]:
     return {"image": seq_len}
 
@@ -156,6 +175,12 @@ PATCHES = (
         purpose="take the log-probs of accepted draft tokens in one pass over the logits",
         condition=_optimizing_on_cuda,
         replace=_with_one_pass_logprobs,
+    ),
+    Patch(
+        target="vllm.v1.worker.gpu.model_runner:copy_kv_cache_blocks_inplace",
+        purpose="copy a cache block at once, and not token by token",
+        condition=_optimizing,
+        replace=_copying_whole_blocks,
     ),
     Patch(
         target="vllm.model_executor.layers.fused_allreduce_gemma_rms_norm:_can_use_flashinfer",
