@@ -100,6 +100,8 @@ class VisionShape:
     activation: str
     placeholder: int
     """The id of the token that stands in for an image in the text."""
+    weights: int = 0
+    """The number of the encoder's weights, which the family counts from its weight table."""
 
     @property
     def cell(self) -> int:

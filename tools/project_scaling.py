@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from megatron_rl.cli.projection import sampling, sync, update
 from megatron_rl.config.loading import load_config
 from megatron_rl.planning import costs
-from megatron_rl.planning.planner import NODE
+from megatron_rl.planning.layouts import NODE
+from megatron_rl.planning.projection import sampling, sync, update
 from model_bridges.hf.checkpoint import HFModelConfig, locate
 
 

@@ -1,41 +1,22 @@
 """The `plan` command, which says whether a config fits on a number of GPUs, and what a run can then do."""
 
 import dataclasses
-import math
-from typing import NamedTuple
 
-from megatron_rl.cli import projection
-from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.config import Config
 from megatron_rl.config.without_rl import without_rl
 from megatron_rl.planning import disk
 from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.engine_memory import engine_memory, engine_tp_problem
-from megatron_rl.planning.layouts import layout_of, layout_problem
-from megatron_rl.planning.memory import Footprint
+from megatron_rl.planning.engine_memory import engine_tp_problem
+from megatron_rl.planning.layouts import NODE, layout_of, layout_problem
 from megatron_rl.planning.memory_plan import Plan
-from megatron_rl.planning.planner import NODE, Planner
+from megatron_rl.planning.planner import Planner
+from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.defaults import with_defaults
 from megatron_rl.run.starting import frozen_architectures, read_architecture
 from model_bridges.errors import UserError
 
 RANK_HOST_BYTES = 8 * GIB
 """A guess at the host memory that the libraries of one rank and its engine take."""
-LINK_BYTES_PER_SECOND = 40e9
-"""The assumed bandwidth from one GPU to another node."""
-
-
-class Engines(NamedTuple):
-    """The vLLM engines of a plan, and how many sequences each decodes at once."""
-
-    number: int
-    gpus: int
-    """The GPUs of all engines together."""
-    cache: float
-    """The bytes of an engine's cache on each of its GPUs."""
-    short_sequences: int
-    """The sequences that one engine decodes at once while its cache has room."""
-    full_sequences: int
-    """The sequences of full length that one engine decodes at once."""
 
 
 def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> tuple[Planner, Config]:
@@ -85,63 +66,6 @@ def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = Fals
     return f"{heading}\n{verdict}\n\nThese settings fit: {_describe(planner, best, config)}"
 
 
-def engines_of(planner: Planner, plan: Plan) -> Engines | None:
-    """Return the plan's vLLM engines, or None if it has none.
-
-    A config does not say what its rollout servers run on. They are assumed to have GPUs like the trainer's, as many.
-    """
-    rollout = plan.config.rollout
-    gpus = planner.gpus
-    engine = plan.engine
-    if rollout.engine == "remote" and not plan.sft:
-        gpus = rollout.tp * math.ceil(gpus / rollout.tp)
-        demand = planner.demand(plan.config)
-        engine = engine_memory(rollout, planner.model, demand, Footprint(), ranks=gpus, memory=planner.memory)
-    if not engine.processes or engine.total > planner.memory:
-        return None
-    short_sequences = rollout.vllm.get("max_num_seqs") or engine.sequences
-    return Engines(
-        number=gpus // rollout.tp * engine.processes,
-        gpus=gpus,
-        cache=engine.cache,
-        short_sequences=short_sequences,
-        full_sequences=min(short_sequences, engine.sequences_in_cache),
-    )
-
-
-def step_seconds(planner: Planner, plan: Plan) -> dict[str, float]:
-    """Return the projected seconds of each phase of a step, with every sample at its full length.
-
-    There is no `sampling` or `sync` without a vLLM engine whose cache holds such a sample.
-    """
-    model = planner.model
-    gpus = planner.gpus
-    layout = plan.layout
-    # A suggested plan still has the user's `parallel` section in its config.
-    parallel = ParallelConfig(tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep)
-    config = plan.config.model_copy(update={"parallel": parallel})
-    prompt = planner.prompt_tokens
-    length = planner.length(config)
-    # Traffic inside a node is not counted.
-    link = LINK_BYTES_PER_SECOND if gpus > NODE else math.inf
-
-    recomputed = plan.recomputed_share
-    if plan.sft:
-        parts = projection.sft_update(config, model, gpus=gpus, tokens=length, link=link, recomputed=recomputed)
-    else:
-        parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
-    update = sum(parts.values())
-
-    engines = engines_of(planner, plan)
-    if engines is None or not engines.full_sequences:
-        return {"update": update}
-    at_once = engines.full_sequences
-    sampling = projection.sampling(config, model, engines.gpus, prompt=prompt, response=length, at_once=at_once)
-    rollout = config.rollout
-    sync = projection.sync(model, workers=rollout.tp, link=link, is_remote=rollout.engine == "remote")
-    return {"sampling": sampling, "update": update, "sync": sync}
-
-
 def _engine_problem(planner: Planner, config: Config) -> str | None:
     """Return why `rollout.tp` cannot work for engines on the trainer's GPUs, or None if it can."""
     if planner.sft or config.rollout.engine not in ("auto", "vllm"):
@@ -183,7 +107,7 @@ def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
 def _describe_decoding(planner: Planner, plan: Plan) -> str:
     """Say how many sequences decode at once, or why that is not known."""
     rollout = plan.config.rollout
-    engines = engines_of(planner, plan)
+    engines = engines_of(plan)
     if engines is None and rollout.engine == "remote":
         return f"Decoding: a rollout server with rollout.tp={rollout.tp} does not fit on GPUs of this size. Raise it."
     if engines is None:
@@ -210,7 +134,7 @@ def _describe_longest(planner: Planner, longest: Plan) -> str:
     description = f"Longest {sample} that fits with these settings: {planner.length_key}={length}"
     if length == planner.context_limit:
         description += ", which fills the model's context"
-    engines = engines_of(planner, longest)
+    engines = engines_of(longest)
     if engines:
         at_once = min(longest.config.rollout.sequences_in_flight, engines.number * engines.full_sequences)
         description += f". {at_once:,} of that length would decode at once"
@@ -220,7 +144,7 @@ def _describe_longest(planner: Planner, longest: Plan) -> str:
 def _describe_step_time(planner: Planner, plan: Plan) -> str:
     """Describe the projected time of a step, and name the parts of the config that it leaves out."""
     config = plan.config
-    phases = step_seconds(planner, plan)
+    phases = step_seconds(plan)
     description = f"Step time: about {_rounded(sum(phases.values()))} s"
     if plan.sft:
         description += f", for {config.sft.batch_size:,} conversations at full length."

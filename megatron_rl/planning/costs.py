@@ -5,7 +5,6 @@ Megatron's layer pattern: `*` is attention, `G` is Gated DeltaNet, `-` is an MLP
 """
 
 import functools
-import math
 import re
 import time
 from collections.abc import Iterable
@@ -15,7 +14,6 @@ import torch
 
 from megatron_rl.config import ModelConfig
 from model_bridges.architecture import Architecture, VisionShape
-from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.lora import Lora
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
@@ -139,12 +137,22 @@ def active_weights(model: Architecture) -> float:
     return layer_weights(model, all_layers(model), experts=experts).total
 
 
-@functools.cache
 def encoder_parameters(shape: VisionShape | None) -> float:
     """Count the weights of the vision encoder, or return 0 if there is none."""
-    if shape is None:
-        return 0
-    return sum(math.prod(rule.sources[0].shape) for rule in qwen3_5_vision.table(shape))
+    return shape.weights if shape else 0
+
+
+def training_flops(model: Architecture, *, tokens: float, predictions: float, attended_pairs: float) -> float:
+    """Count the FLOPs of the language model's forward and backward pass.
+
+    `attended_pairs` is the number of pairs of a query and an earlier key.
+    """
+    # A weight takes 2 operations per token in the forward pass, and 4 in the backward pass.
+    layers = 6 * tokens * active_weights(model)
+    head = 6 * model.vocab * model.hidden * predictions
+    # Attention has two products for each channel of each pair.
+    attention = 12 * attended_pairs * model.attention.heads * model.attention.head_dim * model.mixers.count("*")
+    return layers + head + attention
 
 
 def encoder_flops(shape: VisionShape, tokens: int) -> float:

@@ -7,6 +7,9 @@ from megatron_rl.config import ParallelConfig
 from model_bridges.architecture import Architecture
 from model_bridges.model.layout import Layout
 
+NODE = 8
+"""The GPUs in a node. The trainer's tensor parallelism stays within one, because it needs the fast links."""
+
 
 def layout_of(parallel: ParallelConfig) -> Layout:
     """Return the layout that the config's `parallel` section describes."""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from megatron_rl.config import Config
 from megatron_rl.config.teacher import teacher_key
 from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.engine_memory import EngineMemory
+from megatron_rl.planning.engine_memory import Demand, EngineMemory
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.memory import USABLE, Footprint
+from model_bridges.architecture import Architecture
 from model_bridges.model.layout import Layout
 
 WARM_UP_BYTES = 3 * GIB
@@ -29,6 +30,11 @@ class Plan:
 
     config: Config
     layout: Layout
+    model: Architecture
+    gpus: int
+    demand: Demand
+    length: int
+    """The tokens in the longest response, or in SFT the longest conversation."""
     trainer: Footprint
     engine: EngineMemory
     memory: float

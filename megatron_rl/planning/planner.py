@@ -10,15 +10,12 @@ from megatron_rl.config import Config, RolloutConfig, TeacherConfig
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memory, engine_tp_problem
-from megatron_rl.planning.layouts import layout_problem
+from megatron_rl.planning.layouts import NODE, layout_problem
 from megatron_rl.planning.memory import USABLE, Footprint, FrozenModel, footprint
 from megatron_rl.planning.memory_plan import Plan
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.model.layout import Layout
-
-NODE = 8
-"""The GPUs in a node. The trainer's tensor parallelism stays within one, because it needs the fast links."""
 
 # `rollout.speculative_tokens=auto` drafts this many tokens, in an engine with at least this many bytes of weights and
 # at most this many sequences.
@@ -248,7 +245,18 @@ class Planner:
             frozen=self._frozen_models(config),
         )
         engine = self._engine(config, trainer)
-        return Plan(config=config, layout=layout, trainer=trainer, engine=engine, memory=self.memory, sft=self.sft)
+        return Plan(
+            config=config,
+            layout=layout,
+            model=self.model,
+            gpus=self.gpus,
+            demand=self.demand(config),
+            length=self.length(config),
+            trainer=trainer,
+            engine=engine,
+            memory=self.memory,
+            sft=self.sft,
+        )
 
     def _engine(self, config: Config, trainer: Footprint) -> EngineMemory:
         """Size the engines that share a GPU with `trainer`."""

@@ -1,6 +1,7 @@
 """The config translation and the weight table of Qwen3.5's vision encoder."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from model_bridges.architecture import VisionShape
@@ -15,7 +16,7 @@ def translate(config: Any) -> VisionShape | None:
     if vision is None:
         return None
     rope = getattr(vision, "rope_parameters", None) or {}
-    return VisionShape(
+    shape = VisionShape(
         blocks=vision.depth,
         hidden=vision.hidden_size,
         mlp=vision.intermediate_size,
@@ -29,6 +30,7 @@ def translate(config: Any) -> VisionShape | None:
         activation=vision.hidden_act,
         placeholder=config.image_token_id,
     )
+    return replace(shape, weights=sum(math.prod(rule.sources[0].shape) for rule in table(shape)))
 
 
 def table(shape: VisionShape) -> list[Rule]:

@@ -8,12 +8,13 @@ import pytest
 from support.models import shared
 from support.ranks import ROOT
 
-from megatron_rl.cli import projection
-from megatron_rl.cli.plan import describe_plan, engines_of, make_planner, step_seconds
+from megatron_rl.cli.plan import describe_plan, make_planner
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.loading import validate
 from megatron_rl.config.without_rl import without_rl
+from megatron_rl.planning import projection
 from megatron_rl.planning.layouts import layout_of
+from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.starting import read_architecture
 from model_bridges.errors import UserError
 
@@ -61,13 +62,13 @@ def test_the_sequences_at_once_fill_the_cache(gib):
     sequence_bytes = 33280 * 6 * 2 * 2 * 256 * 2 + 18 * 16 * 128 * 128 * 4
     most = gib * GIB / sequence_bytes
     # vLLM's blocks waste a little.
-    assert 0.9 * most - 1 < engines_of(*with_cache(gib)).full_sequences <= most
+    assert 0.9 * most - 1 < engines_of(with_cache(gib)[1]).full_sequences <= most
 
 
 def test_the_sequences_at_once_are_limited_by_the_step_and_by_vllm():
     assert "24 of 24 sequences" in printed("2B", "rollout.prompts_per_step=3", gpus=2)
     assert "512 of 1,024 sequences" in printed("2B", "rollout.prompts_per_step=128", gib=400)
-    assert engines_of(*with_cache(64, max_num_seqs=5)).full_sequences == 5
+    assert engines_of(with_cache(64, max_num_seqs=5)[1]).full_sequences == 5
 
 
 def test_a_cache_too_small_for_one_sequence_is_named_and_limits_the_longest_response():
@@ -157,7 +158,7 @@ def test_an_engine_wider_than_the_gpus_is_not_said_to_fit():
 
 
 def test_sampling_takes_longer_with_a_smaller_cache():
-    steps = [step_seconds(*with_cache(gib)) for gib in (1, 4, 16, 64, 128)]
+    steps = [step_seconds(with_cache(gib)[1]) for gib in (1, 4, 16, 64, 128)]
     assert all(smaller["sampling"] > larger["sampling"] for smaller, larger in itertools.pairwise(steps))
     assert len({step["update"] for step in steps}) == 1
     # Two sequences at a time need 128 rounds, and no decode step of the 2B has been faster than 1.63 ms.
@@ -165,8 +166,8 @@ def test_sampling_takes_longer_with_a_smaller_cache():
 
 
 def test_recomputation_adds_up_to_a_third_to_the_update():
-    spacious, tight = (step_seconds(*planned("2B", gib=gib, sft=True))["update"] for gib in (80, 48))
-    always = step_seconds(*planned("2B", "train.recompute=true", sft=True))["update"]
+    spacious, tight = (step_seconds(planned("2B", gib=gib, sft=True)[1])["update"] for gib in (80, 48))
+    always = step_seconds(planned("2B", "train.recompute=true", sft=True)[1])["update"]
     assert spacious < tight < always == pytest.approx(spacious * 4 / 3)
 
 
@@ -195,13 +196,13 @@ def test_a_decode_step_is_near_the_measured_ones(row, size, settings):
 
 
 def test_a_step_is_near_the_measured_one():
-    step = step_seconds(*planned("2B", "data.max_prompt_tokens=256 rollout.max_new_tokens=512", gib=139))
+    step = step_seconds(planned("2B", "data.max_prompt_tokens=256 rollout.max_new_tokens=512", gib=139)[1])
     measured = [float(cell) for cell in benchmark_cells("`step`")[5:8]]
     assert [step["sampling"], step["update"], step["sync"]] == pytest.approx(measured, rel=0.05)
 
 
 def test_an_sft_step_is_near_the_measured_forward_and_backward_passes():
-    step = step_seconds(*planned("9B", "sft.max_tokens=4096", gib=400, sft=True))
+    step = step_seconds(planned("9B", "sft.max_tokens=4096", gib=400, sft=True)[1])
     tokens_per_second = float(benchmark_cells("`pass-9b`")[2].replace(",", ""))
     assert step == {"update": pytest.approx(32 * 4096 / tokens_per_second, rel=0.2)}
 

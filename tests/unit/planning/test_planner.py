@@ -8,11 +8,10 @@ import transformers
 from support.models import shared
 from support.ranks import ROOT
 
-from megatron_rl.cli import projection
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config, validate
 from megatron_rl.config.trainer import TrainerSettings
-from megatron_rl.planning import costs, memory
+from megatron_rl.planning import costs, memory, projection
 from megatron_rl.planning.engine_memory import PROCESS_BYTES, engine_tp_problem
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.planner import Planner

@@ -5,17 +5,12 @@ another node. docs/benchmarks.md says where each rate comes from.
 """
 
 import math
+from typing import NamedTuple
 
-import numpy as np
-
-from megatron_rl.algorithms.samples import Sample
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import replayssm_length
-from megatron_rl.planning.planner import NODE
-from megatron_rl.records import Trajectory
-from megatron_rl.training.flops import flops
-from megatron_rl.training.prefixes import Tree
+from megatron_rl.planning.layouts import NODE
 from model_bridges.architecture import Architecture
 
 # These are derived from benchmarks on one H200.
@@ -36,6 +31,25 @@ SAMPLING_OVERHEAD_SECONDS = 1.5
 """The part of a step's sampling that is neither prefill nor decoding."""
 LOADING_BYTES_PER_SECOND = 31e9
 OFFLOADED_WEIGHTS_PER_SECOND = 3e9
+
+
+class _Tree(NamedTuple):
+    """The prefix tree of a made-up group, whose responses share their prompt and nothing else."""
+
+    responses: int
+    prompt: int
+    response: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt + self.responses * self.response
+
+    def flops(self, model: Architecture) -> float:
+        """Count the FLOPs of a forward and a backward pass."""
+        length = self.prompt + self.response
+        pairs = (self.prompt**2 + self.responses * (length**2 - self.prompt**2)) / 2
+        predictions = self.responses * self.response
+        return costs.training_flops(model, tokens=self.tokens, predictions=predictions, attended_pairs=pairs)
 
 
 def sampling(
@@ -61,7 +75,7 @@ def sampling(
     decoding = engines_per_gpu * response * seconds_per_token
 
     # A group's prompt is prefilled once. That is a forward pass, which is a third of what `flops` counts.
-    prefill_flops = rollout.prompts_per_step * flops(model, _group_tree(1, prompt=prompt, response=0)) / 3
+    prefill_flops = rollout.prompts_per_step * _Tree(1, prompt=prompt, response=0).flops(model) / 3
     prefill = prefill_flops / gpus / _flops_per_second(model)
     return SAMPLING_OVERHEAD_SECONDS + prefill + decoding
 
@@ -111,7 +125,7 @@ def update(
     if config.train.share_prefixes:
         per_micro_batch = (config.train.max_tokens_per_microbatch - prompt) // response
         per_tree = max(1, min(rollout.group_size, per_micro_batch))
-    tree = _group_tree(per_tree, prompt=prompt, response=response)
+    tree = _Tree(per_tree, prompt=prompt, response=response)
     trees = rollout.prompts_per_step * rollout.group_size / per_tree
     return _training(config, model, tree, trees=trees, gpus=gpus, link=link, recomputed=recomputed)
 
@@ -120,13 +134,13 @@ def sft_update(
     config: Config, model: Architecture, *, gpus: int, tokens: int, link: float, recomputed: float = 0
 ) -> dict[str, float]:
     """Return `update`'s parts for one SFT step, whose conversations have `tokens` tokens, all with a loss."""
-    conversation = _group_tree(1, prompt=0, response=tokens)
+    conversation = _Tree(1, prompt=0, response=tokens)
     batch_size = config.sft.batch_size
     return _training(config, model, conversation, trees=batch_size, gpus=gpus, link=link, recomputed=recomputed)
 
 
 def _training(
-    config: Config, model: Architecture, tree: Tree, *, trees: float, gpus: int, link: float, recomputed: float
+    config: Config, model: Architecture, tree: _Tree, *, trees: float, gpus: int, link: float, recomputed: float
 ) -> dict[str, float]:
     """Return the seconds of each part of training on `trees` prefix trees like `tree`."""
     parallel = config.parallel
@@ -136,7 +150,7 @@ def _training(
     forward_passes = 3 + recomputed
     if config.algorithm.kl_coef:
         forward_passes += 1
-    step_flops = trees * flops(model, tree) * forward_passes / 3
+    step_flops = trees * tree.flops(model) * forward_passes / 3
     micro_batches = math.ceil(step_tokens / max(tree.tokens, config.train.max_tokens_per_microbatch))
     # Each data-parallel replica's pipeline idles for `pp - 1` micro-batches.
     idle_micro_batches = (parallel.pp - 1) * gpus / (parallel.tp * parallel.pp * parallel.cp)
@@ -178,12 +192,3 @@ def sync(model: Architecture, workers: int, link: float, is_remote: bool = False
     shard_bytes = 2 * costs.parameters(model) / workers
     links = 2 if is_remote else 1
     return links * shard_bytes / link + shard_bytes / LOADING_BYTES_PER_SECOND
-
-
-def _group_tree(group_size: int, *, prompt: int, response: int) -> Tree:
-    """Return the prefix tree of a made-up group whose responses share their prompt and nothing else."""
-    length = prompt + response
-    trajectory = Trajectory(np.zeros(length, np.int32), np.arange(length) >= prompt)
-    sample = Sample(trajectory, advantage=1.0, group=0)
-    shared_tokens = [0] + [prompt] * (group_size - 1)
-    return Tree([sample] * group_size, shared_tokens)
