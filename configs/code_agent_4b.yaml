@@ -18,5 +18,5 @@ algorithm:
   discount: 0.9
 optimizer: {lr: 1e-6}
 parallel: {tp: 2}
-train: {epochs: 1, updates_per_step: 8, max_tokens_per_microbatch: 24576}
+train: {epochs: 1, updates_per_step: 8}
 output_dir: runs/code_agent_4b

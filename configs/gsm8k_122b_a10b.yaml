@@ -10,8 +10,8 @@ data:
 rewards: [math]
 rollout: {prompts_per_step: 64, group_size: 8, max_new_tokens: 8192, tp: 8}
 algorithm: {preset: grpo, advantage: dr_grpo, clip_high: 0.28, kl_coef: 0.04}
-optimizer: {lr: 1e-6, offload: true}
+optimizer: {lr: 1e-6}
 parallel: {tp: 4, pp: 2, ep: 32}
-train: {steps: 100, offload_reference: true, replay_routes: true}
+train: {steps: 100, replay_routes: true}
 eval: {every: 25}
 output_dir: runs/gsm8k_122b_a10b

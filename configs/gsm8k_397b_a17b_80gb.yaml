@@ -11,8 +11,8 @@ rewards: [math]
 # Beside its weights, each of the 16 engines has cache for 16 sequences at full length. That sets the batch.
 rollout: {prompts_per_step: 32, group_size: 8, max_new_tokens: 8192, tp: 16, expert_parallel: true}
 algorithm: {preset: grpo, advantage: dr_grpo, clip_high: 0.28, kl_coef: 0.04}
-optimizer: {lr: 1e-6, offload: true}
+optimizer: {lr: 1e-6}
 parallel: {tp: 4, pp: 4, ep: 32}
-train: {steps: 100, offload_reference: true, replay_routes: true}
+train: {steps: 100, replay_routes: true}
 eval: {every: 25}
 output_dir: runs/gsm8k_397b_a17b_80gb

@@ -6,5 +6,6 @@ rewards: [math]
 rollout: {prompts_per_step: 32, group_size: 8, max_new_tokens: 16384}
 algorithm: {preset: dapo, overlong_buffer: 4096}
 parallel: {tp: 4}
+# This is more than `auto` ever takes, so that two responses share the computation of their prompt.
 train: {steps: 100, max_tokens_per_microbatch: 49152}
 output_dir: runs/long_4b

@@ -12,10 +12,10 @@ data:
 env: {name: tool_use, tools: [code_interpreter], max_turns: 8}
 sandbox: {seconds: 30, memory_mb: 1024}
 rewards: [retool]
-# With rollout.tp=4 and the optimizer offloaded, an engine's cache holds its 256 sequences at full length.
+# With rollout.tp=4, an engine's cache holds its 256 sequences at full length. For that, the run offloads the optimizer.
 rollout: {prompts_per_step: 512, group_size: 16, max_new_tokens: 16384, tp: 4}
 algorithm: {preset: dapo}
-optimizer: {lr: 1e-6, offload: true}
+optimizer: {lr: 1e-6}
 parallel: {tp: 4}
 train: {steps: 150, updates_per_step: 8}
 eval: {every: 10, samples: 32, temperature: 1.0, top_p: 0.7}

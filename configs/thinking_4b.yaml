@@ -14,7 +14,7 @@ rollout: {prompts_per_step: 32, group_size: 8, max_new_tokens: 16384}
 algorithm: {preset: dapo, overlong_buffer: 4096}
 optimizer: {lr: 1e-6}
 parallel: {tp: 2}
-train: {steps: 200, max_tokens_per_microbatch: 24576}
+train: {steps: 200}
 # Greedy decoding makes a thinking model repeat itself.
 eval: {every: 25, samples: 8, temperature: 0.6, top_p: 0.95}
 output_dir: runs/thinking_4b

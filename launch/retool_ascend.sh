@@ -16,6 +16,6 @@ export RANKS=${RANKS:-8}
 
 COMMAND=sft "$one_node" configs/retool_9b_sft.yaml "output_dir=$runs/retool_9b_sft" "$@"
 [ -d "$runs/retool_9b_merged" ] || megatron-rl export "$runs/retool_9b_sft" "$runs/retool_9b_merged"
-# The recipe divides its engines and offloads its optimizer to suit vLLM on 80 GB GPUs.
+# The recipe divides its engines, and a run of it offloads its optimizer, to suit vLLM on 80 GB GPUs.
 COMMAND=train "$one_node" configs/retool_9b_dapo.yaml rollout.tp=1 optimizer.offload=false "$@" \
     "model.path=$runs/retool_9b_merged" "output_dir=$runs/retool_9b_dapo"

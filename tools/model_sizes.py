@@ -9,6 +9,7 @@ import typer
 
 from megatron_rl.cli.plan import make_planner
 from megatron_rl.config import Config
+from megatron_rl.config.keys import with_values
 from megatron_rl.config.loading import validate
 from megatron_rl.planning import costs
 from megatron_rl.run.starting import read_architecture
@@ -20,7 +21,6 @@ LENGTHS = (
     "data.max_prompt_tokens=1024",
     "rollout.max_new_tokens=8192",
     "sft.max_tokens=8192",
-    "train.max_tokens_per_microbatch=8192",
 )
 LORA = "model.lora_rank=16"
 
@@ -44,9 +44,9 @@ def least_hardware(path: str, *overrides: str, sft: bool) -> str:
     config = validate(Config, three_keys, [*LENGTHS, *overrides], "the table's config")
     planner, config = make_planner(config, gpus=1, gpu_gib=1, sft=sft)
     for gpus, gib in HARDWARE:
-        plans = list(dataclasses.replace(planner, gpus=gpus, memory=gib * costs.GIB).fitting_plans(config))
-        if plans:
-            must_offload = all(plan.config.optimizer.offload for plan in plans)
+        on_hardware = dataclasses.replace(planner, gpus=gpus, memory=gib * costs.GIB)
+        if any(on_hardware.fitting_plans(config)):
+            must_offload = not any(on_hardware.fitting_plans(with_values(config, {"optimizer.offload": False})))
             return f"{gpus} x {gib}, offloaded" if must_offload else f"{gpus} x {gib}"
     return "More than {} x {}".format(*HARDWARE[-1])
 

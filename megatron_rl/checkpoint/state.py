@@ -38,7 +38,7 @@ class Saver:
     def __init__(self, trainer: Trainer, after_save: Callable[[], None] = lambda: None) -> None:
         self._trainer = trainer
         self._after_save = after_save
-        self._channel = distributed.new_channel()
+        self.channel = distributed.new_channel()
         """A separate process group, so that a background save's collectives do not mix with those of training."""
         self._background_save: Future[None] | None = None
         self._warn_once = WarnOnce(logger)
@@ -59,7 +59,7 @@ class Saver:
             with phase("Copying the optimizer for a checkpoint", announce=False):
                 copies = [shard._replace(values=_copy_to_host(shard.values)) for shard in shards]
             write = functools.partial(self._write, folder, copies, progress, previous)
-            self._background_save = distributed.start_thread(write, self._channel)
+            self._background_save = distributed.start_thread(write, self.channel)
         else:
             self._write(folder, shards, progress, previous)
 
@@ -81,13 +81,13 @@ class Saver:
     def close(self) -> None:
         """Free the saver's process group, unless a thread is still writing through it."""
         if self._background_save is None or self._background_save.done():
-            distributed.close_channel(self._channel)
-            del self._channel
+            distributed.close_channel(self.channel)
+            del self.channel
 
     def all_ranks_can_save(self) -> bool:
         """Return whether all ranks call this in time. After a failure, that says whether a last save is possible."""
         self.wait()
-        return distributed.barrier_with_timeout(self._channel, JOIN_SECONDS)
+        return distributed.barrier_with_timeout(self.channel, JOIN_SECONDS)
 
     def _local_shards(self) -> list[Shard]:
         """Return views of what this rank writes. Of a parameter that several ranks hold, only one writes it."""

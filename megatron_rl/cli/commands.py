@@ -178,6 +178,10 @@ def plan(
     overrides: Overrides = None,
     gpus: Annotated[int, Option(min=1, help="The number of GPUs, on all nodes together.")] = 1,
     gpu_memory: Annotated[float, Option(min=1, metavar="GIB", help="The memory of each GPU, in GiB.")] = 80,
+    host_memory: Annotated[
+        float | None,
+        Option(min=1, metavar="GIB", help="The free memory of each node, in GiB. By default, any."),
+    ] = None,
     sft: Annotated[bool, Option("--sft", help="Plan the sft command instead of train.")] = False,
 ) -> None:
     """Estimate a run's GPU memory, longest response and step time, and suggest settings that fit.
@@ -188,7 +192,7 @@ def plan(
     hide_unusable_packages()
     from megatron_rl.cli.plan import describe_plan
 
-    print(describe_plan(settings, gpus=gpus, gpu_gib=gpu_memory, sft=sft))
+    print(describe_plan(settings, gpus=gpus, gpu_gib=gpu_memory, host_gib=host_memory, sft=sft))
 
 
 @app.command("inspect")

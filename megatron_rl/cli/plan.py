@@ -1,6 +1,7 @@
 """The `plan` command, which says whether a config fits on a number of GPUs, and what a run can then do."""
 
 import dataclasses
+import math
 
 from megatron_rl.config import Config
 from megatron_rl.config.without_rl import without_rl
@@ -15,12 +16,14 @@ from megatron_rl.run.defaults import with_defaults
 from megatron_rl.run.starting import frozen_architectures, read_architecture
 from model_bridges.errors import UserError
 
-RANK_HOST_BYTES = 8 * GIB
-"""A guess at the host memory that the libraries of one rank and its engine take."""
 
+def make_planner(
+    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, sft: bool = False
+) -> tuple[Planner, Config]:
+    """Return a planner for the config's models, and the config with what `train` or `sft` would choose on GPUs.
 
-def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> tuple[Planner, Config]:
-    """Return a planner for the config's models, and the config with what `train` or `sft` would choose on GPUs."""
+    `host_gib` is the free memory of each node. None means no limit.
+    """
     config = with_defaults(config, "sft" if sft else "train", on_gpus=True)
     if sft:
         config = without_rl(config)
@@ -34,13 +37,16 @@ def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False
         # No weights are read, so a Qwen3.5 is assumed to have an MTP layer, as all released ones do.
         has_mtp=model.delta_net is not None,
         sft=sft,
+        host_memory=host_gib * GIB / min(gpus, NODE) if host_gib else math.inf,
     )
     return planner, config
 
 
-def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> str:
+def describe_plan(
+    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, sft: bool = False
+) -> str:
     """Return the command's output for `gpus` GPUs of `gpu_gib` GiB each. Raise a `UserError` if no settings fit."""
-    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, sft=sft)
+    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, host_gib=host_gib, sft=sft)
     layout = layout_of(config.parallel)
     if sft:
         work = f"SFT on conversations of {planner.length(config):,} tokens"
@@ -55,7 +61,7 @@ def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = Fals
         plan = planner.estimate(config, layout)
         if plan.fits:
             return f"{heading}\nThe config fits: {_describe(planner, plan, config)}"
-        verdict = f"The config does not fit: {plan.settings()}\n{plan.table()}"
+        verdict = f"The config does not fit: {plan.settings()}\n{plan.describe_choices()}\n{plan.table()}"
         longest = planner.longest(config, layout)
         if longest:
             verdict += f"\n{_describe_longest(planner, longest)}"
@@ -75,16 +81,15 @@ def _engine_problem(planner: Planner, config: Config) -> str | None:
 
 def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
     """Describe a plan that fits. `asked` is the config from which the planner made it."""
-    lines = [plan.settings(), plan.table()]
+    lines = [plan.settings(), plan.describe_choices(), plan.table()]
     if not plan.sft:
         lines.append(_describe_decoding(planner, plan))
         draft_tokens = plan.config.rollout.drafts
         if draft_tokens:
             lines.append(f"The engines use speculative decoding, with {draft_tokens} draft tokens per decode step.")
 
-    # At another length, `rollout.speculative_tokens=auto` may choose differently.
-    rollout = plan.config.rollout.model_copy(update={"speculative_tokens": asked.rollout.speculative_tokens})
-    longest = planner.longest(plan.config.model_copy(update={"rollout": rollout}), plan.layout)
+    # At another length, the keys that are `auto` may come out differently.
+    longest = planner.longest(plan.as_asked(asked), plan.layout)
     if longest:
         lines.append(_describe_longest(planner, longest))
     lines.append(_describe_step_time(planner, plan))
@@ -93,7 +98,7 @@ def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
     if plan.sft:
         disk_needs = dataclasses.replace(disk_needs, rollouts=0, rollout_steps=None)
     ranks_per_node = min(planner.gpus, NODE)
-    host_gib = ranks_per_node * (RANK_HOST_BYTES + plan.trainer.on_host) / GIB
+    host_gib = ranks_per_node * plan.host_bytes / GIB
     # To save in the background, each rank copies its share of the checkpoint to host memory.
     saving_gib = disk_needs.checkpoint / GIB / planner.gpus * ranks_per_node
     lines.append(

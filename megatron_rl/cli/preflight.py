@@ -5,6 +5,7 @@ They also download the job's models and data, because compute nodes often have n
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import Config
+from megatron_rl.config.without_rl import without_rl
 from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import is_on_hub, open_source
 from megatron_rl.planning.costs import GIB
@@ -64,7 +65,10 @@ def check_models(
         problem = engine_tp_problem(config.rollout.tp, model, local_ranks=ranks_per_node, ranks=ranks)
         if problem:
             raise UserError(problem)
-    if gpu_gib:
+    if gpu_gib and command == "sft":
+        planner = Planner(model, gpus=ranks, memory=gpu_gib * GIB, prompt_tokens=0, sft=True)
+        planner.refuse_at_any_length(without_rl(config), layout)
+    elif gpu_gib:
         planner = Planner(model, gpus=ranks, memory=gpu_gib * GIB, prompt_tokens=1, frozen=frozen)
         planner.fitting(config, layout)
 

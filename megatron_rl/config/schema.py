@@ -29,6 +29,8 @@ from megatron_rl.config.teacher import ReferenceConfig, TeacherConfig
 from megatron_rl.utils import plugins
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+AUTO_MICRO_BATCH_TOKENS = 16384
+"""The value of `train.max_tokens_per_microbatch=auto` where memory is no limit."""
 
 
 class ModelConfig(Section):
@@ -92,14 +94,20 @@ class OptimizerConfig(Section):
     mtp_lr: NonNegativeFloat | None = None
     """A constant learning rate for the multi-token prediction layer, if `train.mtp_weight` trains it. If unset, the
     layer has the policy's learning rate."""
-    offload: bool = False
-    """Keep the master weights and Adam's moments in host memory, which saves GPU memory."""
+    offload: bool | Auto = "auto"
+    """Keep the master weights and Adam's moments in host memory, which saves GPU memory. `auto` does so if the run fits
+    only then, or is faster with the memory that this frees."""
     overlap: bool = True
     """Overlap the communication between data- and context-parallel ranks with computation. Gradients are then reduced
     during the last backward pass, and weights are gathered during the update."""
     kernel: Literal["torch", "megatron"] = "torch"
     """The library that implements fused AdamW. `megatron` uses Transformer Engine, or else Apex. Checkpoints are the
     same with both."""
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the state is in host memory. An `auto` that no plan has replaced means no."""
+        return self.offload is True
 
 
 class ParallelConfig(Section):
@@ -135,8 +143,9 @@ class TrainConfig(Section):
     """The number of epochs to train for. If `train.steps` is set too, the run ends at whichever comes first."""
     updates_per_step: PositiveInt = 1
     """The number of mini-batches that a step's samples are divided into. Each mini-batch is one optimizer update."""
-    max_tokens_per_microbatch: PositiveInt = 16384
-    """The most tokens in one micro-batch. Lower it to save GPU memory. A longer sample gets a micro-batch to itself."""
+    max_tokens_per_microbatch: PositiveInt | Auto = "auto"
+    """The most tokens in one micro-batch. A longer sample gets a micro-batch to itself. `auto` is 16,384, or less if
+    GPU memory is short."""
     share_prefixes: bool = True
     """Compute a prefix that several samples have in common, such as a group's prompt, only once."""
     recompute: bool | Auto = "auto"
@@ -154,8 +163,20 @@ class TrainConfig(Section):
     stream_groups: bool | Auto = "auto"
     """Compute the gradients of finished groups while the other groups are still being sampled. `auto` does so with
     `rollout.engine: remote`."""
-    offload_reference: bool = False
-    """Keep the reference model in host memory between its forward passes."""
+    offload_reference: bool | Auto = "auto"
+    """Keep the reference model in host memory between its forward passes. `auto` does so if the run fits only then, or
+    is faster with the memory that this frees."""
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """The most tokens in a micro-batch. An `auto` that no plan has replaced means its largest value."""
+        tokens = self.max_tokens_per_microbatch
+        return AUTO_MICRO_BATCH_TOKENS if tokens == "auto" else tokens
+
+    @property
+    def is_reference_offloaded(self) -> bool:
+        """Whether the reference waits in host memory. An `auto` that no plan has replaced means no."""
+        return self.offload_reference is True
 
 
 class SftConfig(Section):

@@ -9,6 +9,7 @@ from typing import Any, override
 from megatron_rl.algorithms.loss import CrossEntropy
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.config import Config
+from megatron_rl.config.keys import with_values
 from megatron_rl.config.without_rl import without_rl
 from megatron_rl.data import draw
 from megatron_rl.loops.sft_dataset import SFTDataset
@@ -71,12 +72,22 @@ class Conversations(BatchSource):
         rows = len(self.sets["train"])
         self._order = draw(rows, self._rows_drawn, config.seed, config.data.shuffle)
 
+        sizes = {"sft.max_tokens": self.sets["train"].longest, "sft.batch_size": self._batch_size}
+        plan = context.plan_memory(
+            with_values(config, sizes),
+            prompt_tokens=0,
+            images=renderer.expects_images,
+            sft=True,
+            conversations_together=len(dataset_type.conversation_names),
+        )
+
         steps_per_epoch = rows / self._batch_size
         super().__init__(
             steps=count_steps(config, steps_per_epoch=steps_per_epoch, default=math.ceil(steps_per_epoch)),
             fingerprints={f"data.{split}": dataset.fingerprint for split, dataset in self.sets.items()},
             description="none",
             has_images=renderer.expects_images,
+            plan=plan,
         )
 
     @override

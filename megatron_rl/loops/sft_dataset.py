@@ -84,6 +84,8 @@ class SFTDataset(TableDataset):
         """By row id."""
         self._overlong: dict[int, str] = {}
         """For each row id that is over the token limit, a message that says so."""
+        self.longest = 1
+        """The tokens in the longest sequence that is within the limit."""
         self._columns_read: list[str] = []
         self._first_reply_rows: dict[tuple[int, str], int] = {}
         """By table number and reply column: the index of the first row whose reply came from that column."""
@@ -109,6 +111,7 @@ class SFTDataset(TableDataset):
             logger.warning("%s %s.", origin, remark)
 
         self._digests = _merge(distributed.gather(self._digests))
+        self.longest = distributed.all_max(self.longest)
         self._drop_overlong_rows(_merge(distributed.gather(self._overlong)))
 
     def __getitem__(self, index: int) -> tuple[str, list[Trajectory]]:
@@ -200,6 +203,7 @@ class SFTDataset(TableDataset):
     def _check_length(self, row_id: int, row: _ParsedRow) -> None:
         length = longest_sequence(self._renderer, row.conversation, row.origin, self._max_tokens)
         if length <= self._max_tokens:
+            self.longest = max(self.longest, length)
             return
         limit = "sft.max_tokens" if self._max_tokens == self._config.sft.max_tokens else "the model's context"
         problem = f"{row.origin} has at least {length} tokens, over {limit} ({self._max_tokens})"

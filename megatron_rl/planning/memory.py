@@ -55,10 +55,15 @@ class Activations:
         elements = self._saved_elements(tokens, context, recomputation) + self._temporary_elements(tokens, context)
         return elements * _itemsize(self.config)
 
+    @property
+    def most_recomputation(self) -> Recomputation:
+        """The recomputation that saves the most memory."""
+        most_blocks = max(len(blocks) for blocks in self.layout.stages(self.model.blocks))
+        return Recomputation(selective=True, layers=2 * most_blocks)  # Each block is two layers.
+
     def recomputation(self, tokens: int, context: float, available: float) -> Recomputation:
         """Return the least recomputation that fits into `available` bytes, or the most if none fits."""
-        # Each block is two layers.
-        most_layers = 2 * max(len(blocks) for blocks in self.layout.stages(self.model.blocks))
+        most_layers = self.most_recomputation.layers
         choices = [KEEP_STATES_TOO, KEEP_ALL]
         choices += [Recomputation(selective=True, layers=layers) for layers in range(most_layers + 1)]
         for choice in choices:
@@ -179,6 +184,8 @@ class Footprint:
     """NCCL's buffers."""
     on_host: float = 0
     """All that is offloaded to host memory. The totals below do not include it."""
+    uploaded: float = 0
+    """The part of that which is frozen models. They come to the GPU once per step."""
     activations: float = 0
     """With the least recomputation that the config allows."""
     min_activations: float = 0
@@ -213,6 +220,7 @@ def footprint(
     buffers: float = 1,
     drafts: bool = False,
     frozen: Sequence[FrozenModel] = (),
+    frees_gradients: bool = False,
 ) -> Footprint:
     """Estimate the trainer's memory on the pipeline rank that needs the most.
 
@@ -223,6 +231,7 @@ def footprint(
         buffers: The number of weight sync buffers. Each is as large as the embedding.
         drafts: Whether the engines use speculative decoding, for which the trainer holds the MTP layer.
         frozen: The teachers and the reference that share the trainer's ranks.
+        frees_gradients: Whether the gradients are freed between updates, as they are for an engine that sleeps.
     """
     itemsize = _itemsize(config.model)
     ranks_per_stage = ranks // layout.pp
@@ -235,7 +244,7 @@ def footprint(
         # The ranks of a stage divide its optimizer state evenly.
         optimizer = 0.0
         on_host = 0.0
-        if config.optimizer.offload:
+        if config.optimizer.is_offloaded:
             on_host += OPTIMIZER_BYTES * weights.trained_by_stage / ranks_per_stage
         elif config.model.dtype == "float32":  # The weights are their own master copy.
             optimizer = MOMENT_BYTES * weights.trained_by_stage / ranks_per_stage
@@ -243,8 +252,9 @@ def footprint(
             optimizer = OPTIMIZER_BYTES * weights.trained_by_stage / ranks_per_stage
 
         reference = 0.0
-        if config.copies_reference and config.train.offload_reference:
-            on_host += weight_bytes
+        offloaded_copy = 0.0
+        if config.copies_reference and config.train.is_reference_offloaded:
+            offloaded_copy = weight_bytes
         elif config.copies_reference:
             reference += weight_bytes
         teachers = 0.0
@@ -258,6 +268,11 @@ def footprint(
             else:
                 reference += size
 
+        uploaded = offloaded_copy + sum(offloaded)
+        if not frees_gradients:
+            # Otherwise the copy of the policy comes up into the room that the gradients have left.
+            offloaded.append(offloaded_copy)
+
         min_activations, activations = _activation_range(config, model, layout, pp_rank, tokens)
         return Footprint(
             weights=weight_bytes,
@@ -267,7 +282,8 @@ def footprint(
             teachers=teachers,
             staging=buffers * itemsize * (model.vocab * model.hidden),
             communicators=COMMUNICATOR_BYTES * _communicator_count(layout, ranks),
-            on_host=on_host + sum(offloaded),
+            on_host=on_host + uploaded,
+            uploaded=uploaded,
             activations=activations,
             min_activations=min_activations,
             offloaded_model=max(offloaded, default=0),

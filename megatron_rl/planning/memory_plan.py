@@ -1,9 +1,12 @@
 """`Plan`, the estimated memory of one GPU under a config and a layout, and its table."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from megatron_rl.config import Config
+from megatron_rl.config.keys import with_values
 from megatron_rl.config.teacher import teacher_key
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, EngineMemory
@@ -14,6 +17,8 @@ from model_bridges.model.layout import Layout
 
 WARM_UP_BYTES = 3 * GIB
 """The activations of the trainer's warm-up pass."""
+RANK_HOST_BYTES = 8 * GIB
+"""A guess at the host memory that the libraries of one rank and its engine take."""
 
 
 class _Row(NamedTuple):
@@ -29,6 +34,11 @@ class Plan:
     """The estimated memory of one GPU under a config and a layout, while it trains and while it samples."""
 
     config: Config
+    """The config with the values of `chosen`."""
+    chosen: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the planner gave to the memory keys that were `auto`."""
+    released: tuple[str, ...] = ()
+    """The memory keys that the user has set, and that must be `auto` for this plan."""
     layout: Layout
     model: Architecture
     gpus: int
@@ -39,6 +49,8 @@ class Plan:
     engine: EngineMemory
     memory: float
     """The bytes that the GPU has."""
+    host_memory: float = math.inf
+    """The GPU's share of its node's free memory."""
     sft: bool = False
     """Whether the plan is for supervised fine-tuning, which has no engine and no sampling."""
 
@@ -68,8 +80,25 @@ class Plan:
         return max(self.training, self.sampling)
 
     @property
+    def host_bytes(self) -> float:
+        """The host memory that a rank takes."""
+        return RANK_HOST_BYTES + self.trainer.on_host
+
+    @property
     def fits(self) -> bool:
-        return self.peak <= self.usable
+        """Whether the plan fits the GPU with a margin, and the host has room for what it offloads."""
+        fits_host = not self.trainer.on_host or self.host_bytes <= self.host_memory
+        return self.peak <= self.usable and fits_host
+
+    @property
+    def exceeds_host(self) -> bool:
+        """Whether what is offloaded would not fit on the host even by itself."""
+        return self.trainer.on_host > self.host_memory
+
+    @property
+    def is_impossible(self) -> bool:
+        """Whether the plan does not fit even without any margin."""
+        return self.peak > self.memory or self.exceeds_host
 
     @property
     def starts_together(self) -> bool:
@@ -99,20 +128,33 @@ class Plan:
         free = self.usable - trainer.idle - trainer.gradients - self.engine.while_training
         return max(trainer.min_activations, min(trainer.activations, free))
 
+    def as_asked(self, asked: Config) -> Config:
+        """Return the plan's config with `auto` again wherever the planner chose. `asked` is the user's config."""
+        undone = dict.fromkeys(self.chosen, "auto") | {"rollout.speculative_tokens": asked.rollout.speculative_tokens}
+        return with_values(self.config, undone)
+
     def settings(self) -> str:
         """Return the command-line overrides that select this plan."""
         config = self.config
         overrides = [self.layout.describe(instead_of=layout_of(config.parallel))]
         if not self.sft:
             overrides.append(f"rollout.tp={config.rollout.tp}")
-        if config.optimizer.offload:
-            overrides.append("optimizer.offload=true")
-        if config.train.offload_reference:
-            overrides.append("train.offload_reference=true")
+        overrides += [f"{key}=auto" for key in self.released]
         for name, teacher in config.teachers.items():
             if teacher.offload:
                 overrides.append(f"{teacher_key(name)}.offload=true")
         return " ".join(overrides)
+
+    def describe_choices(self) -> str:
+        """Return a sentence that says what each memory key that was `auto` comes to."""
+        values = dict(self.chosen)
+        if self.engine.processes and self.config.rollout.sleep == "auto":
+            values["rollout.sleep"] = self.engine.sleeps
+        phrases = [f"{key}={str(value).lower()}" for key, value in values.items()]
+        if self.config.train.recompute == "auto":
+            phrases.append("recomputation as needed" if self.recomputes else "no recomputation")
+        listed = ", ".join(phrases) or "nothing, since the config sets all memory keys"
+        return f"Chosen for {self.memory / GIB:.0f} GiB per GPU: {listed}."
 
     def table(self) -> str:
         """Return a table of what takes the GPU's memory in each phase, in GiB."""
@@ -131,6 +173,11 @@ class Plan:
                 f"An offloaded model takes {trainer.offloaded_model / GIB:.1f} GiB during its forward pass, while "
                 "there are no activations."
             )
+        if trainer.on_host and self.host_bytes > self.host_memory:
+            lines.append(
+                f"With what is offloaded, a rank takes {self.host_bytes / GIB:.1f} GiB of host memory, and has "
+                f"{self.host_memory / GIB:.1f}."
+            )
         return "\n".join(lines)
 
     def _rows(self) -> list[_Row]:
@@ -141,8 +188,9 @@ class Plan:
             _Row("gradients", trainer.gradients, self._gradients_while_sampling),
             _Row("optimizer", trainer.optimizer, trainer.optimizer),
         ]
-        if not self.sft:
+        if trainer.reference or not self.sft:
             rows.append(_Row("reference", trainer.reference, trainer.reference))
+        if not self.sft:
             if trainer.teachers:
                 rows.append(_Row("teachers", trainer.teachers, trainer.teachers))
             rows.append(_Row("sync buffer", trainer.staging, trainer.staging))

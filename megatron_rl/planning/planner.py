@@ -2,12 +2,15 @@
 
 import bisect
 import dataclasses
-import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from megatron_rl.config import Config, RolloutConfig, TeacherConfig
+from megatron_rl.config.keys import value_of, with_values
 from megatron_rl.config.trainer import TrainerSettings
+from megatron_rl.planning import choices
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memory, engine_tp_problem
 from megatron_rl.planning.layouts import NODE, layout_problem
@@ -48,6 +51,10 @@ class Planner:
     """Whether the model has an MTP layer, which speculative decoding needs."""
     sft: bool = False
     """Whether to plan supervised fine-tuning. A sample is then a conversation, and `prompt_tokens` must be 0."""
+    conversations_together: int = 1
+    """With `sft`, the conversations that must share a micro-batch, such as the two of a preference pair."""
+    host_memory: float = math.inf
+    """The bytes of free host memory, for each GPU."""
 
     @property
     def length_key(self) -> str:
@@ -68,14 +75,14 @@ class Planner:
     def estimate(self, config: Config, layout: Layout) -> Plan:
         """Return the plan for `config` under `layout`, whether or not it fits.
 
-        This also decides `rollout.speculative_tokens=auto`. If it turns speculative decoding on, the plan's config
-        says so.
+        This decides the memory keys that are `auto`, and then `rollout.speculative_tokens=auto`. The plan's config has
+        the results.
         """
-        plan = self._estimate(config, layout)
+        plan = choices.choose(self._estimate(config, layout, chosen) for chosen in self._combinations(config))
         if config.rollout.speculative_tokens != "auto" or not self._drafts_are_faster(plan):
             return plan
-        rollout = config.rollout.model_copy(update={"speculative_tokens": AUTO_DRAFT_TOKENS})
-        with_drafts = self._estimate(config.model_copy(update={"rollout": rollout}), layout)
+        drafting = with_values(config, {"rollout.speculative_tokens": AUTO_DRAFT_TOKENS})
+        with_drafts = self._estimate(drafting, layout, plan.chosen)
         # The MTP layer's memory must not slow anything else down.
         costs_nothing = (
             with_drafts.engine.cache_share == 1
@@ -85,30 +92,42 @@ class Planner:
         return with_drafts if with_drafts.fits and costs_nothing else plan
 
     def fitting(self, config: Config, layout: Layout) -> Plan:
-        """Return the config's plan. If it exceeds the GPU's memory, refuse it and name settings that fit."""
+        """Return the config's plan. If it exceeds the memory, refuse it and name changes that fit."""
         plan = self.estimate(config, layout)
-        if plan.peak > self.memory:
+        if plan.is_impossible:
             raise UserError(
                 f"This run does not fit in {self.memory / GIB:.0f} GiB per GPU:\n{plan.table()}\n{self.advice(config)}"
             )
         return plan
 
+    def refuse_at_any_length(self, config: Config, layout: Layout) -> None:
+        """Refuse a config that does not fit however short its samples are. That needs no look at the data."""
+        if self.estimate(self._with_length(config, 1), layout).is_impossible:
+            self.fitting(config, layout)
+
     def best(self, config: Config) -> Plan | None:
-        """Return the plan that is likely fastest among those that fit, or None if none does."""
-        return min(self.fitting_plans(config), key=_slowdown, default=None)
+        """Return the plan that is likely fastest among those that fit, or None if none does.
+
+        The memory keys that the user has set stay as they are, unless nothing fits then.
+        """
+        best = min(self.fitting_plans(config), key=_slowdown, default=None)
+        if best or not _set_memory_keys(config):
+            return best
+        best = min(self.fitting_plans(_released(config)), key=_slowdown, default=None)
+        return self._releasing_fewest(config, best) if best else None
 
     def fitting_plans(self, config: Config) -> Iterator[Plan]:
-        """Yield the plan of every valid combination of layout, offloading and `rollout.tp` that fits."""
+        """Yield the plan of every valid combination of layout, `rollout.tp` and teachers' offloading that fits."""
         variants = list(self._variants(config))
         if not variants:
             return
         # The trainer of this variant is no larger than that of any other. It offloads the most, and syncs nothing.
-        no_engine = variants[-1].rollout.model_copy(update={"engine": "replay"})
-        most_frugal = variants[-1].model_copy(update={"rollout": no_engine})
+        most_frugal = with_values(variants[-1], {"rollout.engine": "replay"})
+        *_, most_saving = self._combinations(config)
         for layout in Layout().alternatives(self.gpus):
             if layout.tp > NODE or layout_problem(layout, self.model, self.frozen, self.gpus):
                 continue
-            if self._estimate(most_frugal, layout).trainer.min_peak > USABLE * self.memory:
+            if self._estimate(most_frugal, layout, most_saving).trainer.min_peak > USABLE * self.memory:
                 continue
             plans = (self.estimate(variant, layout) for variant in variants)
             yield from (plan for plan in plans if plan.fits)
@@ -135,11 +154,12 @@ class Planner:
         if best:
             return f"These settings fit on {self.gpus} GPU(s): {best.settings()}"
 
-        remedies = [self._lora_remedy(config), self._more_gpus_remedy(config), self._fewer_tokens_remedy(config)]
+        finders = (self._host_memory_remedy, self._lora_remedy, self._more_gpus_remedy, self._fewer_tokens_remedy)
+        remedies = [find(config) for find in finders]
         if any(teacher.engine == "trainer" for teacher in config.teachers.values()):
             remedies.append("teacher.engine=remote")
-        choices = "; or ".join(filter(None, remedies)) or "GPUs with more memory"
-        return f"No layout fits on {self.gpus} GPU(s). Try {choices}."
+        listed = "; or ".join(filter(None, remedies)) or "GPUs with more memory"
+        return f"No layout fits on {self.gpus} GPU(s). Try {listed}."
 
     def demand(self, config: Config) -> Demand:
         """Return the sampling work that the config's engines must have room for."""
@@ -152,6 +172,26 @@ class Planner:
             routes=config.train.replay_routes,
             turns=max(env.turn_limit for env in environments),
         )
+
+    def _releasing_fewest(self, config: Config, plan: Plan) -> Plan:
+        """Give `plan`, which was made with all memory keys `auto`, as many of the values in `config` as still fit."""
+        released = []
+        for key in _set_memory_keys(config):
+            with_key = self.estimate(with_values(plan.as_asked(config), {key: value_of(config, key)}), plan.layout)
+            if with_key.fits:
+                plan = with_key
+            else:
+                released.append(key)
+        return dataclasses.replace(plan, released=tuple(released))
+
+    def _host_memory_remedy(self, config: Config) -> str | None:
+        """Return the host memory with which the run would fit, or None if that is not what it lacks."""
+        if self.host_memory == math.inf:
+            return None
+        best = dataclasses.replace(self, host_memory=math.inf).best(config)
+        if best is None:
+            return None
+        return f"{math.ceil(best.host_bytes / GIB)} GiB of free host memory per GPU with {best.settings()}"
 
     def _lora_remedy(self, config: Config) -> str | None:
         """Return overrides that fit with LoRA, or None if there are none or the config has LoRA already."""
@@ -174,44 +214,31 @@ class Planner:
         return None
 
     def _fewer_tokens_remedy(self, config: Config) -> str | None:
-        """Return overrides that fit with smaller micro-batches, or None if there are none.
-
-        They shorten the samples only if smaller micro-batches are not enough.
-        """
-        current_length = self.length(config)
-        current_micro_batch = config.train.max_tokens_per_microbatch
-
-        def shortened(length: int) -> Config:
-            """Return the config with this length, and with micro-batches no larger than one such sample."""
-            micro_batch = min(current_micro_batch, self.prompt_tokens + length)
-            train = config.train.model_copy(update={"max_tokens_per_microbatch": micro_batch})
-            return self._with_length(config, length).model_copy(update={"train": train})
-
-        shorter = range(ADVISED_LENGTH_STEP, current_length, ADVISED_LENGTH_STEP)
-        lengths = [length for length in shorter if length >= config.algorithm.overlong_buffer] + [current_length]
+        """Return overrides that fit with shorter samples, or None if there are none."""
+        shorter = range(ADVISED_LENGTH_STEP, self.length(config), ADVISED_LENGTH_STEP)
+        lengths = [length for length in shorter if length >= config.algorithm.overlong_buffer]
 
         def is_too_long(length: int) -> bool:
-            return not any(self.fitting_plans(shortened(length)))
+            return not any(self.fitting_plans(_released(self._with_length(config, length))))
 
-        if is_too_long(lengths[0]):
+        if not lengths or is_too_long(lengths[0]):
             return None
         fitting_count = bisect.bisect_left(lengths, True, key=is_too_long)
         length = lengths[fitting_count - 1]
-        best = self.best(shortened(length))
+        best = self.best(self._with_length(config, length))
         assert best is not None
-
-        overrides = []
-        if length < current_length:
-            overrides.append(f"{self.length_key}={length}")
-        micro_batch = best.config.train.max_tokens_per_microbatch
-        if micro_batch < current_micro_batch:
-            overrides.append(f"train.max_tokens_per_microbatch={micro_batch}")
-        return " ".join([*overrides, best.settings()])
+        return f"{self.length_key}={length} {best.settings()}"
 
     def _with_length(self, config: Config, length: int) -> Config:
         """Return `config` with `length_key` set to `length`."""
-        section, name = self.length_key.split(".")
-        return config.model_copy(update={section: getattr(config, section).model_copy(update={name: length})})
+        return with_values(config, {self.length_key: length})
+
+    def _sample_tokens(self, config: Config) -> int:
+        """Return the most tokens that cannot be divided between micro-batches."""
+        return self.prompt_tokens + self.conversations_together * self.length(config)
+
+    def _combinations(self, config: Config) -> Iterator[dict[str, Any]]:
+        return choices.combinations(config, sample_tokens=self._sample_tokens(config))
 
     def _drafts_are_faster(self, plan: Plan) -> bool:
         """Return whether speculative decoding is known to help.
@@ -225,14 +252,15 @@ class Planner:
             return False
         return plan.engine.weights >= DRAFTING_BYTES and plan.engine.sequences <= DRAFTING_SEQUENCES
 
-    def _estimate(self, config: Config, layout: Layout) -> Plan:
-        """Return the plan for exactly this config."""
+    def _estimate(self, config: Config, layout: Layout, chosen: Mapping[str, Any]) -> Plan:
+        """Return the plan for exactly this config, with the `chosen` values in place of `auto`."""
+        config = with_values(config, chosen)
         rollout = config.rollout
-        sample_tokens = self.prompt_tokens + self.length(config)
+        sample_tokens = self._sample_tokens(config)
         samples = config.sft.batch_size if self.sft else rollout.prompts_per_step * rollout.group_size
         step_tokens = samples * sample_tokens
         # A sample that exceeds the limit gets a micro-batch to itself.
-        micro_batch_tokens = max(sample_tokens, min(config.train.max_tokens_per_microbatch, step_tokens))
+        micro_batch_tokens = max(sample_tokens, min(config.train.micro_batch_tokens, step_tokens))
         trainer = footprint(
             TrainerSettings.of(config),
             self.model,
@@ -243,10 +271,12 @@ class Planner:
             buffers=0 if self.sft else _sync_buffers(rollout),
             drafts=rollout.drafts > 0 and not self.sft,
             frozen=self._frozen_models(config),
+            frees_gradients=self._has_engine(config) and rollout.sleep is not False,
         )
         engine = self._engine(config, trainer)
         return Plan(
             config=config,
+            chosen=chosen,
             layout=layout,
             model=self.model,
             gpus=self.gpus,
@@ -255,12 +285,17 @@ class Planner:
             trainer=trainer,
             engine=engine,
             memory=self.memory,
+            host_memory=self.host_memory,
             sft=self.sft,
         )
 
+    def _has_engine(self, config: Config) -> bool:
+        """Return whether vLLM runs on the trainer's GPUs."""
+        return not self.sft and config.rollout.engine in ("auto", "vllm")
+
     def _engine(self, config: Config, trainer: Footprint) -> EngineMemory:
         """Size the engines that share a GPU with `trainer`."""
-        if self.sft or config.rollout.engine not in ("auto", "vllm"):
+        if not self._has_engine(config):
             return EngineMemory()
         demand = self.demand(config)
         return engine_memory(config.rollout, self.model, demand, trainer, ranks=self.gpus, memory=self.memory)
@@ -275,20 +310,13 @@ class Planner:
         models = list(teachers.values())
         reference = self.frozen.get(config.reference.path or "")
         if reference:
-            models.append(FrozenModel(model=reference, is_teacher=False, offload=config.train.offload_reference))
+            models.append(FrozenModel(model=reference, is_teacher=False, offload=config.train.is_reference_offloaded))
         return models
 
     def _variants(self, config: Config) -> Iterator[Config]:
-        """Yield `config` with each combination of offloading and `rollout.tp`. The last offloads the most."""
-        offload_choices = [True] if config.optimizer.offload else [False, True]
-        has_reference = TrainerSettings.of(config).starts_as_reference or config.reference.path is not None
-        for offload, engine_tp in itertools.product(offload_choices, self._engine_tps(config)):
-            changes = {
-                "optimizer": config.optimizer.model_copy(update={"offload": offload}),
-                "train": config.train.model_copy(update={"offload_reference": offload and has_reference}),
-                "rollout": config.rollout.model_copy(update={"tp": engine_tp}),
-            }
-            variant = config.model_copy(update=changes)
+        """Yield `config` with each `rollout.tp`, with and without offloaded teachers. The last offloads the most."""
+        for engine_tp in self._engine_tps(config):
+            variant = with_values(config, {"rollout.tp": engine_tp})
             yield variant
             if config.teachers:
                 yield _with_offloaded_teachers(variant)
@@ -306,6 +334,16 @@ class Planner:
             if alone.total <= USABLE * self.memory:
                 tps.append(tp)
         return tps
+
+
+def _set_memory_keys(config: Config) -> list[str]:
+    """Return the memory keys that are not `auto`."""
+    return [key for key in choices.MEMORY_KEYS if value_of(config, key) != "auto"]
+
+
+def _released(config: Config) -> Config:
+    """Return `config` with all memory keys `auto`."""
+    return with_values(config, dict.fromkeys(choices.MEMORY_KEYS, "auto"))
 
 
 def _sync_buffers(rollout: RolloutConfig) -> float:
@@ -350,7 +388,7 @@ def _slowdown(plan: Plan) -> float:
         slowdown += 0.25
     offloaded_teachers = [teacher for teacher in config.teachers.values() if teacher.offload]
     slowdown += 0.05 * len(offloaded_teachers)
-    if config.optimizer.offload:
+    if config.optimizer.is_offloaded:
         slowdown += 0.15
     # An engine whose cache cannot hold all of its sequences has to queue some.
     return slowdown + 0.3 * (1 - plan.engine.cache_share)

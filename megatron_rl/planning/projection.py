@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config.schema import AUTO_MICRO_BATCH_TOKENS
 from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import replayssm_length
 from megatron_rl.planning.layouts import NODE
@@ -31,6 +32,12 @@ SAMPLING_OVERHEAD_SECONDS = 1.5
 """The part of a step's sampling that is neither prefill nor decoding."""
 LOADING_BYTES_PER_SECOND = 31e9
 OFFLOADED_WEIGHTS_PER_SECOND = 3e9
+
+# These are assumed.
+UPLOAD_BYTES_PER_SECOND = 40e9
+"""The rate at which an offloaded model comes up from page-locked host memory."""
+MICRO_BATCH_OVERHEAD_TOKENS = 1024
+"""What a further micro-batch costs on a GPU, which waits for Python in a small one."""
 
 
 class _Tree(NamedTuple):
@@ -123,11 +130,12 @@ def update(
     # Responses share the computation of their prompt only within a micro-batch.
     per_tree = 1
     if config.train.share_prefixes:
-        per_micro_batch = (config.train.max_tokens_per_microbatch - prompt) // response
+        per_micro_batch = (config.train.micro_batch_tokens - prompt) // response
         per_tree = max(1, min(rollout.group_size, per_micro_batch))
     tree = _Tree(per_tree, prompt=prompt, response=response)
     trees = rollout.prompts_per_step * rollout.group_size / per_tree
-    return _training(config, model, tree, trees=trees, gpus=gpus, link=link, recomputed=recomputed)
+    updates = config.train.updates_per_step
+    return _training(config, model, tree, trees=trees, updates=updates, gpus=gpus, link=link, recomputed=recomputed)
 
 
 def sft_update(
@@ -136,13 +144,23 @@ def sft_update(
     """Return `update`'s parts for one SFT step, whose conversations have `tokens` tokens, all with a loss."""
     conversation = _Tree(1, prompt=0, response=tokens)
     batch_size = config.sft.batch_size
-    return _training(config, model, conversation, trees=batch_size, gpus=gpus, link=link, recomputed=recomputed)
+    return _training(
+        config, model, conversation, trees=batch_size, updates=1, gpus=gpus, link=link, recomputed=recomputed
+    )
 
 
 def _training(
-    config: Config, model: Architecture, tree: _Tree, *, trees: float, gpus: int, link: float, recomputed: float
+    config: Config,
+    model: Architecture,
+    tree: _Tree,
+    *,
+    trees: float,
+    updates: int,
+    gpus: int,
+    link: float,
+    recomputed: float,
 ) -> dict[str, float]:
-    """Return the seconds of each part of training on `trees` prefix trees like `tree`."""
+    """Return the seconds of each part of training on `trees` prefix trees like `tree`, in `updates` updates."""
     parallel = config.parallel
     step_tokens = trees * tree.tokens
 
@@ -151,7 +169,11 @@ def _training(
     if config.algorithm.kl_coef:
         forward_passes += 1
     step_flops = trees * tree.flops(model) * forward_passes / 3
-    micro_batches = math.ceil(step_tokens / max(tree.tokens, config.train.max_tokens_per_microbatch))
+    micro_batch_tokens = max(tree.tokens, config.train.micro_batch_tokens)
+    micro_batches = math.ceil(step_tokens / micro_batch_tokens)
+    # The measured rates include the overhead of micro-batches of the default size.
+    further_per_token = max(0, 1 / micro_batch_tokens - 1 / AUTO_MICRO_BATCH_TOKENS)
+    step_flops *= 1 + MICRO_BATCH_OVERHEAD_TOKENS * further_per_token
     # Each data-parallel replica's pipeline idles for `pp - 1` micro-batches.
     idle_micro_batches = (parallel.pp - 1) * gpus / (parallel.tp * parallel.pp * parallel.cp)
     bubble_factor = 1 + idle_micro_batches / micro_batches
@@ -173,8 +195,8 @@ def _training(
     # A float32 gradient is reduced, and a bf16 weight is gathered.
     seconds["reduction"] = (4 + 2) * reduced_weights / link
 
-    if config.optimizer.offload:
-        seconds["offload"] = (dense_weights + trained.routed) / gpus / OFFLOADED_WEIGHTS_PER_SECOND
+    if config.optimizer.is_offloaded:
+        seconds["offload"] = updates * (dense_weights + trained.routed) / gpus / OFFLOADED_WEIGHTS_PER_SECOND
     return seconds
 
 

@@ -72,7 +72,7 @@ def step_seconds(plan: Plan) -> dict[str, float]:
         parts = projection.sft_update(config, model, gpus=gpus, tokens=length, link=link, recomputed=recomputed)
     else:
         parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
-    update = sum(parts.values())
+    update = sum(parts.values()) + plan.trainer.uploaded / projection.UPLOAD_BYTES_PER_SECOND
 
     engines = engines_of(plan)
     if engines is None or not engines.full_sequences:

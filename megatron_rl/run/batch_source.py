@@ -9,9 +9,11 @@ from typing import Any
 from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.config import Config
 from megatron_rl.data.sources import Split
+from megatron_rl.planning.memory_plan import Plan
 from megatron_rl.records import Group, Task, Trajectory
 from megatron_rl.rollout.queue import OnEarlyGroups
 from megatron_rl.run.engine_manager import EngineManager
+from megatron_rl.run.fitting import Hardware, plan_run
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
@@ -31,6 +33,15 @@ class SourceContext:
     """That of the checkpoint which the run resumes. It holds what the source's `state_dict` returned then."""
     frozen_models: Mapping[str, Architecture] = field(default_factory=dict)
     """The teachers and the reference that share the trainer's GPUs, by their paths."""
+    hardware: Hardware = field(default_factory=Hardware)
+
+    def plan_memory(self, config: Config | None = None, **work: Any) -> Plan:
+        """Plan the run's memory, or refuse the run. `work` has the fields of `Planner` that describe the samples.
+
+        A source that knows its longest sample passes a `config` with that length as the limit.
+        """
+        planner = self.hardware.planner(self.model.architecture, self.frozen_models, **work)
+        return plan_run(planner, config or self.config, self.layout)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,7 @@ class BatchSource(abc.ABC):
         fingerprints: Mapping[str, str],
         description: str,
         has_images: bool,
+        plan: Plan | None = None,
         engines: EngineManager | None = None,
         system_prompts: Mapping[str, str] | None = None,
     ) -> None:
@@ -68,6 +80,8 @@ class BatchSource(abc.ABC):
         """Names the engine, for the log."""
         self.has_images = has_images
         """Whether the data or the environment has images, so that the models need their vision encoders."""
+        self.plan = plan
+        """The memory plan for this source's samples. The trainer is built with the values that it has chosen."""
         self.engines = engines
         """The engines that sample the groups, if any do. The run starts them."""
         self.system_prompts = dict(system_prompts or {})

@@ -13,6 +13,7 @@ import torch
 
 from megatron_rl.checkpoint.reader import saved_steps
 from megatron_rl.config import Config
+from megatron_rl.config.keys import value_of, with_values
 from megatron_rl.config.loading import load_config
 from megatron_rl.run import lora
 from megatron_rl.run.starting import without_weights
@@ -121,7 +122,7 @@ class _Choices:
     def keep_from(self, earlier: Config, *, can_replay_routes: bool) -> None:
         """Take the values that a resumed run had."""
         config = self._config
-        kept = {key: _value(earlier, key) for key in KEPT_ON_RESUME if self.is_open(key)}
+        kept = {key: value_of(earlier, key) for key in KEPT_ON_RESUME if self.is_open(key)}
         if not can_replay_routes:
             kept.pop("train.replay_routes", None)
         is_new_evaluation = config.has_held_out and not earlier.has_held_out
@@ -130,7 +131,7 @@ class _Choices:
             kept = {key: value for key, value in kept.items() if key not in THINKING_SAMPLING}
         if config.data.holdout and not earlier.data.holdout:
             kept.pop("eval.exclude_from_training", None)
-        said = [f"{key}={value}" for key, value in kept.items() if value != _value(config, key)]
+        said = [f"{key}={value}" for key, value in kept.items() if value != value_of(config, key)]
         if said:
             logger.info("These keys are not set, so they keep the run's values: %s.", ", ".join(said))
         self.values |= kept
@@ -145,8 +146,8 @@ class _Choices:
         settings = self._config.model
         if settings.adapter and earlier and earlier.model.adapter:
             # The adapter may be gone by now, and the checkpoint has what it has become.
-            unset = [key for key in lora.LORA_KEYS if self.is_open(key) or _value(self._config, key) is None]
-            self.values |= {key: _value(earlier, key) for key in unset}
+            unset = [key for key in lora.LORA_KEYS if self.is_open(key) or value_of(self._config, key) is None]
+            self.values |= {key: value_of(earlier, key) for key in unset}
         elif settings.adapter or settings.lora_targets:
             with without_weights(self._model_path) as folder:
                 table = HFModelConfig.read(folder).table()
@@ -221,15 +222,8 @@ def _engine_reports_routes(config: Config, on_gpus: bool) -> bool:
     return is_vllm and not is_customised
 
 
-def _value(config: Config, key: str) -> Any:
-    section, name = key.split(".")
-    return getattr(getattr(config, section), name)
-
-
 def _with_values(config: Config, values: Values) -> Config:
-    for key, value in values.items():
-        section, name = key.split(".")
-        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+    config = with_values(config, values)
     if config.algorithm.overlong_buffer > config.rollout.max_new_tokens:
         raise UserError(
             f"algorithm.overlong_buffer exceeds rollout.max_new_tokens ({config.rollout.max_new_tokens}). Lower it."

@@ -6,9 +6,9 @@ from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, engine_memory, engine_tp_problem
 from megatron_rl.planning.memory import Footprint, device_bytes
-from megatron_rl.planning.planner import Planner
 from megatron_rl.run import tiny
 from megatron_rl.run.collecting import make_collector, make_renderer_without_weights
+from megatron_rl.run.fitting import Hardware
 from megatron_rl.run.starting import (
     checked_layout,
     frozen_architectures,
@@ -40,35 +40,34 @@ def check_gpus_can_be_shared(sharers: str, alternative: str) -> None:
         )
 
 
-def check_training(config: Config, *, samples: bool) -> None:
+def check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool) -> None:
     """Refuse a model, a layout or a memory plan that cannot work. This is collective.
 
-    `samples` says whether the run samples from engines. Only such a run has a memory plan. If all models are local,
-    nothing is checked here, since the run soon makes the same checks with the opened models.
+    `samples` says whether the run samples from engines, and `replays` whether it reads recorded rollouts. If all models
+    are local, nothing is checked here, since the run soon makes the same checks with the opened models.
     """
     paths = [config.model.path, *frozen_paths(config)]
     if any(is_hub_id(path) and path not in tiny.WRITERS for path in paths):
-        distributed.from_node_leader(lambda: _check_training(config, samples))
+        distributed.from_node_leader(lambda: _check_training(config, hardware, samples=samples, replays=replays))
 
 
-def _check_training(config: Config, samples: bool) -> None:
+def _check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool) -> None:
     model = read_architecture(config.model.path)
     frozen = frozen_architectures(config)
-    ranks = distributed.size()
-    layout = checked_layout(config, model, ranks, frozen)
+    layout = checked_layout(config, model, distributed.size(), frozen)
+    if samples and config.rollout.engine != "remote" and _runs_vllm(config.rollout):
+        _check_engine_size(config.rollout.tp, model, distributed.local_size(), distributed.size())
+    if not hardware.has_gpus:
+        return
     if not samples:
+        hardware.planner(model, frozen, prompt_tokens=0, sft=not replays).refuse_at_any_length(config, layout)
         return
-    if config.rollout.engine != "remote" and _runs_vllm(config.rollout):
-        _check_engine_size(config.rollout.tp, model, distributed.local_size(), ranks)
-    memory = device_bytes()
-    if memory is None:
-        return
-    with_longest_allowed = Planner(model, ranks, memory, config.data.max_prompt_tokens, frozen=frozen)
-    if with_longest_allowed.estimate(config, layout).peak <= memory:
+    with_longest_allowed = hardware.planner(model, frozen, prompt_tokens=config.data.max_prompt_tokens)
+    if not with_longest_allowed.estimate(config, layout).is_impossible:
         return
     # It depends on how long the prompts really are. Only this case pays for reading the data twice.
     demand = _demand_of_the_data(config)
-    Planner(model, ranks, memory, demand.prompt_tokens, demand.images, frozen).fitting(config, layout)
+    hardware.planner(model, frozen, prompt_tokens=demand.prompt_tokens, images=demand.images).fitting(config, layout)
 
 
 def _demand_of_the_data(config: Config) -> Demand:

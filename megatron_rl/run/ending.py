@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from megatron_rl.run import stranded
 from megatron_rl.run.run import Run
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.utils import preemption, restarts
@@ -20,7 +21,7 @@ def saving_at_the_end(run: Run, watchdog: Watchdog) -> Iterator[None]:
     with preemption.deferring_interrupts():
         restarts.note("started")
         try:
-            with watchdog.expecting_progress():
+            with watchdog.expecting_progress(), stranded.ending_when_out_of_memory(run, watchdog):
                 yield
         except preemption.Stopped:
             _stop(run)

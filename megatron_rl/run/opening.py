@@ -11,7 +11,7 @@ from megatron_rl.checkpoint.starting_adapter import StartingAdapter
 from megatron_rl.config import Config
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.monitor import Monitor
-from megatron_rl.run import defaults, early_checks, ending, exports, lora, resuming
+from megatron_rl.run import defaults, early_checks, ending, exports, fitting, lora, resuming
 from megatron_rl.run.batch_source import BatchSource, SourceContext
 from megatron_rl.run.checkpoint_manager import CheckpointManager
 from megatron_rl.run.folder import RunFolder
@@ -74,7 +74,8 @@ async def open_run(
         folder = stack.enter_context(RunFolder(config))
         checkpoint = folder.newest_checkpoint()
         folder.claim(command, resumes=checkpoint is not None)
-        model = _open_model(config, checkpoint, samples=samples)
+        hardware = fitting.Hardware.measure()
+        model = _open_model(config, checkpoint, hardware, samples=samples, replays=replays)
         with distributed.raise_on_all_ranks():
             adapter = lora.adapter_for_run(config, model, checkpoint.progress if checkpoint else None)
         frozen = FrozenModels(config, model)
@@ -89,6 +90,7 @@ async def open_run(
                 layout=layout,
                 progress=checkpoint.progress if checkpoint else Progress(),
                 frozen_models=frozen.architectures,
+                hardware=hardware,
             )
             source = make_source(context)
             spec = _resolve_model_spec(config, model, source)
@@ -114,7 +116,8 @@ async def open_run(
         if engines and engines.starts_first:
             await engines.router.started()
             await engines.router.sleep()
-        trainer = _load_trainer(config, layout, model, spec, frozen=frozen, adapter=adapter, checkpoint=checkpoint)
+        fitted = fitting.with_choices(config, source.plan)
+        trainer = _load_trainer(fitted, layout, model, spec, frozen=frozen, adapter=adapter, checkpoint=checkpoint)
         _log_setup(config, layout, trainer, source)
         trainer.warm_up()
         if engines and not engines.starts_first:
@@ -156,13 +159,15 @@ def _check_config(config: Config, *, replays: bool, samples: bool, is_own_loop: 
         )
 
 
-def _open_model(config: Config, checkpoint: Checkpoint | None, *, samples: bool) -> HFCheckpoint:
+def _open_model(
+    config: Config, checkpoint: Checkpoint | None, hardware: fitting.Hardware, *, samples: bool, replays: bool
+) -> HFCheckpoint:
     """Open the weights that the run starts from. A new run's model is checked before it is downloaded."""
     if checkpoint:
         model = resuming.resumed_model(config, checkpoint)
     else:
         with phase("Reading the models' configs", announce=False):
-            early_checks.check_training(config, samples=samples)
+            early_checks.check_training(config, hardware, samples=samples, replays=replays)
         model = starting_model(config)
     if config.train.mtp_weight:
         model.require_mtp("train.mtp_weight is set")

@@ -13,6 +13,7 @@ from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.secrets import HIDDEN, without_secrets
+from megatron_rl.planning.choices import MEMORY_KEYS
 from megatron_rl.run.earlier_files import replace_keeping
 from megatron_rl.utils.version import __version__
 from model_bridges.errors import UserError
@@ -41,9 +42,10 @@ def changes(config: Config, before: Progress, fingerprints: Mapping[str, str]) -
         return f"\n  It cannot be compared with the run's own. {error}"
     old, old_shown = _values_by_key(earlier)
     new, new_shown = _values_by_key(config)
-    lines = [
-        f"{key}: {old_shown.get(key)} -> {new_shown.get(key)}" for key in old | new if old.get(key) != new.get(key)
-    ]
+    # Earlier releases recorded fixed defaults for the memory keys, and no value of those changes the gradient.
+    automatic = {key for key in MEMORY_KEYS if new[key] == "auto"}
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in automatic]
+    lines = [f"{key}: {old_shown.get(key)} -> {new_shown.get(key)}" for key in changed]
     for name, now in fingerprints.items():
         if name != REFERENCE and before.fingerprints.get(name, now) != now:
             lines.append(f"the contents of {name}: {before.fingerprints[name]} -> {now}")

@@ -4,6 +4,7 @@ from typing import Any, override
 
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.config import Config
+from megatron_rl.config.keys import with_values
 from megatron_rl.rollout.queue import OnEarlyGroups
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.run.batch_source import DEFAULT_RL_STEPS, BatchSource, RolloutBatch, SourceContext, count_steps
@@ -22,9 +23,12 @@ class ReplaySource(BatchSource):
 
         last_step = self._replay.last_step
         steps = count_steps(config, steps_per_epoch=last_step or 1, default=last_step or DEFAULT_RL_STEPS)
-        super().__init__(steps=steps, fingerprints={}, description="replay", has_images=self._replay.has_images)
         # Lines without a `step` are the same in every step, so one step shows them all.
-        self._check_steps(config, steps if last_step else 1)
+        longest = self._check_steps(config, steps if last_step else 1)
+        has_images = self._replay.has_images
+        as_recorded = with_values(config, {"rollout.max_new_tokens": longest})
+        plan = context.plan_memory(as_recorded, prompt_tokens=0, images=has_images)
+        super().__init__(steps=steps, fingerprints={}, description="replay", has_images=has_images, plan=plan)
 
     @override
     async def next_batch(self, step: int, on_early_groups: OnEarlyGroups | None = None) -> RolloutBatch:
@@ -41,10 +45,13 @@ class ReplaySource(BatchSource):
             user = "algorithm.correction" if corrects else "The loss"
             raise UserError(f"{user} needs `logprobs` on every line of {config.rollout.replay_path}.")
 
-    def _check_steps(self, config: Config, steps: int) -> None:
-        """Read the groups of the first `steps` steps, so that their mistakes show before a model loads."""
+    def _check_steps(self, config: Config, steps: int) -> int:
+        """Read the first `steps` steps, so that their mistakes show before a model loads. Return the longest length."""
+        longest = 1
         for step in range(1, steps + 1):
             for group in self._replay.groups(step):
                 has_teacher = "" in config.teachers or group.data_set in config.teachers
                 if config.teachers and not has_teacher:
                     raise UserError(f"The replayed group {group.name} has no `set` with a teacher. Set teacher.path.")
+                longest = max([longest, *(trajectory.tokens for trajectory in group.trajectories)])
+        return longest

@@ -2,19 +2,12 @@
 
 import asyncio
 import functools
-import logging
-import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, override
 
 from megatron_rl.engines.placement import place
-from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.engine_memory import Demand
-from megatron_rl.planning.memory import device_bytes
-from megatron_rl.planning.memory_plan import Plan
-from megatron_rl.planning.planner import Planner
 from megatron_rl.records import Group, Task, Trajectory
 from megatron_rl.rewards.arguments import RewardContext
 from megatron_rl.rollout import metadata, probe
@@ -36,8 +29,6 @@ from megatron_rl.utils.clock import Stopwatch
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
-
-logger = logging.getLogger(__name__)
 
 
 class RolloutManager(BatchSource):
@@ -65,11 +56,12 @@ class RolloutManager(BatchSource):
             self._dynamic_sampling = DynamicSampling(config.rollout, config.algorithm.max_sampling_rounds)
 
         demand = self._collector.demand(config.rollout.sequences_in_flight, config.train.replay_routes)
-        self.plan = _plan_memory(context, demand)
-        placement = place(self.plan.config.rollout, context.model, config.model.dtype, demand, self.plan.trainer)
+        has_mtp = context.hardware.has_gpus and context.model.mtp_problem() is None
+        plan = context.plan_memory(prompt_tokens=demand.prompt_tokens, images=demand.images, has_mtp=has_mtp)
+        placement = place(plan.config.rollout, context.model, config.model.dtype, demand, plan.trainer)
         if config.streams_groups and placement.sleeps:
             raise UserError("train.stream_groups needs engines that stay awake. Set rollout.sleep=false, or remove it.")
-        engines = EngineManager(config, placement, starts_first=placement.sleeps and not self.plan.starts_together)
+        engines = EngineManager(config, placement, starts_first=placement.sleeps and not plan.starts_together)
         self._held_out = HeldOutSampler(config, self._collector, engines)
 
         rows = sum(len(data_set.tasks) for data_set in self._collector.sets["train"])
@@ -82,6 +74,7 @@ class RolloutManager(BatchSource):
             },
             description=placement.describe(),
             has_images=demand.images,
+            plan=plan,
             engines=engines,
             system_prompts=self._collector.system_prompts,
         )
@@ -178,31 +171,6 @@ class RolloutManager(BatchSource):
             await wait_on_all_ranks(self.engines.router, tasks)
         by_rank = metadata.all_gather_metadata({distributed.rank(): [task.result() for task in tasks]})
         return [trajectory for rank in sorted(by_rank) for trajectory in by_rank[rank]]
-
-
-def _plan_memory(context: SourceContext, demand: Demand) -> Plan:
-    """Divide a GPU's memory between the trainer, the frozen models and the engines."""
-    config = context.config
-    memory = device_bytes()
-    has_mtp = memory is not None and context.model.mtp_problem() is None
-    planner = Planner(
-        context.model.architecture,
-        distributed.size(),
-        memory or math.inf,
-        demand.prompt_tokens,
-        demand.images,
-        context.frozen_models,
-        has_mtp,
-    )
-    plan = planner.fitting(config, context.layout)
-    if not plan.fits:
-        logger.warning(
-            "This run needs about %.1f of the GPU's %.1f GiB, so it may run out of memory. %s",
-            plan.peak / GIB,
-            plan.memory / GIB,
-            planner.advice(config),
-        )
-    return plan
 
 
 def _staleness(groups: Sequence[Group], step: int) -> dict[str, float]:

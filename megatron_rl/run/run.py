@@ -142,7 +142,7 @@ class Run:
     async def forward(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
         """Return the current policy's log-probs of each sample's trained tokens. No gradients are taken."""
         await self._sleep_engines()
-        return await self._compute("computing log-probs", lambda: self.trainer.sample_logprobs(samples))
+        return await self._compute_forward("computing log-probs", lambda: self.trainer.sample_logprobs(samples))
 
     async def prepare(
         self, samples: Sequence[Sample], loss: Loss | Spec | None = None, updates: int | None = None, epochs: int = 1
@@ -290,7 +290,7 @@ class Run:
         if self.trainer.teachers is not None:
             samples, _ = make_advantages(self.config, "none").samples(groups)
             await self._sleep_engines()
-            kl = await self._compute("scoring with the teacher", lambda: self.trainer.teacher_kl(samples))
+            kl = await self._compute_forward("scoring with the teacher", lambda: self.trainer.teacher_kl(samples))
             scores["teacher_kl"] = kl
         return scores
 
@@ -343,6 +343,10 @@ class Run:
             if self._step.number == self.finished_steps:
                 raise
             self._step.failure = error
+
+    async def _compute_forward[T](self, name: str, work: Callable[[], T]) -> T:
+        """Like `_compute`, for `work` that packs samples and runs forward passes. It is repeated if memory runs out."""
+        return await self._compute(name, lambda: self.trainer.limits.repeat_until_it_fits(work, has_backward=False))
 
     async def _compute[T](self, name: str, work: Callable[[], T], *, announce: bool = False) -> T:
         """Run the trainer's `work` as a phase of the step."""

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
 from typing import Self
 
@@ -42,6 +42,8 @@ class Status:
     process: str
     place: str
     """The file and line that it is executing."""
+    failure: str = ""
+    """An error that it cannot share through a collective, because the other ranks wait for it in another."""
 
 
 class Watchdog:
@@ -59,6 +61,9 @@ class Watchdog:
         self._seen: dict[int, tuple[int, Status]] = {}
         """Each rank's last status, and our beat when it was new."""
         self._was_stuck: Status | None = None
+        self._failure = ""
+        self.on_failure: Callable[[str], object] | None = None
+        """Called once, from the watchdog's thread, with any rank's `announce_failure`. It must not block."""
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._judge)]
 
@@ -89,6 +94,10 @@ class Watchdog:
 
     def count_pass(self, *_: object) -> None:
         self._passes += 1
+
+    def announce_failure(self, message: str) -> None:
+        """Have every rank call its `on_failure`, whatever its main thread is waiting for."""
+        self._failure = message
 
     @contextlib.contextmanager
     def expecting_progress(self) -> Iterator[None]:
@@ -130,6 +139,7 @@ class Watchdog:
             self._beat += 1
             if distributed.size() == 1:
                 self._note(0, self._status())
+            self._pass_failure_on()
             silent = self._silent(limit)
             if silent:
                 self._end(f"{silent} has been silent for parallel.timeout ({self._timeout:g} s): it is dead or frozen.")
@@ -140,6 +150,13 @@ class Watchdog:
                     f"No rank has made progress for parallel.timeout ({self._timeout:g} s). {self._name(rank)} is "
                     f"stuck, or furthest behind, at {self._seen[rank][1].place}.",
                 )
+
+    def _pass_failure_on(self) -> None:
+        failures = [status.failure for _, (_, status) in sorted(dict(self._seen).items()) if status.failure]
+        if failures and self.on_failure:
+            on_failure = self.on_failure
+            self.on_failure = None
+            on_failure(failures[0])
 
     def _silent(self, beats: float) -> str | None:
         """Name a rank that has posted nothing new for `beats` beats, if there is one."""
@@ -162,7 +179,9 @@ class Watchdog:
         waiting = any("torch/distributed" in frame.filename or "p2p_communication" in frame.filename for frame in stack)
         place = f"{stack[0].filename}:{stack[0].lineno}" if stack else "an unknown place"
         process = f"process {os.getpid()} on {socket.gethostname()}"
-        return Status(self._beat, distributed.meetings, self._passes + distributed.writes, waiting, process, place)
+        return Status(
+            self._beat, distributed.meetings, self._passes + distributed.writes, waiting, process, place, self._failure
+        )
 
     def _unstick_or_end(self, rank: int, message: str) -> None:
         """Raise an error in a rank that is stuck in Python, so that the run can save. If that fails, end the job."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.config import TrainConfig
+from megatron_rl.planning.projection import MICRO_BATCH_OVERHEAD_TOKENS
 from megatron_rl.training import exchange, packing
 from megatron_rl.training.flops import flops
 from megatron_rl.training.packing import PackedBatch
@@ -16,8 +17,6 @@ from model_bridges.runtime import distributed
 
 SHORTEST_PREFIX = {"cuda": 256, "npu": 256, "cpu": 8}
 """By device type. Sharing fewer tokens saves less than another level in the tree costs."""
-OVERHEAD_TOKENS = 1024
-"""What a further micro-batch costs on a GPU, which waits for Python in a small one. A pipeline gains from more."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,21 @@ def split_into_mini_batches(samples: Sequence[Sample], count: int) -> list[list[
     return batches
 
 
-def pack_micro_batches(samples: Sequence[Sample], model: ShardedModel, config: TrainConfig) -> MicroBatches:
+def shortest_prefix(config: TrainConfig) -> int | None:
+    """Return the fewest tokens that are worth sharing on this device, or None if no prefix is shared."""
+    return SHORTEST_PREFIX[distributed.device().type] if config.share_prefixes else None
+
+
+def pack_micro_batches(
+    samples: Sequence[Sample], model: ShardedModel, config: TrainConfig, max_tokens: int | None = None
+) -> MicroBatches:
     """Divide a mini-batch among the data-parallel ranks, and pack this rank's share.
 
-    This is collective, and all ranks pass the same samples.
+    This is collective, and all ranks pass the same samples. `max_tokens` replaces the config's size of a micro-batch.
     """
     layout = model.layout
     device_type = distributed.device().type
-    shortest = SHORTEST_PREFIX[device_type] if config.share_prefixes else None
+    shortest = shortest_prefix(config)
     cost = functools.partial(flops, model.architecture, train_vision=model.spec.train_vision)
 
     blocks = layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks)
@@ -63,10 +69,11 @@ def pack_micro_batches(samples: Sequence[Sample], model: ShardedModel, config: T
     replicas = [assignment.replica for assignment in assignments]
     shares = packing.divide(exchange.all_gather_trees(samples, shortest), model.groups.dp.size(), cost, replicas)
 
-    overhead = OVERHEAD_TOKENS if layout.pp == 1 and device_type != "cpu" else 0
+    # A pipeline gains from more micro-batches.
+    overhead = MICRO_BATCH_OVERHEAD_TOKENS if layout.pp == 1 and device_type != "cpu" else 0
     # No name holds the fetched samples, so that each micro-batch's can be freed once it is packed.
     unpacked = packing.fill(
-        find_trees(exchange.fetch(shares, assignments), shortest), config.max_tokens_per_microbatch, overhead
+        find_trees(exchange.fetch(shares, assignments), shortest), max_tokens or config.micro_batch_tokens, overhead
     )
     local_tokens = sum(tree.tokens for trees in unpacked for tree in trees)
     local_flops = sum(cost(tree) for trees in unpacked for tree in trees)

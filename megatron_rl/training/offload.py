@@ -37,10 +37,12 @@ class HostWeights:
     @contextmanager
     def on_device(self) -> Iterator[None]:
         """Give the parameters their values for the duration of the block."""
-        for parameter, copy in self._copies.items():
-            parameter.data = copy.to(distributed.device(), non_blocking=True)
-        yield
-        self._release()
+        try:
+            for parameter, copy in self._copies.items():
+                parameter.data = copy.to(distributed.device(), non_blocking=True)
+            yield
+        finally:
+            self._release()
 
     def _release(self) -> None:
         for parameter in self._copies:

@@ -41,6 +41,17 @@ class PackedBatch:
     routes: NDArray[np.int16] | None
     """`[tokens, this rank's blocks, top_k]`: the experts to replay, or -1."""
     images: list[Grid]
+    slots: Sequence[NDArray[np.int64]] = ()
+    """With `routes`: for each sample, the index in `tokens` of each of its tokens."""
+
+    def samples_with_routes(self) -> list[Sample]:
+        """Return the samples with the routes that `pack` took from them, so that they can be packed again."""
+        if self.routes is None:
+            return self.samples
+        return [
+            replace(sample, trajectory=replace(sample.trajectory, routes=self.routes[its_slots]))
+            for sample, its_slots in zip(self.samples, self.slots, strict=True)
+        ]
 
     @property
     def context(self) -> float:
@@ -195,7 +206,19 @@ def pack(trees: Sequence[Tree], multiple: int, replay_routes: bool = False) -> P
         targets=np.concatenate(targets),
         routes=routes,
         images=list(grids.values()),
+        slots=() if routes is None else slots,
     )
+
+
+def prediction_rows(samples: Sequence[Sample], *, among: Sequence[Sample]) -> NDArray[np.int64]:
+    """Return the indices of the predictions of `samples`, among those of all samples in a micro-batch."""
+    rows_by_id = {}
+    start = 0
+    for sample in among:
+        stop = start + sample.trajectory.sampled_tokens
+        rows_by_id[id(sample)] = np.arange(start, stop)
+        start = stop
+    return np.concatenate([np.zeros(0, np.int64), *(rows_by_id[id(sample)] for sample in samples)])
 
 
 def _lay_out(trees: Sequence[Tree], padding: int) -> tuple[NDArray[np.int32], list[Segment], list[NDArray[np.int64]]]:

@@ -8,6 +8,7 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from megatron_rl.training.out_of_memory import run_or_fail_together
 from megatron_rl.training.packing import PackedBatch
 from model_bridges.model.layers import fp8
 from model_bridges.model.layers.head import Head
@@ -86,7 +87,7 @@ def read[T](
         results.append(read_head(head))
         return torch.zeros(()), torch.zeros(0)
 
-    run(model, batches, temperature, collect)
+    run_or_fail_together(lambda: run(model, batches, temperature, collect), model.layout, batches, catch_up=None)
     return results
 
 

@@ -2,9 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.training import packing
 from megatron_rl.training.batching import SHORTEST_PREFIX
@@ -49,7 +46,7 @@ class Teachers:
         for teacher in teachers:
             parts = [self._repack_for(teacher, batch) for batch in batches]
             for index, part_scores in enumerate(teacher.score(parts, top_k)):
-                rows = distributed.upload(_prediction_rows(parts[index].samples, among=batches[index].samples))
+                rows = distributed.upload(packing.prediction_rows(parts[index].samples, among=batches[index].samples))
                 for values, part_values in zip(merged[index], part_scores, strict=True):
                     values[rows] = part_values
         return merged
@@ -62,14 +59,3 @@ class Teachers:
 
     def _teacher_of(self, sample: Sample) -> Scorer:
         return self._by_set.get(sample.data_set) or self._by_set[""]
-
-
-def _prediction_rows(samples: Sequence[Sample], *, among: Sequence[Sample]) -> NDArray[np.int64]:
-    """Return the indices of the predictions of `samples`, among those of all samples in a micro-batch."""
-    rows_by_id = {}
-    start = 0
-    for sample in among:
-        stop = start + sample.trajectory.sampled_tokens
-        rows_by_id[id(sample)] = np.arange(start, stop)
-        start = stop
-    return np.concatenate([np.zeros(0, np.int64), *(rows_by_id[id(sample)] for sample in samples)])

@@ -14,20 +14,22 @@ from megatron_rl.algorithms.samples import Sample
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import memory
 from megatron_rl.records import Trajectory
-from megatron_rl.training import passes
+from megatron_rl.training import packing, passes
 from megatron_rl.training.batching import MicroBatches, pack_micro_batches
 from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_linear_layers
 from megatron_rl.training.heads.registry import auxiliary_heads
+from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.optim.optimizer import Optimizer, Slot
+from megatron_rl.training.out_of_memory import PassOutOfMemory, run_or_fail_together
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import RunError, UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import Reader
 from model_bridges.model.layers.head import Head
-from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
+from model_bridges.model.layers.recomputation import Recomputation
 from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.model.stages import arrange_ranks
@@ -68,7 +70,7 @@ class Trainer:
                 layout,
                 config,
                 vision=spec.vision,
-                offload=config.train.offload_reference,
+                offload=config.train.is_reference_offloaded,
                 replays_routes=reference.architecture == source.architecture,
             )
         self.teachers: Scorer | None = None
@@ -86,9 +88,13 @@ class Trainer:
 
         pp_rank = self.model.groups.pp.rank()
         self.activations = memory.Activations(config.model, source.architecture, layout, pp_rank, spec.train_mtp)
-        self.recomputed = KEEP_ALL
-        """What the last backward pass recomputed."""
+        self.limits = MemoryLimits(config.train, self.activations)
         self._skipped_in_a_row = 0
+
+    @property
+    def recomputed(self) -> Recomputation:
+        """What the last backward pass recomputed."""
+        return self.limits.recomputed
 
     def describe_kernels(self) -> str:
         """Return a phrase for the log that names the kernels in use."""
@@ -104,7 +110,7 @@ class Trainer:
 
     def prepare(self, samples: Sequence[Sample]) -> MicroBatches:
         """Divide the samples among the data-parallel ranks, and return this rank's micro-batches."""
-        return pack_micro_batches(samples, self.model, self.config.train)
+        return pack_micro_batches(samples, self.model, self.config.train, self.limits.micro_batch_tokens)
 
     def logprobs(self, micro_batches: MicroBatches) -> list[Tensor]:
         """Return the policy's log-probs, `[predictions]` per micro-batch, on the last pipeline stage."""
@@ -167,10 +173,24 @@ class Trainer:
         head_loss: passes.HeadLoss,
         auxiliary_losses: Sequence[passes.AuxiliaryLoss] = (),
     ) -> list[float]:
-        """Add the losses' gradients to this rank's. Return the sum of the losses' results over all ranks."""
+        """Add the losses' gradients to this rank's. Return the sum of the losses' results over all ranks.
+
+        If this raises `PassOutOfMemory`, all gradients are zero, including those of earlier calls.
+        """
         batches = micro_batches.batches
-        recomputation = self._choose_recomputation(batches)
-        results = passes.run(self.model, batches, self.config.temperature, head_loss, recomputation, auxiliary_losses)
+        recomputation = self.limits.choose_recomputation(batches)
+
+        def run_pass() -> list[Tensor]:
+            return passes.run(self.model, batches, self.config.temperature, head_loss, recomputation, auxiliary_losses)
+
+        def catch_up() -> None:
+            self.optimizer.catch_up(lambda: self._empty_backward_pass(recomputation))
+
+        try:
+            results = run_or_fail_together(run_pass, self.model.layout, batches, catch_up)
+        except PassOutOfMemory:
+            self.optimizer.discard_gradients()
+            raise
         # Only the last stage has results, and its tensor-parallel ranks all have the same.
         local_sums = None
         if results and self.model.groups.tp.rank() == 0:
@@ -215,33 +235,19 @@ class Trainer:
         is_reply = np.arange(128) >= 64
         samples = [Sample.of(Trajectory((is_reply * token).astype(np.int32), is_reply)) for token in (1, 2)]
 
-        def sum_of_logprobs(_index: int, head: Head) -> tuple[Tensor, Tensor]:
-            return head.loss(lambda _rows, logprobs, _entropy: logprobs.sum()), torch.zeros(1)
-
         with phase("Compiling the trainer's kernels"):
             delta_net = self.model.architecture.delta_net
             if delta_net:
                 self.model.kernels.warm_up(delta_net, self.model.layout.tp * self.model.layout.cp)
-            self.backward(self.prepare(samples), sum_of_logprobs)
+            self.backward(self.prepare(samples), _sum_of_logprobs)
         # Later, a full garbage collection would walk all of the libraries' objects while the GPU runs out of work.
         gc.freeze()
 
-    def _choose_recomputation(self, batches: Sequence[PackedBatch]) -> Recomputation:
-        """Return which activations to recompute, so that the largest of `batches` fits in memory."""
-        setting = self.config.train.recompute
-        if not setting:
-            return KEEP_ALL
-        available = memory.available_bytes() if setting == "auto" else 0
-        needed = max(self.activations.recomputation(len(batch.tokens), batch.context, available) for batch in batches)
-        # The ranks of a pipeline stage exchange activations, so they must recompute the same layers.
-        pp_rank = self.activations.pp_rank
-        by_rank = distributed.gather((pp_rank, needed))
-        chosen = max(their_need for their_stage, their_need in by_rank if their_stage == pp_rank)
-        if setting == "auto" and chosen.selective and not self.recomputed.selective:
-            layers = f" and {chosen.layers} whole layers" if chosen.layers else ""
-            logger.info("Recomputing cheap activations%s, so that a micro-batch fits in memory.", layers)
-        self.recomputed = chosen
-        return chosen
+    def _empty_backward_pass(self, recomputation: Recomputation) -> None:
+        """Run a backward pass without samples, which reaches the same parameters as any other."""
+        batches = [packing.pack([], multiple=1)]
+        auxiliary_losses = [head.loss_for(batches, scale=0) for head in self.heads]
+        passes.run(self.model, batches, self.config.temperature, _sum_of_logprobs, recomputation, auxiliary_losses)
 
     def _has_lost_precision(self, slot: Slot) -> bool:
         """Return whether a parameter is a rounded copy of its source. Megatron made the master weights from it."""
@@ -249,3 +255,8 @@ class Trainer:
         first_element = tuple(side[:1] for side in piece.region)
         stored_dtype = self.model.read_initial(piece.name, first_element).dtype
         return slot.parameter.dtype not in (stored_dtype, torch.float32)
+
+
+def _sum_of_logprobs(_index: int, head: Head) -> tuple[Tensor, Tensor]:
+    """The simplest `HeadLoss`, for a pass whose gradients are not used."""
+    return head.loss(lambda _rows, logprobs, _entropy: logprobs.sum()), torch.zeros(1)

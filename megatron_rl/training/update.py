@@ -1,8 +1,10 @@
 """`Update` does the training work of one step: it prepares mini-batches, takes gradients and updates the weights."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,12 +21,22 @@ from megatron_rl.training.minibatch import MiniBatch
 from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.preparation import prepare_mini_batches
+from megatron_rl.training.repacking import with_smaller_micro_batches
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.clock import Stopwatch
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
 type Metrics = dict[str, float | None]
+
+
+class _Pass(NamedTuple):
+    """The forward and backward passes over one mini-batch."""
+
+    batches: list[PackedBatch]
+    lm_loss: LMLoss
+    totals: list[float]
+    """The language-model head's `SUMS`, and then each head's loss."""
 
 
 class Update:
@@ -57,6 +69,8 @@ class Update:
 
         self._accumulated: list[MiniBatch] = []
         """The mini-batches whose gradients have been added, and not yet reduced."""
+        self._complete = 0
+        """For how many of them the buffers hold exactly the gradients. A pass that breaks off leaves it at 0."""
         self._accumulated_loss = 0.0
         self._gradient_norms: dict[str, float] = {}
         """By parameter group, from `reduce` until `step`."""
@@ -77,41 +91,30 @@ class Update:
         self._loss_metric_sums.update(dict.fromkeys(loss.metrics, 0))
         if loss.needs.rollout and any(sample.trajectory.logprobs is None for sample in samples):
             raise UserError("The loss needs the engine's log-probs, and a trajectory has none. Give it `logprobs`.")
-        with self._stopwatch.running():
+
+        def forward_passes() -> list[MiniBatch]:
             self._measure_probes()
-            mini_batches = prepare_mini_batches(
-                self._trainer, samples, loss, updates=updates, epochs=epochs, step=self._step
-            )
+            return prepare_mini_batches(self._trainer, samples, loss, updates=updates, epochs=epochs, step=self._step)
+
+        with self._stopwatch.running():
+            mini_batches = self._trainer.limits.repeat_until_it_fits(forward_passes, has_backward=False)
         return mini_batches * epochs
 
     def forward_backward(self, mini_batch: MiniBatch, is_last: bool = False) -> None:
         """Add the mini-batch's gradients.
 
-        `is_last` promises that `reduce` comes next, so that the reduction can begin during this pass.
+        `is_last` promises that `reduce` comes next, so that the reduction can begin during this pass. If the pass
+        runs out of memory, it is repeated with less, and so are those of the mini-batches that were added before it.
         """
-        trainer = self._trainer
-        micro_batches = mini_batch.micro_batches
         # Later weights differ from the engines' by design, so their log-probs are not compared.
         measures_gaps = self._updates_before_old_logprobs(mini_batch) == self._updates_at_start
+        self._accumulated.append(mini_batch)
         with self._stopwatch.running():
-            if not self._accumulated:
-                trainer.optimizer.zero_gradients()
-            if is_last:
-                trainer.optimizer.reduce_after(len(micro_batches.batches))
-            self._accumulated.append(mini_batch)
-
-            # The total number of tokens is not known yet. So all gradients are normalised like those of the first
-            # mini-batch, and `reduce` rescales them.
-            first = self._accumulated[0]
-            lm_loss = LMLoss(mini_batch, first.normaliser)
-            head_losses = [
-                head.loss_for(micro_batches.batches, scale=head.weight / max(1, first.head_predictions[head.name]))
-                for head in trainer.heads
-            ]
-            totals = trainer.accumulate(micro_batches, lm_loss, head_losses)
+            add_gradients = functools.partial(self._add_missing_gradients, is_last=is_last)
+            batches, lm_loss, totals = self._trainer.limits.repeat_until_it_fits(add_gradients, has_backward=True)
             metric_sums, metric_weights = lm_loss.reduce_metrics()
             if measures_gaps:
-                self._measure_gaps(micro_batches.batches, self._sum_over_cp(lm_loss.local_old_logprobs()))
+                self._measure_gaps(batches, self._sum_over_cp(lm_loss.local_old_logprobs()))
 
         self._loss_metric_sums.update(metric_sums)
         self._loss_metric_weights.update(metric_weights)
@@ -121,9 +124,12 @@ class Update:
         """Reduce the accumulated gradients, and check them. An error from here leaves the weights as they were."""
         if not self._accumulated:
             return
+        if self._complete < len(self._accumulated):
+            raise RunError("A backward pass did not finish, so the gradients are incomplete and no update is made.")
         trainer = self._trainer
         mini_batches = self._accumulated
         self._accumulated = []
+        self._complete = 0
 
         first = mini_batches[0]
         factors = {POLICY: first.normaliser.count / sum(each.normaliser.count for each in mini_batches)}
@@ -181,6 +187,38 @@ class Update:
         metrics["mfu"] = sums["flops"] / seconds / peak_flops if seconds else 0.0
         return metrics
 
+    def _add_missing_gradients(self, *, is_last: bool) -> _Pass:
+        """Add the gradients of the newest mini-batch, and first those of any earlier ones that have been lost."""
+        *earlier, newest = self._accumulated[self._complete :]
+        if not self._complete:
+            self._trainer.optimizer.zero_gradients()
+        self._complete = 0
+        for mini_batch in earlier:
+            self._add_gradients(mini_batch, is_last=False)
+        result = self._add_gradients(newest, is_last=is_last)
+        self._complete = len(self._accumulated)
+        return result
+
+    def _add_gradients(self, mini_batch: MiniBatch, *, is_last: bool) -> _Pass:
+        trainer = self._trainer
+        max_tokens = trainer.limits.micro_batch_tokens
+        if max_tokens < trainer.config.train.micro_batch_tokens:
+            # The limit may have been lowered since the mini-batch was packed.
+            mini_batch = with_smaller_micro_batches(mini_batch, max_tokens, trainer.config.train)
+        batches = mini_batch.micro_batches.batches
+        if is_last:
+            trainer.optimizer.reduce_after(len(batches))
+
+        # The total number of tokens is not known yet. So all gradients are normalised like those of the first
+        # mini-batch, and `reduce` rescales them.
+        first = self._accumulated[0]
+        lm_loss = LMLoss(mini_batch, first.normaliser)
+        head_losses = [
+            head.loss_for(batches, scale=head.weight / max(1, first.head_predictions[head.name]))
+            for head in trainer.heads
+        ]
+        return _Pass(batches, lm_loss, trainer.accumulate(mini_batch.micro_batches, lm_loss, head_losses))
+
     def _updates_before_old_logprobs(self, mini_batch: MiniBatch) -> int:
         """Return how many updates the weights had had when they gave the mini-batch's old log-probs."""
         if mini_batch.old_logprobs is not None:
@@ -210,12 +248,11 @@ class Update:
 
     def _measure_probes(self) -> None:
         samples = [Sample.of(trajectory) for trajectory in self.probes]
+        if samples and self._trainer.optimizer.updates == self._updates_at_start:
+            micro_batches = self._trainer.prepare(samples)
+            logprobs = self._trainer.logprobs(micro_batches)
+            self._measure_gaps(micro_batches.batches, torch.cat(logprobs) if logprobs else None)
         self.probes = ()
-        if not samples or self._trainer.optimizer.updates != self._updates_at_start:
-            return
-        micro_batches = self._trainer.prepare(samples)
-        logprobs = self._trainer.logprobs(micro_batches)
-        self._measure_gaps(micro_batches.batches, torch.cat(logprobs) if logprobs else None)
 
     def _sum_over_cp(self, values: Tensor | None) -> Tensor | None:
         """Sum a last stage's `values` over the context-parallel ranks, in place."""

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from support import runs
+from support import out_of_memory, runs
 from support.hub import serving, use_the_local_hub
 from support.ranks import cli, write_lines
 
@@ -72,6 +72,7 @@ def submit(hub, tmp_path, *settings):
 def on_a_small_gpu(gib):
     use_the_local_hub()
     early_checks.device_bytes = lambda: gib * 2**30
+    out_of_memory.pretend_hardware(gib * 2**30)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,12 @@ def test_verify_and_import_read_the_config_first(hub, tmp_path):
 def test_a_plan_that_cannot_work_is_refused_before_the_download(hub, tmp_path, command, settings, named):
     prepare = functools.partial(on_a_small_gpu, 2)
     run(hub, tmp_path, command, "model.path=org/model", *settings.split(), prepare=prepare).refused(named)
+    assert not hub.downloads(".safetensors")
+
+
+def test_sft_that_cannot_fit_is_refused_before_the_download(hub, tmp_path):
+    prepare = functools.partial(on_a_small_gpu, 1e-4)
+    run(hub, tmp_path, "sft", "model.path=org/model", prepare=prepare).refused("does not fit")
     assert not hub.downloads(".safetensors")
 
 

@@ -27,10 +27,10 @@ def on_path():
 
 def as_a_large_model_on_a_gpu():
     from megatron_rl.planning import planner
-    from megatron_rl.run import rollout_manager
+    from megatron_rl.run import fitting
 
     on_path()
-    planner.DRAFTING_BYTES, rollout_manager.device_bytes = 0, lambda: 80 << 30
+    planner.DRAFTING_BYTES, fitting.device_bytes = 0, lambda: 80 << 30
 
 
 def counting(start, length, jumps=None):

@@ -15,7 +15,10 @@ def test_plan_needs_only_the_config():
     assert all(words in output for words in ("The config fits", "NCCL", "Host memory for 8 rank(s)", "projected"))
     # 8.95 billion weights of the language model, each with two moments, in float32.
     assert "Disk: 100.1 GiB per checkpoint" in output
-    assert "These settings fit" in cli(*command, "--gpus", 2, "--gpu-memory", 60).succeeded().output
+    two_cards = "--gpus", 2, "--gpu-memory", 60
+    assert "optimizer.offload=true" in cli(*command, *two_cards).succeeded().output
+    assert "These settings fit" in cli(*command, "optimizer.offload=false", *two_cards).succeeded().output
+    cli(*command, *two_cards, "--host-memory", 64).refused("free host memory")
     cli(*command, "--gpus", 1, "--gpu-memory", 48).refused("No layout fits", "model.lora_rank=16")
     assert "The config fits" in cli("plan", ROOT / "configs" / "quickstart.yaml").succeeded().output
 
@@ -28,10 +31,11 @@ def test_plan_takes_sft_as_an_option():
 
 
 def on_a_card_that_the_run_fills():
-    """Make the planner's GPU just as large as the run needs, divided by $FILLED."""
+    """Make the planner's GPU just as large as the run needs at the least, divided by $FILLED."""
     fitting = Planner.fitting
 
     def on_the_smaller_card(planner, config, layout):
+        object.__setattr__(planner, "memory", 1)
         needed = planner.estimate(config, layout).peak
         object.__setattr__(planner, "memory", needed / float(os.environ["FILLED"]))
         return fitting(planner, config, layout)
@@ -43,4 +47,4 @@ def test_train_warns_of_a_nearly_full_card_and_refuses_an_overfull_one(tmp_path)
     options = {"prepare": on_a_card_that_the_run_fills}
     warned = runs.quickstart(tmp_path / "full", "train.steps=1", env={"FILLED": "0.98"}, **options).succeeded()
     assert "out of memory" in warned.output
-    runs.quickstart(tmp_path / "overfull", env={"FILLED": "1.02"}, **options).refused("optimizer.offload=true")
+    runs.quickstart(tmp_path / "overfull", env={"FILLED": "1.02"}, **options).refused("does not fit")

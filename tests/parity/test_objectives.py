@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from benchmarks.updating import train_on
-from support import formulas, models, objectives, runs, servers
+from support import formulas, models, objectives, out_of_memory, runs, servers
 from support.ranks import TIMEOUT, cli, start
 from support.slurm import wait_for
 
@@ -86,6 +86,18 @@ def errors(folders, settings, names):
     return found
 
 
+def errors_without_room(folders, names):
+    """As `errors`, but the last rank's backward passes fail for micro-batches longer than any sample."""
+    longest = max(sample.trajectory.tokens for sample in models.awkward_samples())
+    is_last_rank = distributed.rank() == distributed.size() - 1
+    with out_of_memory.failing(
+        lambda tokens, has_gradients: is_last_rank and has_gradients and tokens > longest
+    ) as failures:
+        found = errors(folders, "train.recompute=false train.share_prefixes=false", names)
+    assert distributed.any_rank(failures)
+    return found
+
+
 def check(found, tolerance=2e-4):
     print({name: f"{error:.1e}" for name, (_, error, *_) in found.items()})
     for name, (worst, error, metrics, loss, teacher_kl) in found.items():
@@ -108,6 +120,10 @@ LAYOUTS = [
 
 def test_each_objective_has_the_plain_gradient(folders, on_ranks):
     check(on_ranks(1, errors, folders, "", list(objectives.CASES)))
+
+
+def test_each_objective_keeps_its_gradient_when_its_micro_batches_are_cut(folders, on_ranks):
+    check(on_ranks(1, errors_without_room, folders, list(objectives.CASES)))
 
 
 @pytest.mark.parametrize("settings", LAYOUTS)

@@ -26,6 +26,7 @@ from megatron_rl.data.pictures import placed
 from megatron_rl.planning import costs, memory
 from megatron_rl.records import PlacedImage, Trajectory
 from megatron_rl.run import early_checks
+from megatron_rl.run.fitting import Hardware
 from megatron_rl.run.starting import checked_layout, starting_model
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.trainer import Trainer
@@ -124,7 +125,7 @@ def _verify(config: Config) -> None:
         raise UserError(
             "verify compares the model's weights, not adapters. Leave out model.lora_rank and model.adapter."
         )
-    early_checks.check_training(config, samples=False)
+    early_checks.check_training(config, Hardware(), samples=False, replays=False)
     source = starting_model(config)
     if not isinstance(source.stored, SafetensorsFolder):
         raise UserError(f"transformers cannot read the checkpoint {config.model.path}. Export it, and verify that.")

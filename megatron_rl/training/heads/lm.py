@@ -124,6 +124,10 @@ class LMLoss:
             output = self._loss(inputs, Predictions(*(values.requires_grad_() for values in predictions)))
             gradients = torch.autograd.grad((output.losses * weights).sum(), predictions, materialize_grads=True)
         except (UserError, RuntimeError) as error:
+            # A user's loss reports any error as the cause of a `UserError`. This one is not the loss's fault.
+            for cause in (error, error.__cause__):
+                if isinstance(cause, torch.OutOfMemoryError):
+                    raise cause from None
             if isinstance(error, UserError):
                 problem = str(error)
             elif author:

@@ -52,7 +52,7 @@ class Optimizer:
     Megatron lays out the buffers, shards them over the data-parallel ranks, reduces gradients and gathers weights. The
     update itself is a fused AdamW on each rank's slots, which is what lets the state stay on the host.
 
-    The constructor and all public methods are collective.
+    The constructor and all public methods are collective, except for `catch_up`.
     """
 
     def __init__(self, model: ShardedModel, config: OptimizerConfig, other_groups: Sequence[ParamGroup] = ()) -> None:
@@ -86,7 +86,9 @@ class Optimizer:
         self._reduce = OverlappedReduce(self._chunks, _not_in_every_pass(model)) if overlaps else None
         self._gather = OverlappedGather(self._chunks) if overlaps else None
         self.slots = self._make_slots(model)
-        self._streams = [torch.cuda.Stream() for _ in range(2)] if config.offload and torch.cuda.is_available() else []
+        self._streams = (
+            [torch.cuda.Stream() for _ in range(2)] if config.is_offloaded and torch.cuda.is_available() else []
+        )
 
     @property
     def updates(self) -> int:
@@ -126,6 +128,18 @@ class Optimizer:
         if self._reduce:
             self._reduce.expect(backward_passes)
 
+    def catch_up(self, empty_backward_pass: Callable[[], object]) -> None:
+        """On a rank whose backward pass broke off, start the reductions that the other ranks start in theirs."""
+        if self._reduce:
+            self._reduce.catch_up(empty_backward_pass)
+
+    def discard_gradients(self) -> None:
+        """Zero the gradients, after finishing any reduction that has started and would still write to them."""
+        if self._reduce:
+            self._reduce.start_remaining()
+            finalize_model_grads(self._chunks)
+        self.zero_gradients()
+
     def reduce_gradients(self, factors: Mapping[str, float] | None = None) -> float:
         """Sum the gradients over the data-parallel ranks into the slots, and return the norm of the policy's.
 
@@ -160,7 +174,7 @@ class Optimizer:
             for slot in slots:
                 if slot.group not in steps:
                     continue
-                size = 2 * CHUNK if self.config.offload else len(slot.parameter)
+                size = 2 * CHUNK if self.config.is_offloaded else len(slot.parameter)
                 for start in range(0, len(slot.parameter), size):
                     with torch.cuda.stream(next(streams)):
                         self._update(slot, slice(start, start + size), steps[slot.group])
@@ -241,7 +255,7 @@ class Optimizer:
 
     def _new_state(self, master: Tensor, shard: Shard) -> dict[str, Tensor]:
         """Return the master weights and zero moments, on the device or on the host."""
-        if not self.config.offload:
+        if not self.config.is_offloaded:
             return {"weights": master, "exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
         on_host = host_zeros(len(STATES) * len(master), torch.float32)
         state = dict(zip(STATES, on_host.chunk(len(STATES)), strict=True))

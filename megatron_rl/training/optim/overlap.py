@@ -6,7 +6,7 @@ needed, because our layers read weights and add gradients straight in its buffer
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
@@ -50,6 +50,16 @@ class OverlappedReduce:
     def expect(self, backward_passes: int) -> None:
         """Announce that the gradients are complete after this many more backward passes."""
         self._hooks_left = {group: hooks * backward_passes for group, hooks in self._hooks_per_pass.items()}
+
+    def catch_up(self, backward_pass: Callable[[], object]) -> None:
+        """After a backward pass that broke off, start the reductions that it has missed, in the other ranks' order.
+
+        That order is autograd's, so it takes another `backward_pass`, which may have no samples.
+        """
+        unstarted = [group for group in self._hooks_left if group not in self._started]
+        self._hooks_left = {group: self._hooks_per_pass[group] for group in unstarted}
+        if unstarted:
+            backward_pass()
 
     def start_remaining(self) -> None:
         """Start the reductions that no backward pass has started. This is collective."""

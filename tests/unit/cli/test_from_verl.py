@@ -67,7 +67,7 @@ def test_dapo(check, buffer):
         {ACTOR}optim.lr_warmup_steps=10 {ACTOR}optim.weight_decay=0.1 {ROLLOUT}val_kwargs.do_sample=True
         {ROLLOUT}val_kwargs.temperature=1.0 {ROLLOUT}val_kwargs.top_p=0.7 {ROLLOUT}n=16""".split()
     # These two settings only fit the recipe to its GPUs.
-    recipe = load_config(ROOT / "configs" / "dapo_9b.yaml", ["rollout.tp=1", "optimizer.offload=false"])
+    recipe = load_config(ROOT / "configs" / "dapo_9b.yaml", ["rollout.tp=1"])
     same = "optimizer rewards train.updates_per_step rollout data.overlong_prompts eval.top_p algorithm.clip_high"
     same += " algorithm.dual_clip algorithm.dynamic_sampling algorithm.overlong_buffer algorithm.overlong_factor"
     expected = {key: attrgetter(key)(recipe) for key in same.split()} | {"algorithm.max_sampling_rounds": 30}

@@ -9,6 +9,7 @@ WHOLE = {
     "monitor/monitor.py",  # It sends the whole config to wandb.
     "planning/planner.py",  # It proposes other configs, and each plan holds its own.
     "planning/memory_plan.py",
+    "planning/choices.py",
     "planning/projection.py",  # A step's time depends on most sections.
     "planning/disk.py",  # These two describe a whole run.
     "checkpoint/card.py",

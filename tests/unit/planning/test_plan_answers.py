@@ -99,7 +99,9 @@ def test_the_longest_length_fits_and_one_token_more_does_not(size, settings, opt
 
 
 def test_the_longest_response_of_suggested_settings_is_for_those_settings():
-    suggestion = printed("4B", "rollout.max_new_tokens=16384").partition("These settings fit: ")[2]
+    suggestion = printed("4B", "rollout.max_new_tokens=16384 optimizer.offload=false").partition(
+        "These settings fit: "
+    )[2]
     settings = suggestion.splitlines()[0]
     length = int(re.search(r"max_new_tokens=(\d+)", suggestion)[1])
     assert fits("4B", f"{settings} rollout.max_new_tokens={length}")
@@ -118,7 +120,6 @@ def test_the_longest_response_stays_in_the_models_context():
         ("9B", "", {"gib": 48}, False),
         ("4B", "model.lora_rank=16 rollout.max_new_tokens=32768", {"gib": 24}, True),
         ("4B", "rollout.max_new_tokens=16384", {"gib": 24}, True),
-        ("27B", "model.lora_rank=16 sft.max_tokens=4096", {"sft": True}, False),
         ("27B", "model.lora_rank=16", {"sft": True}, True),
     ],
 )
@@ -130,24 +131,18 @@ def test_every_remedy_fits_and_lengths_are_cut_only_where_that_helps(size, setti
     assert any(re.search(r"max_new_tokens|sft\.max_tokens", remedy) for remedy in advised) == shortens
 
 
-def test_a_smaller_micro_batch_is_advised_where_it_is_enough():
-    advised = remedies("27B", "model.lora_rank=16 sft.max_tokens=4096", sft=True)
-    assert any("train.max_tokens_per_microbatch=4096" in remedy for remedy in advised)
-
-
 @pytest.mark.parametrize("engine", ["vllm", "remote"])
 def test_the_search_skips_no_plan_that_fits(engine):
-    settings = f"algorithm.kl_coef=0.04 rollout.engine={engine}"
+    settings = f"algorithm.kl_coef=0.04 rollout.engine={engine} rollout.max_new_tokens=4096"
     planner, plan = planned("9B", settings, gpus=4, gib=40)
-    found = {
-        (fit.layout, fit.config.rollout.tp, fit.config.optimizer.offload) for fit in planner.fitting_plans(plan.config)
-    }
+    config = three_keys("9B", settings)
+    found = {(fit.layout, fit.config.rollout.tp) for fit in planner.fitting_plans(plan.as_asked(config))}
     expected = set()
-    for tp, offload in itertools.product((1, 2, 4), (False, True)):
+    for tp, offload, tokens in itertools.product((1, 2, 4), (False, True), (8192, 16384)):
         changes = f"rollout.tp={tp} optimizer.offload={offload} train.offload_reference={offload}"
-        config = three_keys("9B", f"{settings} {changes}")
+        config = three_keys("9B", f"{settings} {changes} train.max_tokens_per_microbatch={tokens}")
         layouts = [layout for layout in plan.layout.alternatives(4) if not layout.problem(planner.model, 4)]
-        expected |= {(layout, tp, offload) for layout in layouts if planner.estimate(config, layout).fits}
+        expected |= {(layout, tp) for layout in layouts if planner.estimate(config, layout).fits}
     assert found == expected != set()
 
 

@@ -8,8 +8,7 @@ import transformers
 from support.models import shared
 from support.ranks import ROOT
 
-from megatron_rl.config import Config
-from megatron_rl.config.loading import load_config, validate
+from megatron_rl.config.loading import load_config
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs, memory, projection
 from megatron_rl.planning.engine_memory import PROCESS_BYTES, engine_tp_problem
@@ -114,17 +113,6 @@ def test_a_run_that_cannot_fit_is_told_what_would():
     assert planner.fitting(advised, layout_of(advised.parallel)).fits
 
 
-def test_a_run_just_over_the_card_is_refused_with_the_key_that_makes_it_fit():
-    three_keys = {"model": {"path": "Qwen/Qwen3.5-4B"}, "data": {"train": "rows.jsonl"}, "output_dir": "run"}
-    config = validate(Config, three_keys, (), "test")
-    planner = Planner(released(config.model.path), 1, 79 * costs.GIB, 256)
-    assert 1 < planner.estimate(config, Layout()).peak / planner.memory < 1.09
-    with pytest.raises(UserError, match=r"optimizer\.offload=true"):
-        planner.fitting(config, Layout())
-    advised = validate(Config, three_keys, ["optimizer.offload=true"], "test")
-    assert planner.fitting(advised, Layout()).fits
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "prompt_tokens", "gib"),
     [
@@ -154,9 +142,12 @@ def test_a_layout_that_cannot_work_names_its_constraint(layout, ranks, words):
     assert "nearest valid layout" in str(refusal.value)
 
 
-@pytest.mark.parametrize(("name", "gpus", "column"), [("gsm8k_35b_a3b", 16, 2), ("gsm8k_397b_a17b", 256, 3)])
-def test_the_manual_shows_what_the_tool_projects(name, gpus, column):
-    config, model = recipe(name)
+@pytest.mark.parametrize(
+    ("name", "settings", "gpus", "column"),
+    [("gsm8k_35b_a3b", [], 16, 2), ("gsm8k_397b_a17b", ["optimizer.offload=true"], 256, 3)],
+)
+def test_the_manual_shows_what_the_tool_projects(name, settings, gpus, column):
+    config, model = recipe(name, *settings)
     lines = (ROOT / "docs" / "benchmarks.md").read_text().splitlines()
     rows = [line.split("|") for line in lines if line.startswith(("| Sampling | ", "| Update | "))]
     sampling, update = (float(row[column].split("/")[0]) for row in rows[:2])
