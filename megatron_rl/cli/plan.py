@@ -2,44 +2,28 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
-from megatron_rl.cli import projection
-from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.config import Config
 from megatron_rl.config.without_rl import without_rl
 from megatron_rl.planning import disk
 from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.engine_memory import engine_memory, engine_tp_problem
-from megatron_rl.planning.layouts import layout_of, layout_problem
-from megatron_rl.planning.memory import Footprint
+from megatron_rl.planning.engine_memory import engine_tp_problem
+from megatron_rl.planning.layouts import NODE, layout_of, layout_problem
 from megatron_rl.planning.memory_plan import Plan
-from megatron_rl.planning.planner import NODE, Planner
+from megatron_rl.planning.planner import Planner
+from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.defaults import with_defaults
 from megatron_rl.run.starting import frozen_architectures, read_architecture
 from model_bridges.errors import UserError
 
-RANK_HOST_BYTES = 8 * GIB
-"""A guess at the host memory that the libraries of one rank and its engine take."""
-LINK_BYTES_PER_SECOND = 40e9
-"""The assumed bandwidth from one GPU to another node."""
 
+def make_planner(
+    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, sft: bool = False
+) -> tuple[Planner, Config]:
+    """Return a planner for the config's models, and the config with what `train` or `sft` would choose on GPUs.
 
-class Engines(NamedTuple):
-    """The vLLM engines of a plan, and how many sequences each decodes at once."""
-
-    number: int
-    gpus: int
-    """The GPUs of all engines together."""
-    cache: float
-    """The bytes of an engine's cache on each of its GPUs."""
-    short_sequences: int
-    """The sequences that one engine decodes at once while its cache has room."""
-    full_sequences: int
-    """The sequences of full length that one engine decodes at once."""
-
-
-def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> tuple[Planner, Config]:
-    """Return a planner for the config's models, and the config with what `train` or `sft` would choose on GPUs."""
+    `host_gib` is the free memory of each node. None means no limit.
+    """
     config = with_defaults(config, "sft" if sft else "train", on_gpus=True)
     if sft:
         config = without_rl(config)
@@ -53,13 +37,16 @@ def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False
         # No weights are read, so a Qwen3.5 is assumed to have an MTP layer, as all released ones do.
         has_mtp=model.delta_net is not None,
         sft=sft,
+        host_memory=host_gib * GIB / min(gpus, NODE) if host_gib else math.inf,
     )
     return planner, config
 
 
-def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> str:
+def describe_plan(
+    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, sft: bool = False
+) -> str:
     """Return the command's output for `gpus` GPUs of `gpu_gib` GiB each. Raise a `UserError` if no settings fit."""
-    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, sft=sft)
+    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, host_gib=host_gib, sft=sft)
     layout = layout_of(config.parallel)
     if sft:
         work = f"SFT on conversations of {planner.length(config):,} tokens"
@@ -74,7 +61,7 @@ def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = Fals
         plan = planner.estimate(config, layout)
         if plan.fits:
             return f"{heading}\nThe config fits: {_describe(planner, plan, config)}"
-        verdict = f"The config does not fit: {plan.settings()}\n{plan.table()}"
+        verdict = f"The config does not fit: {plan.settings()}\n{plan.describe_choices()}\n{plan.table()}"
         longest = planner.longest(config, layout)
         if longest:
             verdict += f"\n{_describe_longest(planner, longest)}"
@@ -83,63 +70,6 @@ def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = Fals
     if best is None:
         raise UserError(f"{heading}\n{verdict}\n{planner.advice(config)}")
     return f"{heading}\n{verdict}\n\nThese settings fit: {_describe(planner, best, config)}"
-
-
-def engines_of(planner: Planner, plan: Plan) -> Engines | None:
-    """Return the plan's vLLM engines, or None if it has none.
-
-    A config does not say what its rollout servers run on. They are assumed to have GPUs like the trainer's, as many.
-    """
-    rollout = plan.config.rollout
-    gpus = planner.gpus
-    engine = plan.engine
-    if rollout.engine == "remote" and not plan.sft:
-        gpus = rollout.tp * math.ceil(gpus / rollout.tp)
-        demand = planner.demand(plan.config)
-        engine = engine_memory(rollout, planner.model, demand, Footprint(), ranks=gpus, memory=planner.memory)
-    if not engine.processes or engine.total > planner.memory:
-        return None
-    short_sequences = rollout.vllm.get("max_num_seqs") or engine.sequences
-    return Engines(
-        number=gpus // rollout.tp * engine.processes,
-        gpus=gpus,
-        cache=engine.cache,
-        short_sequences=short_sequences,
-        full_sequences=min(short_sequences, engine.sequences_in_cache),
-    )
-
-
-def step_seconds(planner: Planner, plan: Plan) -> dict[str, float]:
-    """Return the projected seconds of each phase of a step, with every sample at its full length.
-
-    There is no `sampling` or `sync` without a vLLM engine whose cache holds such a sample.
-    """
-    model = planner.model
-    gpus = planner.gpus
-    layout = plan.layout
-    # A suggested plan still has the user's `parallel` section in its config.
-    parallel = ParallelConfig(tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep)
-    config = plan.config.model_copy(update={"parallel": parallel})
-    prompt = planner.prompt_tokens
-    length = planner.length(config)
-    # Traffic inside a node is not counted.
-    link = LINK_BYTES_PER_SECOND if gpus > NODE else math.inf
-
-    recomputed = plan.recomputed_share
-    if plan.sft:
-        parts = projection.sft_update(config, model, gpus=gpus, tokens=length, link=link, recomputed=recomputed)
-    else:
-        parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
-    update = sum(parts.values())
-
-    engines = engines_of(planner, plan)
-    if engines is None or not engines.full_sequences:
-        return {"update": update}
-    at_once = engines.full_sequences
-    sampling = projection.sampling(config, model, engines.gpus, prompt=prompt, response=length, at_once=at_once)
-    rollout = config.rollout
-    sync = projection.sync(model, workers=rollout.tp, link=link, is_remote=rollout.engine == "remote")
-    return {"sampling": sampling, "update": update, "sync": sync}
 
 
 def _engine_problem(planner: Planner, config: Config) -> str | None:
@@ -151,16 +81,15 @@ def _engine_problem(planner: Planner, config: Config) -> str | None:
 
 def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
     """Describe a plan that fits. `asked` is the config from which the planner made it."""
-    lines = [plan.settings(), plan.table()]
+    lines = [plan.settings(), plan.describe_choices(), plan.table()]
     if not plan.sft:
         lines.append(_describe_decoding(planner, plan))
         draft_tokens = plan.config.rollout.drafts
         if draft_tokens:
             lines.append(f"The engines use speculative decoding, with {draft_tokens} draft tokens per decode step.")
 
-    # At another length, `rollout.speculative_tokens=auto` may choose differently.
-    rollout = plan.config.rollout.model_copy(update={"speculative_tokens": asked.rollout.speculative_tokens})
-    longest = planner.longest(plan.config.model_copy(update={"rollout": rollout}), plan.layout)
+    # At another length, the keys that are `auto` may come out differently.
+    longest = planner.longest(plan.as_asked(asked), plan.layout)
     if longest:
         lines.append(_describe_longest(planner, longest))
     lines.append(_describe_step_time(planner, plan))
@@ -169,7 +98,7 @@ def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
     if plan.sft:
         disk_needs = dataclasses.replace(disk_needs, rollouts=0, rollout_steps=None)
     ranks_per_node = min(planner.gpus, NODE)
-    host_gib = ranks_per_node * (RANK_HOST_BYTES + plan.trainer.on_host) / GIB
+    host_gib = ranks_per_node * plan.host_bytes / GIB
     # To save in the background, each rank copies its share of the checkpoint to host memory.
     saving_gib = disk_needs.checkpoint / GIB / planner.gpus * ranks_per_node
     lines.append(
@@ -183,7 +112,7 @@ def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
 def _describe_decoding(planner: Planner, plan: Plan) -> str:
     """Say how many sequences decode at once, or why that is not known."""
     rollout = plan.config.rollout
-    engines = engines_of(planner, plan)
+    engines = engines_of(plan)
     if engines is None and rollout.engine == "remote":
         return f"Decoding: a rollout server with rollout.tp={rollout.tp} does not fit on GPUs of this size. Raise it."
     if engines is None:
@@ -210,7 +139,7 @@ def _describe_longest(planner: Planner, longest: Plan) -> str:
     description = f"Longest {sample} that fits with these settings: {planner.length_key}={length}"
     if length == planner.context_limit:
         description += ", which fills the model's context"
-    engines = engines_of(planner, longest)
+    engines = engines_of(longest)
     if engines:
         at_once = min(longest.config.rollout.sequences_in_flight, engines.number * engines.full_sequences)
         description += f". {at_once:,} of that length would decode at once"
@@ -220,7 +149,7 @@ def _describe_longest(planner: Planner, longest: Plan) -> str:
 def _describe_step_time(planner: Planner, plan: Plan) -> str:
     """Describe the projected time of a step, and name the parts of the config that it leaves out."""
     config = plan.config
-    phases = step_seconds(planner, plan)
+    phases = step_seconds(plan)
     description = f"Step time: about {_rounded(sum(phases.values()))} s"
     if plan.sft:
         description += f", for {config.sft.batch_size:,} conversations at full length."

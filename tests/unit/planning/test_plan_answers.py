@@ -8,12 +8,13 @@ import pytest
 from support.models import shared
 from support.ranks import ROOT
 
-from megatron_rl.cli import projection
-from megatron_rl.cli.plan import describe_plan, engines_of, make_planner, step_seconds
+from megatron_rl.cli.plan import describe_plan, make_planner
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.loading import validate
 from megatron_rl.config.without_rl import without_rl
+from megatron_rl.planning import projection
 from megatron_rl.planning.layouts import layout_of
+from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.starting import read_architecture
 from model_bridges.errors import UserError
 
@@ -61,13 +62,13 @@ def test_the_sequences_at_once_fill_the_cache(gib):
     sequence_bytes = 33280 * 6 * 2 * 2 * 256 * 2 + 18 * 16 * 128 * 128 * 4
     most = gib * GIB / sequence_bytes
     # vLLM's blocks waste a little.
-    assert 0.9 * most - 1 < engines_of(*with_cache(gib)).full_sequences <= most
+    assert 0.9 * most - 1 < engines_of(with_cache(gib)[1]).full_sequences <= most
 
 
 def test_the_sequences_at_once_are_limited_by_the_step_and_by_vllm():
     assert "24 of 24 sequences" in printed("2B", "rollout.prompts_per_step=3", gpus=2)
     assert "512 of 1,024 sequences" in printed("2B", "rollout.prompts_per_step=128", gib=400)
-    assert engines_of(*with_cache(64, max_num_seqs=5)).full_sequences == 5
+    assert engines_of(with_cache(64, max_num_seqs=5)[1]).full_sequences == 5
 
 
 def test_a_cache_too_small_for_one_sequence_is_named_and_limits_the_longest_response():
@@ -98,7 +99,9 @@ def test_the_longest_length_fits_and_one_token_more_does_not(size, settings, opt
 
 
 def test_the_longest_response_of_suggested_settings_is_for_those_settings():
-    suggestion = printed("4B", "rollout.max_new_tokens=16384").partition("These settings fit: ")[2]
+    suggestion = printed("4B", "rollout.max_new_tokens=16384 optimizer.offload=false").partition(
+        "These settings fit: "
+    )[2]
     settings = suggestion.splitlines()[0]
     length = int(re.search(r"max_new_tokens=(\d+)", suggestion)[1])
     assert fits("4B", f"{settings} rollout.max_new_tokens={length}")
@@ -117,7 +120,6 @@ def test_the_longest_response_stays_in_the_models_context():
         ("9B", "", {"gib": 48}, False),
         ("4B", "model.lora_rank=16 rollout.max_new_tokens=32768", {"gib": 24}, True),
         ("4B", "rollout.max_new_tokens=16384", {"gib": 24}, True),
-        ("27B", "model.lora_rank=16 sft.max_tokens=4096", {"sft": True}, False),
         ("27B", "model.lora_rank=16", {"sft": True}, True),
     ],
 )
@@ -129,24 +131,18 @@ def test_every_remedy_fits_and_lengths_are_cut_only_where_that_helps(size, setti
     assert any(re.search(r"max_new_tokens|sft\.max_tokens", remedy) for remedy in advised) == shortens
 
 
-def test_a_smaller_micro_batch_is_advised_where_it_is_enough():
-    advised = remedies("27B", "model.lora_rank=16 sft.max_tokens=4096", sft=True)
-    assert any("train.max_tokens_per_microbatch=4096" in remedy for remedy in advised)
-
-
 @pytest.mark.parametrize("engine", ["vllm", "remote"])
 def test_the_search_skips_no_plan_that_fits(engine):
-    settings = f"algorithm.kl_coef=0.04 rollout.engine={engine}"
+    settings = f"algorithm.kl_coef=0.04 rollout.engine={engine} rollout.max_new_tokens=4096"
     planner, plan = planned("9B", settings, gpus=4, gib=40)
-    found = {
-        (fit.layout, fit.config.rollout.tp, fit.config.optimizer.offload) for fit in planner.fitting_plans(plan.config)
-    }
+    config = three_keys("9B", settings)
+    found = {(fit.layout, fit.config.rollout.tp) for fit in planner.fitting_plans(plan.as_asked(config))}
     expected = set()
-    for tp, offload in itertools.product((1, 2, 4), (False, True)):
+    for tp, offload, tokens in itertools.product((1, 2, 4), (False, True), (8192, 16384)):
         changes = f"rollout.tp={tp} optimizer.offload={offload} train.offload_reference={offload}"
-        config = three_keys("9B", f"{settings} {changes}")
+        config = three_keys("9B", f"{settings} {changes} train.max_tokens_per_microbatch={tokens}")
         layouts = [layout for layout in plan.layout.alternatives(4) if not layout.problem(planner.model, 4)]
-        expected |= {(layout, tp, offload) for layout in layouts if planner.estimate(config, layout).fits}
+        expected |= {(layout, tp) for layout in layouts if planner.estimate(config, layout).fits}
     assert found == expected != set()
 
 
@@ -157,7 +153,7 @@ def test_an_engine_wider_than_the_gpus_is_not_said_to_fit():
 
 
 def test_sampling_takes_longer_with_a_smaller_cache():
-    steps = [step_seconds(*with_cache(gib)) for gib in (1, 4, 16, 64, 128)]
+    steps = [step_seconds(with_cache(gib)[1]) for gib in (1, 4, 16, 64, 128)]
     assert all(smaller["sampling"] > larger["sampling"] for smaller, larger in itertools.pairwise(steps))
     assert len({step["update"] for step in steps}) == 1
     # Two sequences at a time need 128 rounds, and no decode step of the 2B has been faster than 1.63 ms.
@@ -165,8 +161,8 @@ def test_sampling_takes_longer_with_a_smaller_cache():
 
 
 def test_recomputation_adds_up_to_a_third_to_the_update():
-    spacious, tight = (step_seconds(*planned("2B", gib=gib, sft=True))["update"] for gib in (80, 48))
-    always = step_seconds(*planned("2B", "train.recompute=true", sft=True))["update"]
+    spacious, tight = (step_seconds(planned("2B", gib=gib, sft=True)[1])["update"] for gib in (80, 48))
+    always = step_seconds(planned("2B", "train.recompute=true", sft=True)[1])["update"]
     assert spacious < tight < always == pytest.approx(spacious * 4 / 3)
 
 
@@ -195,13 +191,13 @@ def test_a_decode_step_is_near_the_measured_ones(row, size, settings):
 
 
 def test_a_step_is_near_the_measured_one():
-    step = step_seconds(*planned("2B", "data.max_prompt_tokens=256 rollout.max_new_tokens=512", gib=139))
+    step = step_seconds(planned("2B", "data.max_prompt_tokens=256 rollout.max_new_tokens=512", gib=139)[1])
     measured = [float(cell) for cell in benchmark_cells("`step`")[5:8]]
     assert [step["sampling"], step["update"], step["sync"]] == pytest.approx(measured, rel=0.05)
 
 
 def test_an_sft_step_is_near_the_measured_forward_and_backward_passes():
-    step = step_seconds(*planned("9B", "sft.max_tokens=4096", gib=400, sft=True))
+    step = step_seconds(planned("9B", "sft.max_tokens=4096", gib=400, sft=True)[1])
     tokens_per_second = float(benchmark_cells("`pass-9b`")[2].replace(",", ""))
     assert step == {"update": pytest.approx(32 * 4096 / tokens_per_second, rel=0.2)}
 
