@@ -13,6 +13,8 @@ from model_bridges import slices
 from model_bridges.slices import TensorSlice
 
 MTP_PREFIX = "mtp."
+ADDED_HEAD_PREFIXES = ("score.", "heads.")
+"""How the tensors of a head that training adds are named. `score` is transformers' name for a classifier's head."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,11 @@ def is_experts(name: str) -> bool:
 def is_mtp(name: str) -> bool:
     """Return whether a Hugging Face tensor belongs to the MTP layer."""
     return name.startswith(MTP_PREFIX)
+
+
+def is_added_head(name: str) -> bool:
+    """Return whether a Hugging Face tensor belongs to a head that training has added. No engine holds those."""
+    return name.startswith(ADDED_HEAD_PREFIXES)
 
 
 def source_shapes(table: Iterable[Rule]) -> dict[str, tuple[int, ...]]:

@@ -1,8 +1,32 @@
-"""`ModelSpec` says which parts of a checkpoint make up a model, and which of them are trained."""
+"""`ModelSpec` says which parts make up a model, and which of them are trained."""
 
+import abc
 from dataclasses import dataclass
+from typing import Any
 
+from torch import nn
+
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora
+
+
+class HeadSpec(abc.ABC):
+    """The weights of a head, which is a module that reads the last pipeline stage's hidden states.
+
+    They are loaded, sharded, saved and exported like the model's other weights. With LoRA they are trained in full.
+    """
+
+    name: str
+    """The module's key in `Stage.heads`."""
+    is_trained: bool = True
+
+    @abc.abstractmethod
+    def add_to(self, source: HFCheckpoint) -> HFCheckpoint:
+        """Return `source.with_head(...)` for this head, or raise a `UserError` if the model cannot have it."""
+
+    @abc.abstractmethod
+    def make_module(self, build: Any) -> nn.Module:
+        """Return the module with uninitialised parameters. `build` is the `Build` that every layer is made from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,14 +35,19 @@ class ModelSpec:
 
     vision: bool = False
     """Whether the model has the vision encoder."""
-    mtp: bool = False
-    """Whether it has the multi-token prediction (MTP) layer."""
+    train_vision: bool = False
     lora: Lora | None = None
     """The adapters that are trained in place of the language model's weights."""
-    train_vision: bool = False
-    train_mtp: bool = False
-    """A part that the model has and does not train stays frozen."""
+    heads: tuple[HeadSpec, ...] = ()
+    """The heads other than the language-model head."""
 
     def __post_init__(self) -> None:
-        if (self.train_vision and not self.vision) or (self.train_mtp and not self.mtp):
-            raise ValueError(f"{self} trains a part that it does not have.")
+        if self.train_vision and not self.vision:
+            raise ValueError(f"{self} trains a vision encoder that it does not have.")
+
+    def parts_of(self, source: HFCheckpoint) -> HFCheckpoint:
+        """Return `source` with these parts in its weight table, or raise a `UserError` if it cannot have one."""
+        source = source.with_parts(vision=self.vision)
+        for head in self.heads:
+            source = head.add_to(source)
+        return source

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
+from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError, model_validator
 
 from megatron_rl.training.mismatch import Baseline
 from megatron_rl.training.optim.groups import POLICY
 from model_bridges.errors import UserError
 from model_bridges.hf.lora import Lora
 from model_bridges.hf.tensor_files import DTYPES, TensorSpec, is_file_name, read_json
+from model_bridges.mapping import is_added_head, is_mtp
 from model_bridges.slices import TensorSlice
 
 NAME = "checkpoint.json"
@@ -26,8 +27,6 @@ STARTING_MODEL = "starting model"
 """The key in `Progress.fingerprints` for the weights that the run began with."""
 STARTING_ADAPTER = "model.adapter"
 """The key in `Progress.fingerprints` for the LoRA adapter that the run began with, if it had one."""
-_UPDATES_FIELDS = {POLICY: "updates", "mtp": "mtp_updates"}
-"""The field of `Progress` that counts each parameter group's updates."""
 
 
 class DamagedCheckpoint(UserError):
@@ -76,8 +75,8 @@ class Progress(BaseModel):
     step: NonNegativeInt = 0
     updates: NonNegativeInt = 0
     """The number of optimizer updates, for Adam's bias correction."""
-    mtp_updates: NonNegativeInt = 0
-    """The number of updates of the MTP layer, whose training may start later."""
+    head_updates: dict[str, NonNegativeInt] = {}
+    """The same for each auxiliary head, by its name. A head's training may start later than the policy's."""
     tasks_drawn: NonNegativeInt = 0
     """How many tasks the run has drawn from its data."""
     model_path: str = ""
@@ -99,14 +98,23 @@ class Progress(BaseModel):
     """The rule that this checkpoint was saved under."""
     training: Training | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_mtp_updates(cls, values: Any) -> Any:
+        """Read `mtp_updates`, which checkpoints up to release 93a7aa4 have in place of `head_updates`."""
+        if isinstance(values, dict) and values.get("mtp_updates"):
+            return {"head_updates": {"mtp": values["mtp_updates"]}} | values
+        return values
+
     def updates_of(self, group: str) -> int:
         """Return how often a parameter group has been updated."""
-        return getattr(self, _UPDATES_FIELDS[group])
+        return self.updates if group == POLICY else self.head_updates.get(group, 0)
 
     def with_updates(self, by_group: Mapping[str, int]) -> Self:
         """Return a copy with these numbers of updates. A group that is not named has none."""
-        counts = dict.fromkeys(_UPDATES_FIELDS, 0) | dict(by_group)
-        return self.model_copy(update={_UPDATES_FIELDS[group]: count for group, count in counts.items()})
+        head_updates = dict(by_group)
+        updates = head_updates.pop(POLICY, 0)
+        return self.model_copy(update={"updates": updates, "head_updates": head_updates})
 
 
 class Chunk(BaseModel):
@@ -145,6 +153,12 @@ class Manifest(BaseModel):
     def trained_names(self) -> set[str]:
         """The names of the tensors that have optimizer state."""
         return {key.removeprefix("exp_avg/") for key in self.chunks if key.startswith("exp_avg/")}
+
+    @property
+    def trained_heads(self) -> list[str]:
+        """The heads that were trained beside any adapters, each as the start of its tensors' names, such as `mtp`."""
+        names = [name for name in self.trained_names if is_mtp(name) or is_added_head(name)]
+        return sorted({name.removeprefix("heads.").partition(".")[0] for name in names})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

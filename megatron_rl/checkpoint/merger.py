@@ -11,7 +11,6 @@ from model_bridges.errors import UserError
 from model_bridges.hf import hub
 from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint, is_hub_id
 from model_bridges.hf.tensor_files import SafetensorsFolder, write_safetensors
-from model_bridges.mapping import is_mtp
 from model_bridges.runtime import distributed
 
 _BASE_MODEL_FOLDER = "base_model"
@@ -63,8 +62,8 @@ def _check_has_adapter(checkpoint: Checkpoint) -> None:
         raise UserError(
             f"{checkpoint.folder} has a trained vision encoder, which no adapter holds. Leave out --adapter."
         )
-    if any(map(is_mtp, checkpoint.manifest.trained_names)):
-        logger.warning("No adapter holds the trained MTP layer. To have it, export without --adapter.")
+    for head in checkpoint.manifest.trained_heads:
+        logger.warning("No adapter holds the trained %s head. To have it, export without --adapter.", head.upper())
 
 
 def _write_model(checkpoint: Checkpoint, folder: Path) -> None:

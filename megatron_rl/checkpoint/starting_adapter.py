@@ -17,7 +17,7 @@ from model_bridges.errors import UserError
 from model_bridges.hf import hub
 from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint, is_hub_id, locate
 from model_bridges.hf.lora import Lora
-from model_bridges.mapping import Rule, is_mtp, source_shapes
+from model_bridges.mapping import Rule, source_shapes
 from model_bridges.slices import TensorSlice
 
 FINGERPRINT_TENSORS = 8
@@ -108,8 +108,8 @@ class StartingAdapter:
     def _log_what_is_left_out(self) -> None:
         source = self._source
         if isinstance(source, Checkpoint):
-            if any(map(is_mtp, source.manifest.trained_names)):
-                logger.warning("The adapter's run also trained the MTP layer. This run has that of model.path.")
+            for head in source.manifest.trained_heads:
+                logger.warning("The adapter's run also trained the %s head, which this run leaves out.", head.upper())
             return
         if source.dropout:
             logger.info("model.adapter was trained with lora_dropout=%s. This run has no dropout.", source.dropout)

@@ -107,7 +107,7 @@ class Saver:
         The checkpoint's untrained tensors have the head as it was before any training.
         """
         model = self._trainer.model
-        resumed = model.source.stored
+        resumed = model.source.origin
         if not isinstance(resumed, Checkpoint) or resumed.folder != previous:
             return False
         return not resumed.manifest.trained_names.issubset(model.trained_shapes)

@@ -15,7 +15,7 @@ from megatron_rl.engines.rpc.client import EngineClient, surviving
 from megatron_rl.weight_sync import exchange
 from megatron_rl.weight_sync.plan import Destination, Round
 from model_bridges.errors import RunError
-from model_bridges.mapping import is_mtp
+from model_bridges.mapping import is_added_head, is_mtp
 from model_bridges.runtime import distributed
 from model_bridges.weights import Weights
 
@@ -61,7 +61,9 @@ class WeightSyncer:
 
     def _plan(self, weights: Weights, destinations: list[Destination]) -> None:
         """Divide the weights into buckets, and work out this rank's part in each. This is collective."""
-        names = [name for name in weights.shapes if self._sends_mtp or not is_mtp(name)]
+        names = [name for name in weights.shapes if not is_added_head(name)]
+        if not self._sends_mtp:
+            names = [name for name in names if not is_mtp(name)]
         self._destinations = destinations
         self._rounds = exchange.plan_rounds(weights, names, destinations)
         self.bytes_per_worker = distributed.all_max(sum(work.size for work in self._rounds))

@@ -2,6 +2,8 @@
 
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning.costs import lora_of
+from megatron_rl.training.heads.base import HeadContext
+from megatron_rl.training.heads.registry import heads_for_run
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.spec import ModelSpec
@@ -17,16 +19,12 @@ def resolve_model_spec(
     """
     if config.model.train_vision and not has_images:
         raise UserError("model.train_vision is set, but neither the data nor the environment has images. Remove it.")
-    train_mtp = config.train.mtp_weight > 0
-    if train_mtp:
-        source.require_mtp("train.mtp_weight is set")
     spec = ModelSpec(
         vision=has_images,
-        mtp=train_mtp or engines_draft,
-        lora=lora_of(config.model),
         train_vision=config.model.train_vision,
-        train_mtp=train_mtp,
+        lora=lora_of(config.model),
+        heads=heads_for_run(HeadContext(settings=config, engines_draft=engines_draft)),
     )
     # This checks the parts' tensors now, before any engine starts.
-    source.with_parts(vision=spec.vision, mtp=spec.mtp)
+    spec.parts_of(source)
     return spec

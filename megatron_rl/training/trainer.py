@@ -17,7 +17,7 @@ from megatron_rl.records import Trajectory
 from megatron_rl.training import passes
 from megatron_rl.training.batching import MicroBatches, pack_micro_batches
 from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_linear_layers
-from megatron_rl.training.heads.registry import auxiliary_heads
+from megatron_rl.training.heads.base import AuxiliaryHead
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.optim.optimizer import Optimizer, Slot
@@ -79,13 +79,15 @@ class Trainer:
             self.model.copy_adapters() if read_adapter and self._reference_shares_weights else None
         )
         choose_linear_layers(self.model, config.model)
-        self.heads = auxiliary_heads(self.model, config)
+        self.heads = [head for head in spec.heads if isinstance(head, AuxiliaryHead) and head.is_trained]
+        """The auxiliary heads that are trained."""
         self.optimizer = Optimizer(self.model, config.optimizer, [head.param_group for head in self.heads])
         self.optimizer.load("weights", self.model.read_initial, wanted=self._has_lost_precision)
         self.weights = ShardedWeights(self.model)
 
         pp_rank = self.model.groups.pp.rank()
-        self.activations = memory.Activations(config.model, source.architecture, layout, pp_rank, spec.train_mtp)
+        train_mtp = config.train.mtp_weight > 0
+        self.activations = memory.Activations(config.model, source.architecture, layout, pp_rank, train_mtp)
         self.recomputed = KEEP_ALL
         """What the last backward pass recomputed."""
         self._skipped_in_a_row = 0

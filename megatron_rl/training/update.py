@@ -104,10 +104,10 @@ class Update:
             # mini-batch, and `reduce` rescales them.
             first = self._accumulated[0]
             lm_loss = LMLoss(mini_batch, first.normaliser)
-            head_losses = [
-                head.loss_for(micro_batches.batches, scale=head.weight / max(1, first.head_predictions[head.name]))
-                for head in trainer.heads
-            ]
+            head_losses = []
+            for head in trainer.heads:
+                scale = head.weight / max(1, first.head_predictions[head.name])
+                head_losses.append(head.loss_for(trainer.model, micro_batches.batches, scale))
             totals = trainer.accumulate(micro_batches, lm_loss, head_losses)
             metric_sums, metric_weights = lm_loss.reduce_metrics()
             if measures_gaps:

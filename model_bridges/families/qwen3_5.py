@@ -92,7 +92,7 @@ def mtp_rules(model: Architecture, mlp: list[Rule]) -> list[Rule]:
     rules: list[Rule] = [Replicated.of(name, Source(name, (model.hidden,))) for name in norms]
     rules.append(Replicated.of("fc", Source("fc.weight", (model.hidden, 2 * model.hidden))))
     rules += common.block_rules(model, block=0, mixer=common.attention_rules(model), mlp=mlp)
-    return [rule.under("mtp_layer.", MTP_PREFIX) for rule in rules]
+    return [rule.under("", MTP_PREFIX) for rule in rules]
 
 
 def mtp_table(model: Architecture) -> list[Rule]:

@@ -1,11 +1,12 @@
 """Find a Hugging Face model, read its config, and check its tensors against the family's weight table."""
 
 import copy
+import itertools
 import math
 import re
 import shutil
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -23,8 +24,8 @@ from model_bridges.hf import hub
 from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.separate_experts import FusedExpertTensors
-from model_bridges.hf.tensor_files import Tensors, read_json
-from model_bridges.mapping import MTP_PREFIX, Rule, is_mtp, source_shapes
+from model_bridges.hf.tensor_files import Tensors, WithNewTensors, read_json
+from model_bridges.mapping import MTP_PREFIX, Rule, is_added_head, is_mtp, source_shapes
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
 """Weight files in other formats than safetensors, which are never downloaded or copied."""
@@ -107,6 +108,8 @@ class HFCheckpoint:
     def __init__(self, folder: Path, stored: Tensors) -> None:
         self.folder = folder
         self.stored = stored
+        self.origin = stored
+        """The files or the checkpoint that were opened. Unlike `stored`, it never gains or loses a head's tensors."""
         model_config = HFModelConfig.read(folder)
         self.config = model_config.config
         self.architecture = model_config.architecture
@@ -135,8 +138,8 @@ class HFCheckpoint:
         """The format of the images that the vision encoder takes, if `table` has the encoder."""
         self.encoder_rules: list[Rule] = []
         """The vision encoder's part of `table`. It is empty without the encoder."""
-        self.mtp_rules: list[Rule] = []
-        """The MTP layer's part of `table`. It is empty without the layer."""
+        self.head_rules: dict[str, list[Rule]] = {}
+        """Each head's part of `table`, by the head's name. The language-model head is not among them."""
         self.replaced_assets: dict[str, str] = {}
         """Contents that replace files of the folder in checkpoints and exports, by file name."""
         self.chat_template: str | None = None
@@ -151,18 +154,34 @@ class HFCheckpoint:
 
         The parts' tensors stay in `passed_through`, which is how a checkpoint keeps them while they are frozen.
         """
-        if mtp:
-            self.require_mtp("The run needs the MTP layer")
         model = copy.copy(self)
         model.images = self.image_format("The run has images") if vision else None
         model.encoder_rules = self._model_config.encoder_table() if vision else []
-        model.mtp_rules = self._model_config.mtp_table() if mtp else []
-        model.table = [*self._language_rules, *model.encoder_rules, *model.mtp_rules]
-        model.shapes = source_shapes(model.table)
-        if model.mtp_rules != self.mtp_rules:
-            # The MTP layer may have separate experts, which are fused only while the table has the layer.
-            model.tensors = FusedExpertTensors(self.stored, model.shapes)
-        model._check_shapes()
+        model.head_rules = {}
+        model._rebuild_table()
+        return model.with_mtp("The run needs the MTP layer") if mtp else model
+
+    def with_mtp(self, reason: str) -> "HFCheckpoint":
+        """Return a copy whose weight table has the MTP layer too. `reason` is as for `require_mtp`."""
+        self.require_mtp(reason)
+        return self.with_head("mtp", self._model_config.mtp_table())
+
+    def with_head(
+        self, name: str, rules: Sequence[Rule], initial: Mapping[str, torch.Tensor] | None = None
+    ) -> "HFCheckpoint":
+        """Return a copy whose weight table has a head too. `rules` name the parameters within the head's module.
+
+        `initial` has the first values of tensors that the model may not store yet. Their names must start with one of
+        `ADDED_HEAD_PREFIXES`, so that a checkpoint which has them opens without the head too.
+        """
+        model = copy.copy(self)
+        missing = {key: values for key, values in (initial or {}).items() if key not in self.stored.specs}
+        if missing:
+            assert all(map(is_added_head, missing))
+            model.stored = WithNewTensors(self.stored, missing)
+            model.passed_through = [*self.passed_through, *missing]
+        model.head_rules = self.head_rules | {name: [rule.under(f"heads.{name}.", "") for rule in rules]}
+        model._rebuild_table()
         return model
 
     def image_format(self, reason: str) -> ImageFormat:
@@ -238,6 +257,14 @@ class HFCheckpoint:
             (destination / name).unlink(missing_ok=True)
             (destination / name).write_text(text, encoding="utf-8")
 
+    def _rebuild_table(self) -> None:
+        """Join the parts' rules into `table`, and check their tensors."""
+        self.table = [*self._language_rules, *self.encoder_rules, *itertools.chain(*self.head_rules.values())]
+        self.shapes = source_shapes(self.table)
+        # The MTP layer may have separate experts, which are fused only while the table has the layer.
+        self.tensors = FusedExpertTensors(self.stored, self.shapes)
+        self._check_shapes()
+
     def _check_prefixes(self) -> None:
         """Refuse the tensor names that a bug in some releases of transformers produces."""
         for name in self.stored.specs:
@@ -276,6 +303,7 @@ class HFCheckpoint:
     def _check_passed_through(self) -> None:
         """Refuse tensors that are neither in the weight table nor known to the family."""
         unknown = [name for name in self.passed_through if not _matches_any(name, self._family.passed_through)]
+        unknown = [name for name in unknown if not is_added_head(name)]
         if unknown:
             raise UserError(
                 f"{self.folder} holds {len(unknown)} tensor(s) that its config.json does not describe, such as "

@@ -52,6 +52,21 @@ class Tensors(Protocol):
         """Read a region of a tensor. A training checkpoint returns float32 master weights, whatever the spec says."""
 
 
+class WithNewTensors:
+    """The `Tensors` of `stored`, and further float32 ones from memory. An export writes those to the last file."""
+
+    def __init__(self, stored: Tensors, new: Mapping[str, torch.Tensor]) -> None:
+        self._stored = stored
+        self._new = new
+        file = max(spec.file for spec in stored.specs.values())
+        self.specs = stored.specs | {name: TensorSpec(tuple(values.shape), "F32", file) for name, values in new.items()}
+
+    def read(self, name: str, region: TensorSlice) -> torch.Tensor:
+        if name in self._new:
+            return self._new[name][slices.slices(region)]
+        return self._stored.read(name, region)
+
+
 class SafetensorsFolder:
     """The `Tensors` in a folder with either model.safetensors, or several shards and their index."""
 

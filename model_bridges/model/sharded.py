@@ -1,5 +1,6 @@
 """One rank's part of a model, in which each parameter knows the Hugging Face tensors that it holds."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class ShardedModel:
         seed: int = 0,
         read_adapter: Reader | None = None,
     ) -> None:
-        source = source.with_parts(vision=spec.vision, mtp=spec.mtp)
+        source = spec.parts_of(source)
         self.source = source
         self.architecture = source.architecture
         self.layout = layout
@@ -86,7 +87,7 @@ class ShardedModel:
         self.spec = spec
         self._seed = seed
         self._read_adapter = read_adapter
-        self.stages = build_stages(source.architecture, layout, dtype, images=source.images, mtp=spec.mtp)
+        self.stages = build_stages(source, layout, dtype, spec.heads)
         self.groups = self.stages[0].build.groups
         self.kernels = self.stages[0].build.kernels
 
@@ -101,8 +102,8 @@ class ShardedModel:
                 stage.add_adapters(lora, rules)
             if stage.vision_encoder:
                 stage.vision_encoder.requires_grad_(spec.train_vision)
-            if stage.mtp_layer:
-                stage.mtp_layer.requires_grad_(spec.train_mtp)
+            for head in spec.heads if stage.post_process else ():
+                stage.heads[head.name].requires_grad_(head.is_trained)
             for name, parameter in stage.global_parameters():
                 self.shards.append(self._shard(parameter, rules[name]))
 
@@ -159,12 +160,13 @@ class ShardedModel:
         if adapter_rules:
             rules = list(adapter_rules)
         else:
-            other_parts = (*source.encoder_rules, *source.mtp_rules)
+            other_parts = (*source.encoder_rules, *itertools.chain(*source.head_rules.values()))
             rules = [rule for rule in source.table if rule not in other_parts]
         if self.spec.train_vision:
             rules += source.encoder_rules
-        if self.spec.train_mtp:
-            rules += source.mtp_rules
+        for head in self.spec.heads:
+            if head.is_trained:
+                rules += source.head_rules[head.name]
         return rules
 
     def _shard(self, parameter: nn.Parameter, rule: Rule) -> Shard:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from model_bridges import kernels
 from model_bridges.architecture import Architecture
-from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora
 from model_bridges.mapping import Rule
 from model_bridges.model.layers.adapters import adapter_for
@@ -28,7 +28,6 @@ from model_bridges.model.layers.head import Head
 from model_bridges.model.layers.linear import embed
 from model_bridges.model.layers.mlp import MLP
 from model_bridges.model.layers.moe import MixtureOfExperts, Router
-from model_bridges.model.layers.mtp import MTPLayer
 from model_bridges.model.layers.norm import StreamNorm
 from model_bridges.model.layers.recomputation import Recomputation
 from model_bridges.model.layers.rotary import Rotary
@@ -37,6 +36,7 @@ from model_bridges.model.layers.vision import VisionEncoder
 from model_bridges.model.layout import Layout
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import cpu_support, distributed
+from model_bridges.spec import HeadSpec
 
 _LAYER_INDEX = re.compile(r"(?<=^decoder\.layers\.)\d+")
 """Matches the index in a parameter's name, such as the 3 in `decoder.layers.3.norm.weight`."""
@@ -45,11 +45,13 @@ _LAYER_INDEX = re.compile(r"(?<=^decoder\.layers\.)\d+")
 class Stage(HybridModel):
     """Pipeline stage number `index`, counting virtual stages. Its weights are uninitialised until they are loaded.
 
-    The first stage also has the embedding and, given `images`, the vision encoder. The last stage also has the final
-    norm, the head's weight and, given `mtp`, the MTP layer.
+    The first stage also has the embedding and, if `source` has it, the vision encoder. The last stage also has the
+    final norm, the language-model head's weight and the modules of `heads`.
     """
 
-    def __init__(self, build: Build, layout: Layout, index: int, *, images: ImageFormat | None, mtp: bool) -> None:
+    def __init__(
+        self, build: Build, layout: Layout, index: int, source: HFCheckpoint, heads: Sequence[HeadSpec]
+    ) -> None:
         model = build.architecture
         stages = layout.stages(model.blocks)
         virtual_stage, pp_rank = divmod(index, layout.pp)
@@ -72,8 +74,8 @@ class Stage(HybridModel):
                 module.routes_column = local_blocks.index(module.routes_column)
         self.build = build
         self.rotary = Rotary(model.attention.rotary)
-        self.vision_encoder = VisionEncoder(build, images) if images and self.pre_process else None
-        self.mtp_layer = MTPLayer(build) if mtp and self.post_process else None
+        self.vision_encoder = VisionEncoder(build, source.images) if source.images and self.pre_process else None
+        self.heads = nn.ModuleDict({head.name: head.make_module(build) for head in heads if self.post_process})
 
     def forward(self, tree: PrefixTreeBatch, recomputation: Recomputation, routes: Tensor | None) -> Tensor:
         """Run the stage's layers, and return the hidden states of this rank's tokens, `[tokens, 1, hidden]`.
@@ -155,16 +157,15 @@ def arrange_ranks(layout: Layout) -> None:
     parallel_state.initialize_model_parallel(**_parallel_sizes(layout), create_gloo_process_groups=False)
 
 
-def build_stages(
-    model: Architecture, layout: Layout, dtype: torch.dtype, *, images: ImageFormat | None, mtp: bool
-) -> list[Stage]:
+def build_stages(source: HFCheckpoint, layout: Layout, dtype: torch.dtype, heads: Sequence[HeadSpec]) -> list[Stage]:
     """Build this rank's stages: one, or several in a virtual pipeline. It is collective."""
+    model = source.architecture
     config = _transformer_config(model, layout, dtype)
     groups = ProcessGroupCollection.use_mpu_process_groups()
     build = Build(model, config, groups, kernels.select(distributed.device(), dtype))
     indices = [virtual_stage * layout.pp + groups.pp.rank() for virtual_stage in range(layout.interleave)]
     with cpu_support.constructing():
-        return [Stage(build, layout, index, images=images, mtp=mtp) for index in indices]
+        return [Stage(build, layout, index, source, heads) for index in indices]
 
 
 def _parallel_sizes(layout: Layout) -> dict[str, Any]:

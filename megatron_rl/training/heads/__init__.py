@@ -1,4 +1,5 @@
 """Heads turn the last pipeline stage's hidden states into losses.
 
-Every model trains its language-model head (`lm.py`). An auxiliary head (`base.py`) is trained beside it.
+A model has one output head, whose predictions go to the run's loss (`lm.py`). It may have auxiliary heads too, each
+with a loss of its own. `base.py` has the interfaces, and `registry.py` lists the heads.
 """

@@ -1,15 +1,38 @@
-"""The interface between the trainer and an auxiliary head."""
+"""The interfaces between the trainer and a head. One subclass holds all of a head: its weights, module and loss."""
 
 import abc
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from megatron_rl.algorithms.samples import Sample
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.training.optim.groups import ParamGroup
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.passes import AuxiliaryLoss
+from model_bridges.model.sharded import ShardedModel
+from model_bridges.spec import HeadSpec
 
 
-class AuxiliaryHead(abc.ABC):
+@dataclass(frozen=True, kw_only=True)
+class HeadContext:
+    """What decides whether a run's model has a head."""
+
+    settings: TrainerSettings
+    engines_draft: bool
+    """Whether the engines use speculative decoding."""
+
+
+class OptionalHead(HeadSpec):
+    """A head that only some runs have. Its parameters are in the policy's group, unless it is an `AuxiliaryHead`."""
+
+    @classmethod
+    @abc.abstractmethod
+    def for_run(cls, context: HeadContext) -> Self | None:
+        """Return the head as this run needs it, or None if the run does not."""
+
+
+class AuxiliaryHead(OptionalHead):
     """A further output of the model, with its own loss and parameter group.
 
     The trainer minimises `weight` times the mean loss of the head's predictions in a mini-batch, and logs that mean as
@@ -17,10 +40,12 @@ class AuxiliaryHead(abc.ABC):
     """
 
     def __init__(self, *, title: str, weight: float, param_group: ParamGroup) -> None:
+        """With a `weight` of 0, the model holds the head and does not train it."""
         self.name = param_group.name
         self.title = title
         """Names the head at the start of a message."""
         self.weight = weight
+        self.is_trained = weight > 0
         self.param_group = param_group
 
     @abc.abstractmethod
@@ -28,7 +53,7 @@ class AuxiliaryHead(abc.ABC):
         """Return the number of predictions that carry a loss. The samples may have only their metadata."""
 
     @abc.abstractmethod
-    def loss_for(self, batches: Sequence[PackedBatch], scale: float) -> AuxiliaryLoss:
+    def loss_for(self, model: ShardedModel, batches: Sequence[PackedBatch], scale: float) -> AuxiliaryLoss:
         """Return the loss for one pass over this rank's micro-batches. This is collective.
 
         Its scalar is `scale` times the sum of the predictions' losses. Its result, `[1]`, is that sum unscaled.

@@ -9,7 +9,7 @@ The loss reaches only the MTP layer. It changes neither the other layers, the em
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, override
+from typing import NamedTuple, Self, override
 
 import numpy as np
 import torch
@@ -20,15 +20,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_rl.algorithms.samples import Sample
-from megatron_rl.config.trainer import TrainerSettings
-from megatron_rl.training.heads.base import AuxiliaryHead
+from megatron_rl.training.heads.base import AuxiliaryHead, HeadContext
 from megatron_rl.training.optim.groups import ParamGroup
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.passes import AuxiliaryLoss
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.mapping import is_mtp
-from model_bridges.model.layers.base import Batch
+from model_bridges.model.layers.base import Batch, Build
 from model_bridges.model.layers.context import local_part
 from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.mtp import MTPLayer
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.model.stages import Stage
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
@@ -38,11 +39,24 @@ from model_bridges.runtime import distributed
 class MTPHead(AuxiliaryHead):
     """Trains the MTP layer by cross-entropy on the sampled tokens."""
 
-    def __init__(self, model: ShardedModel, config: TrainerSettings) -> None:
-        optimizer = config.optimizer
+    @classmethod
+    @override
+    def for_run(cls, context: HeadContext) -> Self | None:
+        weight = context.settings.train.mtp_weight
+        # Engines that draft get the layer from the trainer at every sync, even if it is frozen.
+        if not weight and not context.engines_draft:
+            return None
+        optimizer = context.settings.optimizer
         group = ParamGroup(name="mtp", claims=is_mtp, clip_grad=optimizer.clip_grad, lr=optimizer.mtp_lr)
-        super().__init__(title="The MTP layer", weight=config.train.mtp_weight, param_group=group)
-        self._model = model
+        return cls(title="The MTP layer", weight=weight, param_group=group)
+
+    @override
+    def add_to(self, source: HFCheckpoint) -> HFCheckpoint:
+        return source.with_mtp("train.mtp_weight is set" if self.is_trained else "The engines need the MTP layer")
+
+    @override
+    def make_module(self, build: Build) -> MTPLayer:
+        return MTPLayer(build)
 
     @override
     def count_predictions(self, samples: Sequence[Sample]) -> int:
@@ -55,8 +69,8 @@ class MTPHead(AuxiliaryHead):
         return count
 
     @override
-    def loss_for(self, batches: Sequence[PackedBatch], scale: float) -> AuxiliaryLoss:
-        return _MTPLoss(self._model, batches, scale)
+    def loss_for(self, model: ShardedModel, batches: Sequence[PackedBatch], scale: float) -> AuxiliaryLoss:
+        return _MTPLoss(model, batches, scale)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +147,6 @@ class _MTPLoss:
         self._embeddings = _send_embeddings(model, distributed.upload(self._token_ids.astype(np.int64)))
 
     def __call__(self, index: int, stage: Stage, tree: PrefixTreeBatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        assert stage.mtp_layer is not None
         assert self._embeddings is not None
         layout = self._model.layout
         groups = self._model.groups
@@ -150,7 +163,7 @@ class _MTPLoss:
         previous_slots = distributed.upload(shifted.previous_slots)
         embedding_rows = stage.in_stream(distributed.upload(np.searchsorted(self._token_ids, tokens)))
         cos, sin = stage.rotary(local_part(tree.positions.index_select(0, previous_slots), groups.cp))
-        draft_hidden = stage.mtp_layer(
+        draft_hidden = stage.heads["mtp"](
             hidden.index_select(0, stage.in_stream(previous_slots)),
             self._embeddings.index_select(0, embedding_rows)[:, None],
             Batch(PrefixTreeBatch(tokens, shifted.segments), cos, sin),

@@ -1,14 +1,12 @@
-"""The list of auxiliary heads. To add one, write a subclass of `AuxiliaryHead` and name it here."""
+"""The list of heads. To add one, subclass `OptionalHead` or `AuxiliaryHead` in a new file, and name it here."""
 
-from megatron_rl.config.trainer import TrainerSettings
-from megatron_rl.training.heads.base import AuxiliaryHead
+from megatron_rl.training.heads.base import HeadContext, OptionalHead
 from megatron_rl.training.heads.mtp import MTPHead
-from model_bridges.model.sharded import ShardedModel
+
+HEADS: list[type[OptionalHead]] = [MTPHead]
 
 
-def auxiliary_heads(model: ShardedModel, config: TrainerSettings) -> list[AuxiliaryHead]:
-    """Return the auxiliary heads that `model` trains."""
-    heads: list[AuxiliaryHead] = []
-    if model.spec.train_mtp:
-        heads.append(MTPHead(model, config))
-    return heads
+def heads_for_run(context: HeadContext) -> tuple[OptionalHead, ...]:
+    """Return the heads that a run's model is built with."""
+    candidates = [head_type.for_run(context) for head_type in HEADS]
+    return tuple(head for head in candidates if head is not None)

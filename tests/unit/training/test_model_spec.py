@@ -1,5 +1,7 @@
 """Which parts the policy is built with, and that asking for one changes no other reader of the checkpoint."""
 
+from dataclasses import replace
+
 import pytest
 from support.trainers import make_config
 
@@ -16,16 +18,18 @@ def resolve(folder, settings="", **needs):
 
 
 @pytest.mark.parametrize(
-    ("settings", "needs", "expected"),
+    ("settings", "needs", "expected", "trained_by_head"),
     [
-        ("", {}, ModelSpec()),
-        ("", {"engines_draft": True}, ModelSpec(mtp=True)),
-        ("train.mtp_weight=0.1", {}, ModelSpec(mtp=True, train_mtp=True)),
-        ("model.lora_rank=4", {}, ModelSpec(lora=Lora(4, 8))),
+        ("", {}, ModelSpec(), {}),
+        ("", {"engines_draft": True}, ModelSpec(), {"mtp": False}),
+        ("train.mtp_weight=0.1", {}, ModelSpec(), {"mtp": True}),
+        ("model.lora_rank=4", {}, ModelSpec(lora=Lora(4, 8)), {}),
     ],
 )
-def test_a_part_is_built_only_if_the_run_needs_it(model_folder, settings, needs, expected):
-    assert resolve(model_folder("tied_mtp"), settings, **needs) == expected
+def test_a_part_is_built_only_if_the_run_needs_it(model_folder, settings, needs, expected, trained_by_head):
+    spec = resolve(model_folder("tied_mtp"), settings, **needs)
+    assert replace(spec, heads=()) == expected
+    assert {head.name: head.is_trained for head in spec.heads} == trained_by_head
 
 
 @pytest.mark.parametrize(
