@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes 2 launch/train.sbatch CONFIG [section.key=value ...]
 #   ROLLOUT_NODES=1 sbatch --nodes 3 launch/train.sbatch CONFIG    # the last node samples, and two train
-#   COMMAND=sft sbatch launch/train.sbatch CONFIG                  # fine-tune instead
+#   COMMAND=sft sbatch launch/train.sbatch CONFIG                  # or dpo, or reward-model
 #
 # PYTHON is the interpreter that has megatron-rl. SERVE_HOST is the address on which the rollout nodes listen.
 # CONTAINER is an image for Pyxis, and MOUNTS its `from:to,...` list, which must cover the model, data and output_dir.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from megatron_rl.api import open_run as open_run
     from megatron_rl.api import sft as sft
     from megatron_rl.api import train as train
+    from megatron_rl.api import train_reward_model as train_reward_model
     from megatron_rl.run.run import Run as Run
 
 # These names are imported when they are first used, so that importing the package does not import torch.
@@ -26,7 +27,7 @@ _import_name, _, _LAZY_NAMES = lazy_loader.attach(
     submod_attrs={
         "algorithms.policy_losses": ["sequence_mean"],
         "algorithms.samples": ["Sample"],
-        "api": ["Result", "dpo", "evaluate", "generate", "open_run", "sft", "train"],
+        "api": ["Result", "dpo", "evaluate", "generate", "open_run", "sft", "train", "train_reward_model"],
         "run.run": ["Run"],
     },
 )

@@ -24,6 +24,7 @@ from megatron_rl.utils import plugins, preemption, progress
 from model_bridges.errors import UserError
 
 if TYPE_CHECKING:
+    from megatron_rl.run.defaults import Command
     from megatron_rl.run.run import Run
 
 type ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -60,20 +61,19 @@ def train(config: ConfigLike, *overrides: Override, on_step: Callable[[Metrics],
 
 def sft(config: ConfigLike, *overrides: Override, on_step: Callable[[Metrics], object] | None = None) -> Result:
     """Fine-tune on conversations, or resume. `on_step` gets each finished step's metrics, on every rank."""
-    with _running(config, overrides) as settings:
-        with starting():
-            from megatron_rl.loops.sft import fine_tune
-        _run_to_the_end(fine_tune(settings, on_step))
-        return _result(settings)
+    return _train_supervised("sft", config, overrides, on_step)
 
 
 def dpo(config: ConfigLike, *overrides: Override, on_step: Callable[[Metrics], object] | None = None) -> Result:
     """Train on preference pairs, or resume. `on_step` gets each finished step's metrics, on every rank."""
-    with _running(config, overrides) as settings:
-        with starting():
-            from megatron_rl.loops.dpo import train_on_pairs
-        _run_to_the_end(train_on_pairs(settings, on_step))
-        return _result(settings)
+    return _train_supervised("dpo", config, overrides, on_step)
+
+
+def train_reward_model(
+    config: ConfigLike, *overrides: Override, on_step: Callable[[Metrics], object] | None = None
+) -> Result:
+    """Train a reward model on preference pairs, or resume. `on_step` is as for `dpo`."""
+    return _train_supervised("reward-model", config, overrides, on_step)
 
 
 def evaluate(config: ConfigLike, *overrides: Override) -> dict[str, float]:
@@ -191,6 +191,16 @@ def _run_to_the_end[T](work: Coroutine[Any, Any, T]) -> T:
         asyncio._set_running_loop(None)
         stack.callback(asyncio._set_running_loop, outer)
         return asyncio.run(work, loop_factory=asyncio.new_event_loop)
+
+
+def _train_supervised(
+    command: "Command", config: ConfigLike, overrides: Sequence[Override], on_step: Callable[[Metrics], object] | None
+) -> Result:
+    with _running(config, overrides) as settings:
+        with starting():
+            from megatron_rl.loops import supervised
+        _run_to_the_end(supervised.train(settings, command, on_step))
+        return _result(settings)
 
 
 def _result(config: Config) -> Result:

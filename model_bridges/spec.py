@@ -9,6 +9,9 @@ from torch import nn
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora
 
+OUTPUT_HEAD = "output"
+"""The name of a head that replaces the language-model head. Its `module(hidden, positions)` is an `OutputHead`."""
+
 
 class HeadSpec(abc.ABC):
     """The weights of a head, which is a module that reads the last pipeline stage's hidden states.

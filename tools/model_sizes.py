@@ -42,7 +42,7 @@ def least_hardware(path: str, *overrides: str, sft: bool) -> str:
     """Return the first of `HARDWARE` on which `plan` finds settings for the model at `path`, as a table cell."""
     three_keys = {"model": {"path": path}, "data": {"train": "unread.jsonl"}, "output_dir": "runs/model_sizes"}
     config = validate(Config, three_keys, [*LENGTHS, *overrides], "the table's config")
-    planner, config = make_planner(config, gpus=1, gpu_gib=1, sft=sft)
+    planner, config = make_planner(config, gpus=1, gpu_gib=1, command="sft" if sft else "train")
     for gpus, gib in HARDWARE:
         plans = list(dataclasses.replace(planner, gpus=gpus, memory=gib * costs.GIB).fitting_plans(config))
         if plans:

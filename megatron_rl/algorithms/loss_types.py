@@ -12,6 +12,7 @@ class Predictions(NamedTuple):
     """What the policy predicts. These tensors carry gradients."""
 
     logprobs: Tensor
+    """A model with a scalar head gives its values here, and an entropy of zero."""
     entropy: Tensor
     top_logprobs: Tensor | None = None
     """`[tokens, k]`: the policy's log-probs of the teacher's k likeliest tokens."""

@@ -1,10 +1,12 @@
-"""Losses on pairs of a chosen and a rejected reply: DPO, IPO, SimPO, or a user's function.
+"""Losses on pairs of a chosen and a rejected reply: DPO, IPO, SimPO, a user's function, and a reward model's.
 
 A pair's samples are one `Sample.unit`, so they are in one micro-batch. Their advantage says which side they are on.
 """
 
+import abc
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, override
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +30,6 @@ INPUTS = (
     "gamma",
 )
 """The parameters that a preference loss may have. Tensors are `[pairs]`, and log-probs are sums over a reply."""
-METRICS = ("margin", "pair_accuracy", "chosen_logprob", "rejected_logprob")
 
 
 def dpo(
@@ -75,19 +76,16 @@ def simpo(
 PREFERENCE_LOSSES: dict[str, Callable[..., Any]] = {"dpo": dpo, "ipo": ipo, "simpo": simpo}
 
 
-class PreferenceLoss:
-    """The `Loss` of the `dpo` command. A user's function also gets the `options` that it names."""
+class PairLoss(abc.ABC):
+    """A `Loss` that gives one number for each pair."""
 
-    def __init__(self, config: PreferenceConfig, options: Mapping[str, Any] | None = None) -> None:
-        self._config = config
-        # A config that serves RL too may have options for RL's functions, which no built-in one here takes.
-        options = {} if config.loss in PREFERENCE_LOSSES else options or {}
-        self._function = Function(config.loss, "loss", PREFERENCE_LOSSES, INPUTS, options)
-        check_options(options, self._function)
-        self.author = None if self._function.is_built_in else self._function.title
-        reads_reference = any(name.startswith("reference_") for name in self._function.inputs)
-        self.needs = Needs(reference=reads_reference, every_sample=True)
-        self.metrics: tuple[str, ...] = METRICS
+    needs: Needs
+    metrics: tuple[str, ...]
+    author: str | None
+
+    @abc.abstractmethod
+    def of_pairs(self, inputs: LossInputs, predictions: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the losses and the `metrics` of a micro-batch's pairs, `[pairs]`, from its log-probs or values."""
 
     def needs_sequences(self, inputs: LossInputs) -> bool:
         return True
@@ -101,20 +99,27 @@ class PreferenceLoss:
         token_losses = (losses[inputs.unit_ids] * shares).float()
         return LossOutput(token_losses, {name: values[inputs.unit_ids] for name, values in metrics.items()}, shares)
 
-    def of_pairs(self, inputs: LossInputs, logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the losses of a micro-batch's pairs and their `METRICS`, all `[pairs]`."""
-        assert inputs.unit_ids is not None
-        pairs = int(inputs.unit_ids.max()) + 1
-        rows = 2 * inputs.unit_ids + (inputs.advantages == REJECTED)
 
-        def sum_by_side(values: Tensor) -> tuple[Tensor, ...]:
-            # In float32, the sum over a long reply would lose the small differences that the losses are made of.
-            sums = values.new_zeros(2 * pairs, dtype=torch.float64).index_add(0, rows, values.double())
-            return sums.view(pairs, 2).unbind(1)
+class PreferenceLoss(PairLoss):
+    """The `Loss` of the `dpo` command. A user's function also gets the `options` that it names."""
 
+    def __init__(self, config: PreferenceConfig, options: Mapping[str, Any] | None = None) -> None:
+        self._config = config
+        # A config that serves RL too may have options for RL's functions, which no built-in one here takes.
+        options = {} if config.loss in PREFERENCE_LOSSES else options or {}
+        self._function = Function(config.loss, "loss", PREFERENCE_LOSSES, INPUTS, options)
+        check_options(options, self._function)
+        self.author = None if self._function.is_built_in else self._function.title
+        reads_reference = any(name.startswith("reference_") for name in self._function.inputs)
+        self.needs = Needs(reference=reads_reference, every_sample=True)
+        self.metrics = ("margin", "pair_accuracy", "chosen_logprob", "rejected_logprob")
+
+    @override
+    def of_pairs(self, inputs: LossInputs, predictions: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        sum_by_side = functools.partial(_sum_by_side, inputs)
         values: dict[str, Any] = {"beta": self._config.beta, "gamma": self._config.gamma}
-        values["chosen_logprobs"], values["rejected_logprobs"] = sum_by_side(logprobs)
-        values["chosen_tokens"], values["rejected_tokens"] = sum_by_side(torch.ones_like(logprobs))
+        values["chosen_logprobs"], values["rejected_logprobs"] = sum_by_side(predictions)
+        values["chosen_tokens"], values["rejected_tokens"] = sum_by_side(torch.ones_like(predictions))
         if inputs.reference_logprobs is not None:
             sums = sum_by_side(inputs.reference_logprobs)
             values["reference_chosen_logprobs"], values["reference_rejected_logprobs"] = sums
@@ -153,6 +158,41 @@ class PreferenceLoss:
             chosen_reward = chosen / values["chosen_tokens"]
             rejected_reward = rejected / values["rejected_tokens"]
         margin = self._config.beta * (chosen_reward - rejected_reward)
-        # A tie counts as half, so a model that equals its reference has the accuracy of a guess.
-        accuracy = (margin.sign() + 1) / 2
-        return {"margin": margin, "pair_accuracy": accuracy, "chosen_logprob": chosen, "rejected_logprob": rejected}
+        return _margin_metrics(margin) | {"chosen_logprob": chosen, "rejected_logprob": rejected}
+
+
+class RewardLoss(PairLoss):
+    """The Bradley-Terry loss of the `reward-model` command. A side is one sequence, whose last value is its score.
+
+    `center_coef` weighs a penalty that keeps the scores around zero (arXiv 2312.09244).
+    """
+
+    def __init__(self, center_coef: float) -> None:
+        self._center_coef = center_coef
+        self.author = None
+        self.needs = Needs(every_sample=True)
+        self.metrics = ("margin", "pair_accuracy", "chosen_score", "rejected_score")
+
+    @override
+    def of_pairs(self, inputs: LossInputs, predictions: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        # A micro-batch has at least two sequences, so the rolled ids differ at its end too.
+        is_last = inputs.sequence_ids != inputs.sequence_ids.roll(-1)
+        chosen, rejected = _sum_by_side(inputs, predictions * is_last)
+        margin = chosen - rejected
+        losses = -F.logsigmoid(margin) + self._center_coef * (chosen + rejected) ** 2
+        return losses, _margin_metrics(margin) | {"chosen_score": chosen, "rejected_score": rejected}
+
+
+def _sum_by_side(inputs: LossInputs, values: Tensor) -> tuple[Tensor, ...]:
+    """Return the sums of `values`, `[tokens]`, over each pair's chosen and its rejected side. Both are `[pairs]`."""
+    assert inputs.unit_ids is not None
+    pairs = int(inputs.unit_ids.max()) + 1
+    rows = 2 * inputs.unit_ids + (inputs.advantages == REJECTED)
+    # In float32, the sum over a long reply would lose the small differences that the losses are made of.
+    sums = values.new_zeros(2 * pairs, dtype=torch.float64).index_add(0, rows, values.double())
+    return sums.view(pairs, 2).unbind(1)
+
+
+def _margin_metrics(margin: Tensor) -> dict[str, Tensor]:
+    # A tie counts as half, so a model that cannot tell the sides apart has the accuracy of a guess.
+    return {"margin": margin, "pair_accuracy": (margin.sign() + 1) / 2}

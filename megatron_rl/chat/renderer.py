@@ -47,7 +47,7 @@ class Renderer:
     """Converts messages to tokens, and sampled tokens to text.
 
     - `prompt` and `context` tokenize the start of a conversation, and `bridge` the messages between two replies.
-    - `served_prompts` and `reply` tokenize a complete conversation, for SFT.
+    - `served_prompts` and `reply` tokenize a complete conversation for SFT, and `classified` for a reward model.
     - `read`, `text`, `tagged` and `spelled` decode.
 
     Text that spells a special token stays plain text; see `escaping`. Where a method takes an `origin`, that names the
@@ -166,6 +166,17 @@ class Renderer:
                 "never learn to stop. Set eos_token in its tokenizer_config.json to the token that ends a turn."
             )
         return tokens[: stop_positions[-1] + 1]
+
+    def classified(self, messages: Sequence[Message], tools: Schemas, origin: str) -> list[int]:
+        """Return the tokens of a whole conversation, up to the one at which a sequence classifier scores it.
+
+        In transformers that is the last token that is not the padding token.
+        """
+        tokens = self.encode(self._render(messages, tools, origin, add_generation_prompt=False))
+        while tokens and tokens[-1] == self._tokenizer.pad_token_id:
+            tokens.pop()
+        self._check_vocabulary(tokens, origin)
+        return self._expand_images(tokens, messages, origin)
 
     def encode(self, text: str) -> list[int]:
         """Tokenize text in which each special token that is not escaped becomes that token."""

@@ -91,6 +91,8 @@ def _facts(manifest: Manifest, *, is_adapter: bool) -> dict[str, str]:
 def _method(config: Config, command: str) -> str:
     if command == "sft":
         return "supervised fine-tuning"
+    if command == "reward-model":
+        return "reward modeling on preference pairs (Bradley-Terry loss)"
     if command == "dpo":
         loss = config.preference.loss.rpartition(":")[2]
         return f"preference optimization (loss {_inline_code(loss)}, beta {config.preference.beta:g})"

@@ -62,6 +62,8 @@ def _check_has_adapter(checkpoint: Checkpoint) -> None:
         raise UserError(
             f"{checkpoint.folder} has a trained vision encoder, which no adapter holds. Leave out --adapter."
         )
+    if checkpoint.is_classifier():
+        raise UserError(f"{checkpoint.folder} is a reward model, whose head no adapter holds. Leave out --adapter.")
     for head in checkpoint.manifest.trained_heads:
         logger.warning("No adapter holds the trained %s head. To have it, export without --adapter.", head.upper())
 

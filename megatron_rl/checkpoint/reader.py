@@ -43,6 +43,10 @@ class Checkpoint:
         model = HFModelConfig.read(self.folder / manifest.SOURCE)
         return any(map(model.is_encoder, self.manifest.trained_names))
 
+    def is_classifier(self) -> bool:
+        """Return whether the run trained a sequence classifier, such as a reward model."""
+        return HFModelConfig.read(self.folder / manifest.SOURCE).is_classifier
+
     def merged_model(self) -> HFCheckpoint:
         """Return the saved model, with any LoRA adapters merged into its weights."""
         base = self.model()

@@ -125,6 +125,11 @@ class StartingAdapter:
         lora = checkpoint.manifest.lora
         if lora is None:
             raise UserError(f"model.adapter, {self._name}, was not trained with LoRA. Name it as model.path instead.")
+        if checkpoint.is_classifier():
+            raise UserError(
+                f"model.adapter, {self._name}, is a reward model, whose head no adapter holds. Name it as model.path "
+                "instead."
+            )
         if checkpoint.has_trained_encoder():
             raise UserError(
                 f"model.adapter, {self._name}, also trained the vision encoder, which no adapter holds. Name it as "

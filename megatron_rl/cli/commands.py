@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -27,6 +27,7 @@ from model_bridges.runtime.optional import hide_unusable_packages
 
 if TYPE_CHECKING:
     from megatron_rl.config import Config
+    from megatron_rl.run.defaults import Command
 
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="The YAML config file. docs/config.md lists its keys.")]
 Overrides = Annotated[
@@ -35,6 +36,8 @@ Overrides = Annotated[
 ]
 Model = Annotated[str, Argument(metavar="HF_MODEL", help="A Hugging Face model, as a folder or a hub id.")]
 NewFolder = Annotated[Path, Argument(metavar="OUT", help="The folder to write to. It must be new or empty.")]
+ForDpo = Annotated[bool, Option("--dpo", help="Do this for the dpo command instead of train.")]
+ForRewardModel = Annotated[bool, Option("--reward-model", help="Do this for reward-model instead of train.")]
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WAIT_FOR_RANK_0_SECONDS = 10
@@ -69,25 +72,19 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command("sft")
 def fine_tune(config: ConfigFile, overrides: Overrides = None) -> None:
     """Fine-tune a model on example conversations. If output_dir holds a checkpoint, the run resumes from it."""
-    preemption.defer_signals()
-    settings = _load_config(config, overrides)
-    with progress.watching():
-        with starting():
-            from megatron_rl.loops import sft
-        asyncio.run(sft.fine_tune(settings))
-    _exit_if_interrupted()
+    _train_supervised("sft", config, overrides)
 
 
 @app.command("dpo")
 def train_on_pairs(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model on pairs of a chosen and a rejected reply. If output_dir holds a checkpoint, the run resumes."""
-    preemption.defer_signals()
-    settings = _load_config(config, overrides)
-    with progress.watching():
-        with starting():
-            from megatron_rl.loops import dpo
-        asyncio.run(dpo.train_on_pairs(settings))
-    _exit_if_interrupted()
+    _train_supervised("dpo", config, overrides)
+
+
+@app.command("reward-model")
+def train_reward_model(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a reward model on the pairs that dpo reads. If output_dir holds a checkpoint, the run resumes."""
+    _train_supervised("reward-model", config, overrides)
 
 
 @app.command("eval")
@@ -179,6 +176,8 @@ def plan(
     gpus: Annotated[int, Option(min=1, help="The number of GPUs, on all nodes together.")] = 1,
     gpu_memory: Annotated[float, Option(min=1, metavar="GIB", help="The memory of each GPU, in GiB.")] = 80,
     sft: Annotated[bool, Option("--sft", help="Plan the sft command instead of train.")] = False,
+    dpo: ForDpo = False,
+    reward_model: ForRewardModel = False,
 ) -> None:
     """Estimate a run's GPU memory, longest response and step time, and suggest settings that fit.
 
@@ -188,7 +187,8 @@ def plan(
     hide_unusable_packages()
     from megatron_rl.cli.plan import describe_plan
 
-    print(describe_plan(settings, gpus=gpus, gpu_gib=gpu_memory, sft=sft))
+    command = _training_command(sft=sft, dpo=dpo, reward_model=reward_model)
+    print(describe_plan(settings, gpus=gpus, gpu_gib=gpu_memory, command=command))
 
 
 @app.command("inspect")
@@ -201,6 +201,7 @@ def inspect(
     ] = 1000,
     sft: Annotated[bool, Option("--sft", help="Read the rows as conversations, as the sft command does.")] = False,
     dpo: Annotated[bool, Option("--dpo", help="Read the rows as preference pairs, as the dpo command does.")] = False,
+    reward_model: ForRewardModel = False,
 ) -> None:
     """Show data rows as the model will see them, and check that their reference answers earn the reward.
 
@@ -210,7 +211,8 @@ def inspect(
     hide_unusable_packages()
     from megatron_rl.cli import inspection
 
-    inspection.inspect(settings, rows=rows, scored_rows=score, command=_training_command(sft=sft, dpo=dpo))
+    command = _training_command(sft=sft, dpo=dpo, reward_model=reward_model)
+    inspection.inspect(settings, rows=rows, scored_rows=score, command=command)
 
 
 @app.command("serve")
@@ -243,6 +245,8 @@ def submit(
     ] = 8,
     rollout_nodes: Annotated[int, Option(min=0, help="How many of the nodes run rollout servers.")] = 0,
     sft: Annotated[bool, Option("--sft", help="Run the sft command instead of train.")] = False,
+    dpo: ForDpo = False,
+    reward_model: ForRewardModel = False,
     sbatch: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="An option for sbatch, such as partition=gpu. Repeatable.")
     ] = None,
@@ -269,16 +273,14 @@ def submit(
     implied = ["rollout.engine=remote"] if rollout_nodes else []
     settings = _load_config(config, [*overrides, *implied])
 
-    command = "sft" if sft else "train"
-    if run_doctor:
-        command = "doctor"
+    command = _training_command(sft=sft, dpo=dpo, reward_model=reward_model)
     limits = {"time": time_limit, "cpus-per-task": cpus, "mem": memory}
     limit_options = [f"{name}={value}" for name, value in limits.items() if value]
     job = slurm.Job(
         output_dir=settings.output_dir,
         nodes=nodes,
         gpus_per_node=gpus_per_node,
-        command=command,
+        command="doctor" if run_doctor else command,
         container=container,
         options=[*limit_options, *(sbatch or ())],
         rollout_nodes=rollout_nodes,
@@ -420,13 +422,23 @@ def _exit_if_interrupted() -> None:
         raise typer.Exit(128 + signal_number)
 
 
-def _training_command(*, sft: bool, dpo: bool) -> Literal["train", "sft", "dpo"]:
-    """Return the command that the flags --sft and --dpo name."""
-    if sft and dpo:
-        raise UserError("Give only one of --sft and --dpo.")
-    if dpo:
-        return "dpo"
-    return "sft" if sft else "train"
+def _train_supervised(command: "Command", config: Path, overrides: list[str] | None) -> None:
+    preemption.defer_signals()
+    settings = _load_config(config, overrides)
+    with progress.watching():
+        with starting():
+            from megatron_rl.loops import supervised
+        asyncio.run(supervised.train(settings, command))
+    _exit_if_interrupted()
+
+
+def _training_command(*, sft: bool, dpo: bool, reward_model: bool) -> "Command":
+    """Return the command that the flags --sft, --dpo and --reward-model name."""
+    flags: dict[Command, bool] = {"sft": sft, "dpo": dpo, "reward-model": reward_model}
+    named = [command for command, is_given in flags.items() if is_given]
+    if len(named) > 1:
+        raise UserError("Give only one of --sft, --dpo and --reward-model.")
+    return named[0] if named else "train"
 
 
 def _load_config(path: Path, overrides: list[str] | None) -> "Config":

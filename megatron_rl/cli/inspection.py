@@ -20,13 +20,14 @@ from megatron_rl.chat.sizes import estimate_min_tokens
 from megatron_rl.config import Config
 from megatron_rl.data.rows import RowError, from_text, lookup
 from megatron_rl.data.sources import Split
-from megatron_rl.loops.pair_dataset import PairDataset
+from megatron_rl.loops.pair_dataset import DATASET_TYPES
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.loops.sft_splits import load_sft_splits
 from megatron_rl.records import CORRECTNESS, Trajectory
 from megatron_rl.rewards.answers.final import final_answers
 from megatron_rl.rollout.collector import Collector, DataSet, Prompt
 from megatron_rl.run.collecting import make_collector, make_renderer_without_weights
+from megatron_rl.run.command_configs import for_command
 from megatron_rl.run.defaults import Command, with_defaults
 from megatron_rl.run.starting import without_weights
 from megatron_rl.utils.text import listing, printable, shorten
@@ -54,23 +55,23 @@ class _ScoredRow(NamedTuple):
 def inspect(config: Config, *, rows: int, scored_rows: int, command: Command) -> None:
     """Print the first `rows` rows of each data set, and the rewards of the references in its first `scored_rows`.
 
-    For `sft` and `dpo`, the rows are read as conversations, and nothing is scored.
+    For `sft`, `dpo` and `reward-model`, the rows are read as conversations, and nothing is scored.
     """
-    config = with_defaults(config, command)
-    reads_conversations = command != "train"
+    config = with_defaults(for_command(config, command), command)
     with without_weights(config.model.path) as folder:
         spec = HFModelConfig.read(folder)
         max_positions = spec.architecture.max_positions
         renderer = make_renderer_without_weights(config, folder, spec)
         splits = _configured_splits(config)
-        if not splits or (reads_conversations and config.data.mix):
-            raise UserError("There is nothing to inspect. Set data.train; `sft` and `dpo` do not read data.mix.")
+        if not splits:
+            raise UserError("There is nothing to inspect. Set data.train.")
 
-        print(f"The tokens that are trained on are between {TRAINED[0]} and {TRAINED[1]}.")
-        if reads_conversations:
-            dataset_type = PairDataset if command == "dpo" else SFTDataset
-            for conversations in load_sft_splits(config, renderer, max_positions, dataset_type).values():
-                _show_conversations(conversations, renderer, rows)
+        dataset_type = DATASET_TYPES.get(command)
+        print(f"{(dataset_type or SFTDataset).marked_tokens} between {TRAINED[0]} and {TRAINED[1]}.")
+        if dataset_type:
+            for data_sets in load_sft_splits(config, renderer, max_positions, dataset_type).values():
+                for conversations in data_sets.values():
+                    _show_conversations(conversations, renderer, rows)
         else:
             collector = make_collector(config, renderer, max_positions, splits)
             asyncio.run(_show_data_sets(collector, renderer, rows=rows, scored_rows=scored_rows))

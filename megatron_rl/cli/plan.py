@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from megatron_rl.cli import projection
 from megatron_rl.config import Config, ParallelConfig
-from megatron_rl.config.without_rl import without_rl
 from megatron_rl.planning import disk
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import engine_memory, engine_tp_problem
@@ -14,7 +13,8 @@ from megatron_rl.planning.layouts import layout_of, layout_problem
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.planning.memory_plan import Plan
 from megatron_rl.planning.planner import NODE, Planner
-from megatron_rl.run.defaults import with_defaults
+from megatron_rl.run.command_configs import for_command
+from megatron_rl.run.defaults import METHODS, Command, with_defaults
 from megatron_rl.run.starting import frozen_architectures, read_architecture
 from model_bridges.errors import UserError
 
@@ -38,11 +38,10 @@ class Engines(NamedTuple):
     """The sequences of full length that one engine decodes at once."""
 
 
-def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> tuple[Planner, Config]:
-    """Return a planner for the config's models, and the config with what `train` or `sft` would choose on GPUs."""
-    config = with_defaults(config, "sft" if sft else "train", on_gpus=True)
-    if sft:
-        config = without_rl(config)
+def make_planner(config: Config, *, gpus: int, gpu_gib: float, command: Command = "train") -> tuple[Planner, Config]:
+    """Return a planner for the config's models, and the config with what `command` would choose on GPUs."""
+    config = with_defaults(for_command(config, command), command, on_gpus=True)
+    sft = command != "train"
     model = read_architecture(config.model.path)
     planner = Planner(
         model,
@@ -53,16 +52,17 @@ def make_planner(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False
         # No weights are read, so a Qwen3.5 is assumed to have an MTP layer, as all released ones do.
         has_mtp=model.delta_net is not None,
         sft=sft,
+        pairs=command in ("dpo", "reward-model"),
     )
     return planner, config
 
 
-def describe_plan(config: Config, *, gpus: int, gpu_gib: float, sft: bool = False) -> str:
+def describe_plan(config: Config, *, gpus: int, gpu_gib: float, command: Command = "train") -> str:
     """Return the command's output for `gpus` GPUs of `gpu_gib` GiB each. Raise a `UserError` if no settings fit."""
-    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, sft=sft)
+    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, command=command)
     layout = layout_of(config.parallel)
-    if sft:
-        work = f"SFT on conversations of {planner.length(config):,} tokens"
+    if planner.sft:
+        work = f"{METHODS[command]} on {_row_name(planner)} of {planner.length(config):,} tokens"
     else:
         work = f"prompts of {planner.prompt_tokens:,} tokens and responses of {planner.length(config):,}"
     heading = f"{gpus} GPU(s) of {gpu_gib:g} GiB, for {work}. All figures are calculated, not measured."
@@ -127,7 +127,11 @@ def step_seconds(planner: Planner, plan: Plan) -> dict[str, float]:
 
     recomputed = plan.recomputed_share
     if plan.sft:
-        parts = projection.sft_update(config, model, gpus=gpus, tokens=length, link=link, recomputed=recomputed)
+        rows = planner.rows_per_step(config)
+        sides = 2 if planner.pairs else 1
+        parts = projection.sft_update(
+            config, model, gpus=gpus, conversations=sides * rows, tokens=length, link=link, recomputed=recomputed
+        )
     else:
         parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
     update = sum(parts.values())
@@ -223,7 +227,7 @@ def _describe_step_time(planner: Planner, plan: Plan) -> str:
     phases = step_seconds(planner, plan)
     description = f"Step time: about {_rounded(sum(phases.values()))} s"
     if plan.sft:
-        description += f", for {config.sft.batch_size:,} conversations at full length."
+        description += f", for {planner.rows_per_step(config):,} {_row_name(planner)} at full length."
     else:
         breakdown = ", ".join(f"{name} {_rounded(seconds)}" for name, seconds in phases.items())
         description += f" ({breakdown}), for single-turn responses at full length."
@@ -240,6 +244,10 @@ def _describe_step_time(planner: Planner, plan: Plan) -> str:
     if left_out and not plan.sft:
         description += f" It leaves out {', and '.join(left_out)}."
     return description
+
+
+def _row_name(planner: Planner) -> str:
+    return "pairs of conversations" if planner.pairs else "conversations"
 
 
 def _rounded(seconds: float) -> str:

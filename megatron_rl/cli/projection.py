@@ -117,12 +117,18 @@ def update(
 
 
 def sft_update(
-    config: Config, model: Architecture, *, gpus: int, tokens: int, link: float, recomputed: float = 0
+    config: Config,
+    model: Architecture,
+    *,
+    gpus: int,
+    conversations: int,
+    tokens: int,
+    link: float,
+    recomputed: float = 0,
 ) -> dict[str, float]:
-    """Return `update`'s parts for one SFT step, whose conversations have `tokens` tokens, all with a loss."""
+    """Return `update`'s parts for one supervised step, whose conversations have `tokens` tokens, all with a loss."""
     conversation = _group_tree(1, prompt=0, response=tokens)
-    batch_size = config.sft.batch_size
-    return _training(config, model, conversation, trees=batch_size, gpus=gpus, link=link, recomputed=recomputed)
+    return _training(config, model, conversation, trees=conversations, gpus=gpus, link=link, recomputed=recomputed)
 
 
 def _training(
@@ -134,7 +140,7 @@ def _training(
 
     # `flops` counts a forward and a backward pass, which cost three forward passes. The reference's is a fourth.
     forward_passes = 3 + recomputed
-    if config.algorithm.kl_coef:
+    if config.needs_reference:
         forward_passes += 1
     step_flops = trees * flops(model, tree) * forward_passes / 3
     micro_batches = math.ceil(step_tokens / max(tree.tokens, config.train.max_tokens_per_microbatch))

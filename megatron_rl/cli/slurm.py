@@ -8,9 +8,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from megatron_rl.cli import preflight
-from megatron_rl.config import AlgorithmConfig, Config, EnvConfig, RolloutConfig
+from megatron_rl.config import Config, EnvConfig, RolloutConfig
+from megatron_rl.run.command_configs import for_command
+from megatron_rl.run.defaults import Command
 from megatron_rl.run.earlier_files import replace_keeping
 from model_bridges.errors import UserError
 
@@ -28,8 +31,7 @@ class Job:
     output_dir: Path
     nodes: int
     gpus_per_node: int
-    command: str
-    """`train`, `sft` or `doctor`."""
+    command: Command | Literal["doctor"]
     container: str | None
     options: Sequence[str]
     """The user's options for sbatch, each as `name=value` or as a name alone."""
@@ -69,19 +71,15 @@ class Job:
         if self.container:
             return  # A container has paths and caches that cannot be seen from here.
 
-        if self.command == "sft":
-            # SFT uses no engine, environment, reward or reference, so those must not fail a check or take memory.
-            unused = {
-                "rollout": RolloutConfig(engine="replay"),
-                "env": EnvConfig(),
-                "rewards": [],
-                "algorithm": AlgorithmConfig(),
-            }
-            config = config.model_copy(update=unused)
+        command: Command = "train" if self.command == "doctor" else self.command
+        if command != "train":
+            # These commands use no engine, environment or reward, so those must not fail a check or take memory.
+            unused = {"rollout": RolloutConfig(engine="replay"), "env": EnvConfig(), "rewards": []}
+            config = for_command(config, command).model_copy(update=unused)
         preflight.check_files(config, download=download)
         preflight.check_models(
             config,
-            command="sft" if self.command == "sft" else "train",
+            command=command,
             ranks=ranks,
             ranks_per_node=ranks_per_node,
             gpu_gib=gpu_gib,

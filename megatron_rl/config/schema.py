@@ -29,6 +29,7 @@ from megatron_rl.config.teacher import ReferenceConfig, TeacherConfig
 from megatron_rl.utils import plugins
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+type OutputHeadKind = Literal["lm", "scalar"]
 
 
 class ModelConfig(Section):
@@ -73,8 +74,8 @@ class OptimizerConfig(Section):
     """The AdamW optimizer and its learning rate schedule."""
 
     lr: NonNegativeFloat = 1e-6
-    """The peak learning rate. If unset, it is 1e-6 for RL, 1e-5 for `sft` and 1e-6 for `dpo`. With LoRA, those are
-    5e-5, 1e-4 and 1e-5."""
+    """The peak learning rate. If unset, it is 1e-6 for RL, 1e-5 for `sft` and `reward-model`, and 1e-6 for `dpo`.
+    With LoRA, those are 5e-5, 1e-4 and 1e-5."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates for its first and second moments."""
     eps: PositiveFloat = 1e-8
@@ -164,8 +165,8 @@ class SftConfig(Section):
     batch_size: int = Field(default=32, gt=0, le=MAX_SEQUENCES)
     """The number of conversations in one step, over all ranks."""
     max_tokens: PositiveInt = 16384
-    """The most tokens that a conversation may have, also in `dpo`. `data.overlong_prompts` says what happens to a
-    longer one."""
+    """The most tokens that a conversation may have, also in `dpo` and `reward-model`. `data.overlong_prompts` says
+    what happens to a longer one."""
 
 
 class EvalConfig(Section):
@@ -271,6 +272,11 @@ class Config(Section):
         if ":" not in self.algorithm.loss:
             return False
         return "reference_logprobs" in plugins.parameters(plugins.resolve(self.algorithm.loss, "loss", {}))
+
+    @property
+    def output_head(self) -> OutputHeadKind:
+        """The head whose predictions the loss takes. The command decides this, and no key."""
+        return "lm"
 
     @property
     def teachers(self) -> dict[str, TeacherConfig]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from megatron_rl.config.algorithm import AlgorithmConfig
-from megatron_rl.config.schema import Config, ModelConfig, OptimizerConfig, TrainConfig
+from megatron_rl.config.schema import Config, ModelConfig, OptimizerConfig, OutputHeadKind, TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,7 @@ class TrainerSettings:
     """The train-inference mismatch above which an update is refused. None turns the check off."""
     starts_as_reference: bool
     """Whether the loss needs a KL reference, and that reference is the model that the run started from."""
+    output_head: OutputHeadKind = "lm"
 
     @property
     def copies_reference(self) -> bool:
@@ -49,4 +50,5 @@ class TrainerSettings:
             # Recorded trajectories come from older weights by design.
             max_logprob_gap=None if rollout.engine == "replay" else rollout.max_logprob_gap,
             starts_as_reference=config.needs_reference and config.reference.path is None,
+            output_head=config.output_head,
         )

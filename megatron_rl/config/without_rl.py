@@ -9,4 +9,8 @@ def without_rl(config: Config) -> Config:
     """Reset RL's models, temperature and aggregation, so that one file can serve both commands."""
     rollout = config.rollout.model_copy(update={"temperature": 1.0, "max_staleness": 0})
     defaults = {"algorithm": AlgorithmConfig(), "teacher": TeacherConfig(), "reference": ReferenceConfig()}
-    return config.model_copy(update=defaults | {"rollout": rollout})
+    data = config.data
+    if data.mix:
+        mix = {name: entry.model_copy(update={"teacher": None, "rewards": None}) for name, entry in data.mix.items()}
+        data = data.model_copy(update={"mix": mix})
+    return config.model_copy(update=defaults | {"rollout": rollout, "data": data})

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_rl.config import DataConfig
+from megatron_rl.data.dataset import TableDataset
 from megatron_rl.data.sources import Split
 from megatron_rl.data.tasks import TaskSet, load_tasks
 from megatron_rl.records import Task
@@ -46,7 +47,7 @@ def load_splits(data: DataConfig, splits: Sequence[Split]) -> dict[Split, TaskSe
     return {split: load_tasks(source, data, split) for split, source in sources.items() if source is not None}
 
 
-def is_same_source(one: TaskSet, other: TaskSet) -> bool:
+def is_same_source(one: TableDataset, other: TableDataset) -> bool:
     """Return whether the config names one source for both, however it spells the path."""
     return Path(one.source).expanduser().resolve() == Path(other.source).expanduser().resolve()
 

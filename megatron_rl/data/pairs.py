@@ -53,7 +53,7 @@ def _side_columns(row: Row, config: DataConfig) -> dict[str, str]:
             columns[side] = name
     if "rejected" not in columns:
         raise RowError(
-            f"has no `rejected` reply: its columns are {', '.join(row)}. `dpo` needs `chosen` and `rejected`."
+            f"has no `rejected` reply: its columns are {', '.join(row)}. A pair needs `chosen` and `rejected`."
         )
     return columns
 

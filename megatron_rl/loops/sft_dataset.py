@@ -28,6 +28,7 @@ from megatron_rl.data.sources import Split, open_source
 from megatron_rl.data.table import Table
 from megatron_rl.envs.tools import Tool, load_tools
 from megatron_rl.records import Message, Task, Trajectory, image_parts
+from megatron_rl.run.batch_source import data_key
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
 
@@ -63,11 +64,16 @@ class SFTDataset(TableDataset):
 
     conversation_names: tuple[str, ...] = ("",)
     """A name for each of a row's conversations. A subclass's `_read_row` may find several."""
+    marked_tokens = "The tokens that are trained on are"
+    """Starts the sentence with which `inspect` explains the loss masks of `sequences_by_conversation`."""
 
-    def __init__(self, config: Config, split: Split, renderer: Renderer, max_positions: int) -> None:
-        """`max_positions` is the model's context length, which limits a conversation as `sft.max_tokens` does."""
+    def __init__(self, config: Config, split: Split, renderer: Renderer, max_positions: int, *, name: str = "") -> None:
+        """`max_positions` is the model's context length, which limits a conversation as `sft.max_tokens` does.
+
+        `name` is the set's name in `data.mix`. `config` must then have that set's `data` and `env`.
+        """
         self._config = config
-        self._split = split
+        self._key = data_key(name, split)
         self._renderer = renderer
         self._max_tokens = min(config.sft.max_tokens, max_positions)
         self._env_tools = [tool.schema for tool in load_tools(config.env).values()]
@@ -103,7 +109,7 @@ class SFTDataset(TableDataset):
         all_remarks, all_columns, all_reply_rows = zip(*all_findings, strict=True)
         self._check_reply_columns(all_reply_rows)
         columns = dict.fromkeys(name for names in all_columns for name in names)
-        logger.info("data.%s: %s. Columns: %s.", self._split, self._describe_rows(), ", ".join(columns))
+        logger.info("%s: %s. Columns: %s.", self._key, self._describe_rows(), ", ".join(columns))
         self.remarks = _merge(all_remarks)
         for remark, origin in self.remarks.items():
             logger.warning("%s %s.", origin, remark)
@@ -119,7 +125,7 @@ class SFTDataset(TableDataset):
     def sequences_by_conversation(self, index: int) -> tuple[str, list[list[Trajectory]]]:
         """Return a row's origin, and the training sequences of each of its conversations."""
         parsed = self._parse_row(int(self._row_ids[index]))
-        return parsed[0].origin, [to_sequences(self._renderer, row.conversation, row.origin) for row in parsed]
+        return parsed[0].origin, [self._to_sequences(row.conversation, row.origin) for row in parsed]
 
     @property
     def prompt_digests(self) -> list[PromptDigest]:
@@ -129,7 +135,7 @@ class SFTDataset(TableDataset):
     def show_example(self) -> None:
         """Log the first conversation, up to its last reply."""
         row = self._parse_row(int(self._row_ids[0]))[0]
-        sequence = to_sequences(self._renderer, row.conversation, row.origin, decode=False)[-1]
+        sequence = self._to_sequences(row.conversation, row.origin, decode=False)[-1]
         text = shown(self._renderer, sequence.token_ids, sequence.loss_mask, EXAMPLE_CHARS)
         logger.info("%s, as the model reads it:\n%s", row.origin, text)
 
@@ -142,6 +148,12 @@ class SFTDataset(TableDataset):
         if is_recorded(values) and not data.prompt_key and not data.answer_key:
             values = as_conversation_row(table, index)
         return values, [read_sft_row(values, data)]
+
+    def _to_sequences(self, conversation: Conversation, origin: str, *, decode: bool = True) -> list[Trajectory]:
+        return to_sequences(self._renderer, conversation, origin, decode=decode)
+
+    def _longest_sequence(self, conversation: Conversation, origin: str) -> int:
+        return longest_sequence(self._renderer, conversation, origin, self._max_tokens)
 
     def _parse_row(self, row_id: int) -> list[_ParsedRow]:
         """Return each of a row's conversations, with its images and tools."""
@@ -198,7 +210,7 @@ class SFTDataset(TableDataset):
         self._check_length(row_id, row)
 
     def _check_length(self, row_id: int, row: _ParsedRow) -> None:
-        length = longest_sequence(self._renderer, row.conversation, row.origin, self._max_tokens)
+        length = self._longest_sequence(row.conversation, row.origin)
         if length <= self._max_tokens:
             return
         limit = "sft.max_tokens" if self._max_tokens == self._config.sft.max_tokens else "the model's context"

@@ -135,8 +135,9 @@ class Plan:
             _Row("gradients", trainer.gradients, self._gradients_while_sampling),
             _Row("optimizer", trainer.optimizer, trainer.optimizer),
         ]
-        if not self.sft:
+        if not self.sft or trainer.reference:
             rows.append(_Row("reference", trainer.reference, trainer.reference))
+        if not self.sft:
             if trainer.teachers:
                 rows.append(_Row("teachers", trainer.teachers, trainer.teachers))
             rows.append(_Row("sync buffer", trainer.staging, trainer.staging))

@@ -51,6 +51,8 @@ class Planner:
     """Whether the model has an MTP layer, which speculative decoding needs."""
     sft: bool = False
     """Whether to plan supervised fine-tuning. A sample is then a conversation, and `prompt_tokens` must be 0."""
+    pairs: bool = False
+    """With `sft`, whether a sample is a preference pair. Its two conversations are assumed to share no prefix."""
 
     @property
     def length_key(self) -> str:
@@ -67,6 +69,10 @@ class Planner:
         if self.sft:
             return min(config.sft.max_tokens, self.context_limit)
         return config.rollout.max_new_tokens
+
+    def rows_per_step(self, config: Config) -> int:
+        """Return the conversations or the pairs in one step, with `sft`."""
+        return config.preference.batch_size if self.pairs else config.sft.batch_size
 
     def estimate(self, config: Config, layout: Layout) -> Plan:
         """Return the plan for `config` under `layout`, whether or not it fits.
@@ -232,7 +238,9 @@ class Planner:
         """Return the plan for exactly this config."""
         rollout = config.rollout
         sample_tokens = self.prompt_tokens + self.length(config)
-        samples = config.sft.batch_size if self.sft else rollout.prompts_per_step * rollout.group_size
+        if self.pairs:
+            sample_tokens *= 2
+        samples = self.rows_per_step(config) if self.sft else rollout.prompts_per_step * rollout.group_size
         step_tokens = samples * sample_tokens
         # A sample that exceeds the limit gets a micro-batch to itself.
         micro_batch_tokens = max(sample_tokens, min(config.train.max_tokens_per_microbatch, step_tokens))

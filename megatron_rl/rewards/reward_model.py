@@ -107,7 +107,7 @@ def _score_response(prompt: list[Message], response: str, options: RewardModelOp
     import torch
 
     tokenizer, model = _load_model(options)
-    max_positions = getattr(model.config, "max_position_embeddings", None)
+    max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     max_tokens = min(limit for limit in (options.max_tokens, tokenizer.model_max_length, max_positions) if limit)
     truncate_to = max_tokens if options.overlong == "truncate" else None
     inputs = _tokenize(tokenizer, prompt, response, truncate_to=truncate_to)

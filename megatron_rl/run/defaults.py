@@ -31,7 +31,11 @@ LEARNING_RATES = {
     "SFT with LoRA": 1e-4,
     "DPO": 1e-6,
     "DPO with LoRA": 1e-5,
+    "a reward model": 1e-5,
+    "a reward model with LoRA": 1e-4,
 }
+METHODS = {"train": "RL", "sft": "SFT", "dpo": "DPO", "reward-model": "a reward model"}
+"""How messages name what each command trains."""
 THINKING_SAMPLING = {"eval.temperature": 0.6, "eval.top_p": 0.95, "eval.top_k": 20}
 """What Qwen recommends for precise tasks with thinking on. Greedy decoding makes such a model repeat itself."""
 KEPT_ON_RESUME = (
@@ -44,7 +48,7 @@ KEPT_ON_RESUME = (
 )
 logger = logging.getLogger(__name__)
 
-type Command = Literal["train", "sft", "dpo", "eval"]
+type Command = Literal["train", "sft", "dpo", "reward-model", "eval"]
 type Values = dict[str, Any]
 """Config values by their dotted keys."""
 
@@ -92,8 +96,10 @@ def _choose(config: Config, command: Command, on_gpus: bool | None) -> Values:
     if choices.is_open("eval.exclude_from_training"):
         choices.values["eval.exclude_from_training"] = True
     if command != "eval":
-        choices.choose_learning_rate("RL" if command == "train" else command.upper())
-    samples = command not in ("sft", "dpo")
+        choices.choose_learning_rate(METHODS[command])
+    if command == "reward-model":
+        choices.refuse_model_without_classifier()
+    samples = command in ("train", "eval")
     if samples:
         choices.choose_response_limit()
     if samples and config.has_held_out:
@@ -188,6 +194,10 @@ class _Choices:
                 f"eval.samples={settings.samples} at eval.temperature=0 would repeat one greedy response. Raise the "
                 "temperature or leave it unset, or set eval.samples=1."
             )
+
+    def refuse_model_without_classifier(self) -> None:
+        with without_weights(self._model_path) as folder:
+            HFModelConfig.read(folder).classifier_class()
 
     def choose_router_replay(self) -> None:
         if self.is_open("train.replay_routes") and self._model[0].experts:

@@ -37,6 +37,11 @@ def starting_model(config: Config, path: str | None = None) -> HFCheckpoint:
         found = distributed.from_node_leader(lambda: locate_weights(path))
         with distributed.raise_on_all_ranks():
             source = open_model(str(found))
+    if config.output_head == "lm" and not source.has_lm_head:
+        raise UserError(
+            f"{path} is a sequence classifier, such as a reward model, so it predicts no tokens. Name a language "
+            "model. To score replies with this one, use the reward `reward_model`."
+        )
     return source
 
 

@@ -56,7 +56,9 @@ def pack_micro_batches(samples: Sequence[Sample], model: ShardedModel, config: T
     layout = model.layout
     device_type = distributed.device().type
     shortest = SHORTEST_PREFIX[device_type] if config.share_prefixes else None
-    cost = functools.partial(flops, model.architecture, train_vision=model.spec.train_vision)
+    cost = functools.partial(
+        flops, model.architecture, train_vision=model.spec.train_vision, has_lm_head=model.source.has_lm_head
+    )
 
     blocks = layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks)
     assignments = distributed.gather(exchange.RankAssignment(model.groups.dp.rank(), blocks))

@@ -15,7 +15,7 @@ from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.packing import PackedBatch
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layers import fp8, transformer_engine
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import Head, OutputHead
 from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.spec import ModelSpec
@@ -74,7 +74,8 @@ class FrozenModel:
         self._host_weights = HostWeights(weights) if offload else None
 
     def score(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
-        def read_head(head: Head) -> Scores:
+        def read_head(head: OutputHead) -> Scores:
+            assert isinstance(head, Head)
             if top_k:
                 return Scores(*head.likeliest(top_k))
             return Scores.zeros(head.count, 0, head.hidden.device)._replace(logprobs=head.logprobs())

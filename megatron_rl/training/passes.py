@@ -10,14 +10,14 @@ from torch import Tensor
 
 from megatron_rl.training.packing import PackedBatch
 from model_bridges.model.layers import fp8
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import OutputHead
 from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.model.stages import Stage
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import distributed
 
-type HeadLoss = Callable[[int, Head], tuple[Tensor, Tensor]]
+type HeadLoss = Callable[[int, OutputHead], tuple[Tensor, Tensor]]
 """Takes a micro-batch's index and its output head. Returns the scalar to differentiate, and a vector of results."""
 type AuxiliaryLoss = Callable[[int, Stage, PrefixTreeBatch, Tensor], tuple[Tensor, Tensor]]
 """Like `HeadLoss`, but takes the index, the last stage, the micro-batch and the stage's hidden states."""
@@ -77,12 +77,12 @@ def run(
 
 @torch.no_grad()
 def read[T](
-    model: ShardedModel, batches: Sequence[PackedBatch], temperature: float, read_head: Callable[[Head], T]
+    model: ShardedModel, batches: Sequence[PackedBatch], temperature: float, read_head: Callable[[OutputHead], T]
 ) -> list[T]:
     """Run forward passes, and return `read_head` of each micro-batch's output head. Only the last stage has any."""
     results: list[T] = []
 
-    def collect(_index: int, head: Head) -> tuple[Tensor, Tensor]:
+    def collect(_index: int, head: OutputHead) -> tuple[Tensor, Tensor]:
         results.append(read_head(head))
         return torch.zeros(()), torch.zeros(0)
 
@@ -91,5 +91,5 @@ def read[T](
 
 
 def logprobs(model: ShardedModel, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:
-    """Return the targets' log-probs, `[predictions]` for each micro-batch. Only the last stage has any."""
-    return read(model, batches, temperature, Head.logprobs)
+    """Return the log-probs or a scalar head's values, `[predictions]` per micro-batch. Only the last stage has any."""
+    return read(model, batches, temperature, lambda head: head.predictions()[0])

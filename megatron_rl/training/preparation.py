@@ -13,7 +13,6 @@ from megatron_rl.training import passes
 from megatron_rl.training.batching import split_into_mini_batches
 from megatron_rl.training.minibatch import MiniBatch
 from megatron_rl.training.trainer import Trainer
-from model_bridges.model.layers.head import Head
 from model_bridges.runtime import distributed
 
 
@@ -83,7 +82,7 @@ def _mark_high_entropy(trainer: Trainer, mini_batches: Sequence[MiniBatch], shar
     entropies_by_mini_batch = []
     for mini_batch in mini_batches:
         batches = mini_batch.micro_batches.batches
-        predictions = passes.read(model, batches, trainer.config.temperature, Head.predictions)
+        predictions = passes.read(model, batches, trainer.config.temperature, lambda head: head.predictions())
         mini_batch.old_logprobs = [logprobs for logprobs, _ in predictions]
         entropies_by_mini_batch.append([entropy for _, entropy in predictions])
 

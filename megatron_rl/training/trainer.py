@@ -26,7 +26,7 @@ from megatron_rl.utils.progress import phase
 from model_bridges.errors import RunError, UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import Reader
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import OutputHead
 from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
 from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
@@ -109,7 +109,7 @@ class Trainer:
         return pack_micro_batches(samples, self.model, self.config.train)
 
     def logprobs(self, micro_batches: MicroBatches) -> list[Tensor]:
-        """Return the policy's log-probs, `[predictions]` per micro-batch, on the last pipeline stage."""
+        """Return the log-probs or a scalar head's values, `[predictions]` per micro-batch, on the last stage."""
         return passes.logprobs(self.model, micro_batches.batches, self.config.temperature)
 
     def sample_logprobs(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
@@ -217,7 +217,7 @@ class Trainer:
         is_reply = np.arange(128) >= 64
         samples = [Sample.of(Trajectory((is_reply * token).astype(np.int32), is_reply)) for token in (1, 2)]
 
-        def sum_of_logprobs(_index: int, head: Head) -> tuple[Tensor, Tensor]:
+        def sum_of_logprobs(_index: int, head: OutputHead) -> tuple[Tensor, Tensor]:
             return head.loss(lambda _rows, logprobs, _entropy: logprobs.sum()), torch.zeros(1)
 
         with phase("Compiling the trainer's kernels"):

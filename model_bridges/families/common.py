@@ -15,6 +15,8 @@ from model_bridges.errors import UserError
 from model_bridges.mapping import ColumnParallel, Replicated, RowParallel, Rule, Source, TiedCopy
 
 HEAD = "lm_head.weight"
+HEAD_PARAMETER = "output_layer.weight"
+"""The names of the language-model head's weight in Hugging Face and in Megatron."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,9 +143,9 @@ def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]],
         rules += [rule.under("decoder.", prefix) for rule in block_rules(model, block, mixers[letter], mlp)]
     rules.append(Replicated.of("decoder.final_norm.weight", Source(f"{prefix}norm.weight", (model.hidden,))))
     if model.tied:
-        rules.append(TiedCopy.of("output_layer.weight", embedding))
+        rules.append(TiedCopy.of(HEAD_PARAMETER, embedding))
     else:
-        rules.append(ColumnParallel.of("output_layer.weight", Source(HEAD, embedding.shape)))
+        rules.append(ColumnParallel.of(HEAD_PARAMETER, Source(HEAD, embedding.shape)))
     return rules
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import math
 import re
 import shutil
@@ -19,12 +20,12 @@ from model_bridges import slices
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.families import FAMILIES
-from model_bridges.families.common import HEAD, Family
+from model_bridges.families.common import HEAD, HEAD_PARAMETER, Family
 from model_bridges.hf import hub
 from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.separate_experts import FusedExpertTensors
-from model_bridges.hf.tensor_files import Tensors, WithNewTensors, read_json
+from model_bridges.hf.tensor_files import ChangedTensors, Tensors, read_json
 from model_bridges.mapping import MTP_PREFIX, Rule, is_added_head, is_mtp, source_shapes
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
@@ -66,6 +67,24 @@ class HFModelConfig:
             one_line = " ".join(str(error).split())
             raise UserError(f"{path}: {one_line}.") from None
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model is a sequence classifier, such as a reward model. That has no language-model head."""
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    def classifier_class(self) -> str:
+        """Return the name of the model's sequence classifier in transformers, or raise a `UserError` if it has none."""
+        from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
+
+        model_type = self.config.model_type
+        if model_type not in NAMES:
+            supported = ", ".join(name for name in FAMILIES if name in NAMES)
+            raise UserError(
+                f"transformers has no sequence classifier for the model_type `{model_type}`, so nothing could load "
+                f"one. Set model.path to a model of one of these types: {supported}."
+            )
+        return NAMES[model_type]
+
     def table(self, names: Collection[str] = (), encoder: bool = False, mtp: bool = False) -> list[Rule]:
         """Return the weight table, with the vision encoder and the MTP layer if they are asked for and exist.
 
@@ -73,6 +92,8 @@ class HFModelConfig:
         """
         model = self.architecture
         rules = list(self.family.table(model, names))
+        if self.is_classifier:
+            rules = _without_lm_head(rules)
         if encoder:
             rules += self.encoder_table()
         if mtp:
@@ -115,6 +136,7 @@ class HFCheckpoint:
         self.architecture = model_config.architecture
         self._model_config = model_config
         self._family = model_config.family
+        self.has_lm_head = not model_config.is_classifier
         self._check_prefixes()
 
         self._language_rules = model_config.table(stored.specs)
@@ -178,10 +200,34 @@ class HFCheckpoint:
         missing = {key: values for key, values in (initial or {}).items() if key not in self.stored.specs}
         if missing:
             assert all(map(is_added_head, missing))
-            model.stored = WithNewTensors(self.stored, missing)
+            model.stored = ChangedTensors(self.stored, missing)
             model.passed_through = [*self.passed_through, *missing]
         model.head_rules = self.head_rules | {name: [rule.under(f"heads.{name}.", "") for rule in rules]}
         model._rebuild_table()
+        return model
+
+    def as_classifier(self, pad_token: int | None) -> "HFCheckpoint":
+        """Return a copy that is saved as a sequence classifier with one label. `with_head` must add its head.
+
+        It has neither the language-model head nor the MTP layer, which predicts through that head.
+        """
+        model = copy.copy(self)
+        dropped = {name for name in self.stored.specs if name == HEAD or is_mtp(name)}
+        model.has_lm_head = False
+        model.stored = ChangedTensors(self.stored, {}, dropped)
+        model.passed_through = [name for name in self.passed_through if name not in dropped]
+        model.aliases = {}
+        model._language_rules = _without_lm_head(self._language_rules)
+        model._language_names = list(source_shapes(model._language_rules))
+        model._rebuild_table()
+
+        values = read_json(self.folder / "config.json")
+        values["architectures"] = [self._model_config.classifier_class()]
+        if self.has_lm_head:
+            values.pop("num_labels", None)
+            values |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        (values.get("text_config") or values)["pad_token_id"] = pad_token
+        model.replaced_assets = self.replaced_assets | {"config.json": json.dumps(values, indent=2) + "\n"}
         return model
 
     def image_format(self, reason: str) -> ImageFormat:
@@ -320,6 +366,10 @@ class HFCheckpoint:
             )
             if not is_copy:
                 raise UserError(f"{self.folder}: {alias} differs from {name}; set tie_word_embeddings to false.")
+
+
+def _without_lm_head(rules: Sequence[Rule]) -> list[Rule]:
+    return [rule for rule in rules if rule.parameter != HEAD_PARAMETER]
 
 
 def _matches_any(name: str, patterns: Collection[str]) -> bool:

@@ -5,7 +5,7 @@ import math
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -52,14 +52,15 @@ class Tensors(Protocol):
         """Read a region of a tensor. A training checkpoint returns float32 master weights, whatever the spec says."""
 
 
-class WithNewTensors:
-    """The `Tensors` of `stored`, and further float32 ones from memory. An export writes those to the last file."""
+class ChangedTensors:
+    """The `Tensors` of `stored` without the `dropped` ones, and with `new` ones in float32 in its last file."""
 
-    def __init__(self, stored: Tensors, new: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, stored: Tensors, new: Mapping[str, torch.Tensor], dropped: Collection[str] = ()) -> None:
         self._stored = stored
         self._new = new
-        file = max(spec.file for spec in stored.specs.values())
-        self.specs = stored.specs | {name: TensorSpec(tuple(values.shape), "F32", file) for name, values in new.items()}
+        self.specs = {name: spec for name, spec in stored.specs.items() if name not in dropped}
+        file = max(spec.file for spec in self.specs.values())
+        self.specs |= {name: TensorSpec(tuple(values.shape), "F32", file) for name, values in new.items()}
 
     def read(self, name: str, region: TensorSlice) -> torch.Tensor:
         if name in self._new:

@@ -24,7 +24,7 @@ from model_bridges.model.layers.attention import Attention
 from model_bridges.model.layers.base import Adaptable, Batch, Build
 from model_bridges.model.layers.context import local_part
 from model_bridges.model.layers.delta_net import GatedDeltaNet
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import Head, OutputHead
 from model_bridges.model.layers.linear import embed
 from model_bridges.model.layers.mlp import MLP
 from model_bridges.model.layers.moe import MixtureOfExperts, Router
@@ -36,7 +36,7 @@ from model_bridges.model.layers.vision import VisionEncoder
 from model_bridges.model.layout import Layout
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import cpu_support, distributed
-from model_bridges.spec import HeadSpec
+from model_bridges.spec import OUTPUT_HEAD, HeadSpec
 
 _LAYER_INDEX = re.compile(r"(?<=^decoder\.layers\.)\d+")
 """Matches the index in a parameter's name, such as the 3 in `decoder.layers.3.norm.weight`."""
@@ -46,7 +46,7 @@ class Stage(HybridModel):
     """Pipeline stage number `index`, counting virtual stages. Its weights are uninitialised until they are loaded.
 
     The first stage also has the embedding and, if `source` has it, the vision encoder. The last stage also has the
-    final norm, the language-model head's weight and the modules of `heads`.
+    final norm, the modules of `heads` and, if `source` has it, the language-model head's weight.
     """
 
     def __init__(
@@ -63,10 +63,13 @@ class Stage(HybridModel):
             hybrid_layer_pattern="|".join(model.layers(blocks) for blocks in stages),
             pre_process=index == 0,
             post_process=index == len(stages) - 1,
-            share_embeddings_and_output_weights=model.tied,
+            share_embeddings_and_output_weights=model.tied and source.has_lm_head,
             pg_collection=build.groups,
             vp_stage=virtual_stage if layout.interleave > 1 else None,
         )
+        if self.post_process and not source.has_lm_head:
+            # Megatron always builds this layer.
+            del self.output_layer
         # For router replay, a rank is given the routes of its own blocks only.
         local_blocks = layout.blocks_on(pp_rank, model.blocks)
         for module in self.decoder.modules():
@@ -113,8 +116,10 @@ class Stage(HybridModel):
             return self.shared_embedding_or_output_weight()
         return self.output_layer.weight
 
-    def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Head:
-        """Return the `Head` that predicts `targets` from the last stage's output at `positions`. It is collective."""
+    def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> OutputHead:
+        """Return the predictions for `targets`, from the last stage's output at `positions`. It is collective."""
+        if OUTPUT_HEAD in self.heads:
+            return self.heads[OUTPUT_HEAD](hidden, positions)
         return Head(self.build, self.head_weight, hidden, positions, targets, temperature)
 
     def global_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:

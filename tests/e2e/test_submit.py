@@ -49,3 +49,12 @@ def test_limits_reach_the_script(options, expected):
 def test_the_warning_goes_to_the_script_alone(options, expected):
     script = cli("submit", runs.QUICKSTART, "--dry-run", *options.split()).succeeded().output
     assert re.findall(r"^#SBATCH --signal=(.*)", script, re.MULTILINE) == [expected]
+
+
+@pytest.mark.parametrize("command", ["sft", "dpo", "reward-model"])
+def test_a_supervised_job_runs_its_command_and_needs_no_reward(command):
+    arguments = "submit", runs.QUICKSTART, "rewards=missing.py:score", f"--{command}", "--dry-run"
+    assert f"COMMAND={command}\n" in cli(*arguments, "--gpu-memory", 80).succeeded().output
+    if command == "dpo":
+        cli(*arguments, "preference.loss=missing.py:hinge").refused("missing.py", "loss")
+        cli(*arguments, "--sft").refused("--sft", "--dpo")

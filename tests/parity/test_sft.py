@@ -9,12 +9,12 @@ import transformers
 from support import models, ranks, trainers
 from unit.loops.test_sft_dataset import chat
 
-from megatron_rl.algorithms.loss import CrossEntropy
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.config.without_rl import without_rl
-from megatron_rl.loops import sft
+from megatron_rl.loops import supervised
+from megatron_rl.loops.objectives import make_objective
 from megatron_rl.run.batch_source import SourceContext
 from megatron_rl.run.starting import checked_layout
 from megatron_rl.training.heads.lm import LMLoss
@@ -57,10 +57,13 @@ def sft_errors(folder, settings, reference=transformers_loss):
     distributed.join()
     config, source = without_rl(trainers.make_config(folder, settings)), open_model(str(folder))
     layout = checked_layout(config, source.architecture, distributed.size())
-    batches = sft.Conversations(SourceContext(config=config, model=source, layout=layout))
+    objective = make_objective(config, "sft")
+    batches = supervised.Conversations(SourceContext(config=config, model=source, layout=layout), objective)
     trainer = Trainer(TrainerSettings.of(config), layout, source)
-    held_out = asyncio.run(sft.held_out_loss(SimpleNamespace(config=config, trainer=trainer, source=batches)))["loss"]
-    (mini,) = Update(trainer).prepare(sft.as_samples(asyncio.run(batches.next_batch(1)).groups), CrossEntropy())
+    run = SimpleNamespace(config=config, trainer=trainer, source=batches)
+    held_out = asyncio.run(supervised.held_out_scores(run, objective))["loss"]
+    samples = objective.samples([group.trajectories for group in asyncio.run(batches.next_batch(1)).groups])
+    (mini,) = Update(trainer).prepare(samples, objective.loss)
     sums, _ = trainer.backward(mini.micro_batches, LMLoss(mini))
     loss, gradients = reference(folder) if distributed.rank() == 0 else (None, None)
     errors = comparison.Errors(np.zeros(0), comparison.gradient_errors(trainer, gradients))
@@ -150,3 +153,37 @@ def test_overlong_rows_are_refused_or_skipped_on_every_rank(tmp_path, data):
     ranks.cli(*command, "data.overlong_prompts=skip", ranks=2).succeeded()
     (line,) = ranks.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert line["tokens"] == 11 + 17 + 15 + 9
+
+
+def test_a_mix_is_drawn_by_weight_evaluated_by_set_and_resumed(tmp_path):
+    def rows(name, numbers, column, reply):
+        return str(ranks.write_lines(tmp_path / name, [{"prompt": str(n), column: reply} for n in numbers]))
+
+    # A row of `short` has 7 tokens, and one of `long` has 9 and 2 more for its system prompt.
+    mix = {
+        "short": {"train": rows("short.jsonl", range(100, 110), "answer", "1"), "weight": 3},
+        "long": {
+            "train": rows("long.jsonl", range(200, 206), "own", "222"),
+            "eval": rows("test.jsonl", [100, 200, 300], "own", "222"),
+            "answer_key": "own",
+            "system_prompt": "+",
+            "teacher": {"path": "./for-rl-only"},
+        },
+    }
+    values = {"model": {"path": "builtin:tiny", "dtype": "float32"}, "data": {"mix": mix, "holdout": 2}}
+    config = tmp_path / "mix.yaml"
+    config.write_text(
+        json.dumps(values | {"teacher": {"path": "./for-rl-only"}, "sft": {"batch_size": 4}, "output_dir": "x"})
+    )
+    output = ranks.cli("sft", config, f"output_dir={tmp_path / 'whole'}", "train.steps=5").succeeded().output
+    assert "1 rows of " + mix["long"]["train"] in output
+    for steps in (2, 5):
+        ranks.cli("sft", config, f"output_dir={tmp_path / 'run'}", f"train.steps={steps}").succeeded()
+    torch.testing.assert_close(*(models.stored_tensors(tmp_path / name / "hf") for name in ("run", "whole")))
+
+    assert [line["tokens"] for line in ranks.read_lines(tmp_path / "run/metrics.jsonl")] == [3 * 7 + 11] * 5
+    last = ranks.read_lines(tmp_path / "run/eval.jsonl")[-1]
+    assert (last["short/conversations"], last["long/conversations"], last["conversations"]) == (2, 3, 5)
+    assert last["loss"] == pytest.approx((2 * 2 * last["short/loss"] + 3 * 4 * last["long/loss"]) / 16)
+    shown = ranks.cli("inspect", config, "--sft").succeeded().output
+    assert all(name in shown for name in ("short.jsonl", "long.jsonl", "test.jsonl"))

@@ -1,4 +1,4 @@
-"""The language-model head: it applies a `Loss` to the policy's log-probs, and sums what is logged."""
+"""This module applies a `Loss` to the output head's predictions, usually log-probs, and sums what is logged."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from megatron_rl.algorithms.loss_types import LossInputs, LossOutput, Prediction
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.training.minibatch import MiniBatch
 from model_bridges.errors import UserError
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import OutputHead
 from model_bridges.runtime import distributed
 
 SUMS = ("loss", "tokens", "entropy", "gap", "gap_tokens")
@@ -38,7 +38,7 @@ class LMLoss:
         self._is_finite: list[Tensor] = []
         """For each micro-batch, whether a user's loss gave finite values."""
 
-    def __call__(self, index: int, head: Head) -> tuple[Tensor, Tensor]:
+    def __call__(self, index: int, head: OutputHead) -> tuple[Tensor, Tensor]:
         """Return a micro-batch's scalar to differentiate, and its `SUMS`."""
         inputs, weights = self._inputs(index)
         top_ids = self._mini_batch.teacher_scores[index].top_ids if self._loss.needs.teacher_top_k else None

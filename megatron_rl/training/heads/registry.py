@@ -2,8 +2,9 @@
 
 from megatron_rl.training.heads.base import HeadContext, OptionalHead
 from megatron_rl.training.heads.mtp import MTPHead
+from megatron_rl.training.heads.scalar import ScalarHead
 
-HEADS: list[type[OptionalHead]] = [MTPHead]
+HEADS: list[type[OptionalHead]] = [MTPHead, ScalarHead]
 
 
 def heads_for_run(context: HeadContext) -> tuple[OptionalHead, ...]:

@@ -257,7 +257,7 @@ def _not_in_every_pass(model: ShardedModel) -> list[Tensor]:
 
     The output head takes its gradient outside of autograd, and only some micro-batches have images.
     """
-    parameters = [stage.head_weight for stage in model.stages if stage.post_process]
+    parameters = [stage.head_weight for stage in model.stages if stage.post_process and model.source.has_lm_head]
     for stage in model.stages:
         if stage.vision_encoder:
             parameters.extend(stage.vision_encoder.parameters())

@@ -39,12 +39,12 @@ class Build:
             set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter
 
-    def stream_parameter(self, *shape: int) -> nn.Parameter:
+    def stream_parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         """Return an uninitialised, replicated parameter that is applied to the residual stream.
 
         Under sequence parallelism each rank applies it to different tokens, so its gradient is summed over the ranks.
         """
-        parameter = self.parameter(*shape)
+        parameter = self.parameter(*shape, dtype=dtype)
         vars(parameter)["sequence_parallel"] = self.config.sequence_parallel
         return parameter
 

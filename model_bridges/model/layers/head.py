@@ -4,6 +4,7 @@ Logits are computed for one chunk of predictions at a time. Tensor-parallel rank
 context-parallel ranks divide the predictions.
 """
 
+import abc
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -33,7 +34,25 @@ class _Statistics(NamedTuple):
     """The expected scaled logit. The entropy is `normaliser - mean`."""
 
 
-class Head:
+class OutputHead(abc.ABC):
+    """A model's predictions for one micro-batch, as a loss takes them. Context-parallel ranks divide the loss."""
+
+    def __init__(self, build: Build, count: int) -> None:
+        cp = build.groups.cp
+        self.count = count
+        self.local_rows = range(count * cp.rank() // cp.size(), count * (cp.rank() + 1) // cp.size())
+        """The predictions whose loss this context-parallel rank takes."""
+
+    @abc.abstractmethod
+    def predictions(self, others: Tensor | None = None) -> list[Tensor]:
+        """Return the log-probs or a scalar head's values, and then the entropies. They have no gradient."""
+
+    @abc.abstractmethod
+    def loss(self, token_loss: TokenLoss, others: Tensor | None = None) -> Tensor:
+        """Return a scalar whose backward pass is that of `token_loss` on `local_rows`."""
+
+
+class Head(OutputHead):
     """The predictions of the tokens `targets` from the hidden states at `positions`, for one micro-batch.
 
     `weight` is this rank's `[padded vocab / tp, hidden]`, and `hidden` is the last stage's `[tokens, 1, hidden]`.
@@ -44,6 +63,7 @@ class Head:
     def __init__(
         self, build: Build, weight: Tensor, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float
     ) -> None:
+        super().__init__(build, len(positions))
         self.kernels = build.kernels
         self.tp = build.groups.tp
         self.cp = build.groups.cp
@@ -53,13 +73,8 @@ class Head:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp)
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.cp)
 
-        self.count = len(positions)
-        start = self.count * self.cp.rank() // self.cp.size()
-        stop = self.count * (self.cp.rank() + 1) // self.cp.size()
-        self.local_rows = range(start, stop)
-        """The predictions that this context-parallel rank makes."""
-        self.hidden = hidden.squeeze(1).index_select(0, positions[start:stop])
-        """Their hidden states, `[local rows, hidden]`."""
+        self.hidden = hidden.squeeze(1).index_select(0, positions[self.local_rows.start : self.local_rows.stop])
+        """The hidden states of `local_rows`, `[local rows, hidden]`."""
 
         self.first_token = self.tp.rank() * len(weight)
         """The id of the first token in this rank's part of the vocabulary."""

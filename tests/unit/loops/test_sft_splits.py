@@ -20,7 +20,7 @@ def origins(folder, train, held_out=None, data=None, **sections):
         data["eval"] = str(ranks.write_lines(folder / "test.jsonl", held_out))
     config = with_defaults(make_config(write_tokenizer(folder), data=data, **sections), "sft")
     sets = load_sft_splits(config, Renderer(folder, config.data, 1000), 1000)
-    return config, {split: [int(origin.split()[-1]) for origin, _ in rows] for split, rows in sets.items()}
+    return config, {split: [int(origin.split()[-1]) for origin, _ in sets[split][""]] for split in sets}
 
 
 @pytest.mark.parametrize("holdout", [3, 0.3])

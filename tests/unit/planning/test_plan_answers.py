@@ -30,7 +30,9 @@ def three_keys(size, settings=""):
 
 
 def planned(size, settings="", *, gpus=1, gib=80, sft=False):
-    planner, config = make_planner(three_keys(size, settings), gpus=gpus, gpu_gib=gib, sft=sft)
+    planner, config = make_planner(
+        three_keys(size, settings), gpus=gpus, gpu_gib=gib, command="sft" if sft else "train"
+    )
     return planner, planner.estimate(config, layout_of(config.parallel))
 
 
@@ -39,7 +41,7 @@ def fits(size, settings, **hardware):
 
 
 def printed(size, settings="", *, gpus=1, gib=80, sft=False):
-    return describe_plan(three_keys(size, settings), gpus=gpus, gpu_gib=gib, sft=sft)
+    return describe_plan(three_keys(size, settings), gpus=gpus, gpu_gib=gib, command="sft" if sft else "train")
 
 
 def remedies(size, settings, **hardware):
@@ -224,3 +226,23 @@ def test_sampling_without_vllm_gets_no_figures(engine):
 
 def test_the_manual_has_the_table_that_the_tool_prints():
     assert f"\n\n{model_sizes.table(shared('qwen35'))}\n\n" in (ROOT / "docs" / "scaling.md").read_text()
+
+
+def planned_for(command, settings):
+    planner, config = make_planner(three_keys("2B", settings), gpus=1, gpu_gib=400, command=command)
+    return planner, planner.estimate(config, layout_of(config.parallel))
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "has_reference"),
+    [("dpo", "", True), ("dpo", "preference.loss=simpo", False), ("reward-model", "algorithm.kl_coef=1", False)],
+)
+def test_a_pair_is_planned_as_two_conversations_in_one_micro_batch(command, settings, has_reference):
+    lengths = "sft.max_tokens=4096 sft.batch_size=16 preference.batch_size=8"
+    planner, plan = planned_for(command, f"{lengths} train.max_tokens_per_microbatch=100 {settings}")
+    sft_planner, sft_plan = planned_for("sft", f"{lengths} train.max_tokens_per_microbatch=8192")
+    assert plan.trainer.activations == sft_plan.trainer.activations
+    assert plan.trainer.reference == (plan.trainer.weights if has_reference else 0)
+    assert ("reference" in plan.table()) == has_reference
+    slowdown = step_seconds(planner, plan)["update"] / step_seconds(sft_planner, sft_plan)["update"]
+    assert slowdown == pytest.approx(4 / 3 if has_reference else 1)
