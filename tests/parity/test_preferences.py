@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import math
 import re
 import shutil
@@ -17,6 +16,7 @@ from support import models, ranks, runs, trainers
 from support.ranks import ROOT, cli, read_lines
 from unit.loops.test_sft_dataset import chat
 
+import megatron_rl
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
 from megatron_rl.config.trainer import TrainerSettings
@@ -62,7 +62,7 @@ def reply_logprobs(model, tokenizer, prompt, reply):
 
 @pytest.fixture(scope="module")
 def classifier(model_folder, tmp_path_factory):
-    """A reward model that transformers has made. Its head is not zero, so every weight has a gradient."""
+    """A reward model that transformers has made."""
     folder = shutil.copytree(model_folder("tied"), tmp_path_factory.mktemp("classifier") / "model")
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
@@ -189,15 +189,16 @@ def test_the_command_learns_resumes_and_reports(tmp_path, name, lora):
     data = ranks.write_lines(tmp_path / "pairs.jsonl", ROWS)
     config = runs.QUICKSTART, f"data.train={data}", "data.eval=null", "data.holdout=8", "preference.batch_size=8"
     command = name, *config, f"model.lora_rank={lora}", "checkpoint.keep_best=pair_accuracy"
-    cli(*command, f"output_dir={tmp_path / 'whole'}", "train.steps=6").succeeded()
+    cli(*command, f"output_dir={tmp_path / 'whole'}", "train.steps=10").succeeded()
     run = tmp_path / "run"
     cli(*command, f"output_dir={run}", "train.steps=3").succeeded()
-    cli(*command, f"output_dir={run}", "train.steps=6").succeeded()
+    cli(*command, f"output_dir={run}", "train.steps=10").succeeded()
     torch.testing.assert_close(*(models.stored_tensors(tmp_path / name / "hf") for name in ("run", "whole")))
 
     first, *_, last = read_lines(run / "eval.jsonl")
-    assert (first["loss"], first["margin"], first["pair_accuracy"]) == pytest.approx((math.log(2), 0, 0.5))
-    assert last["pair_accuracy"] == 1
+    if name == "dpo":
+        assert (first["loss"], first["margin"], first["pair_accuracy"]) == pytest.approx((math.log(2), 0, 0.5))
+    assert first["pair_accuracy"] < last["pair_accuracy"] == 1
     assert last["loss"] < first["loss"]
     elsewhere = f"output_dir={tmp_path / 'x'}"
     if not lora:
@@ -217,7 +218,7 @@ def test_the_command_learns_resumes_and_reports(tmp_path, name, lora):
     ("model", "pad_token", "after_a_turn", "lora"),
     [("untied_mtp", "<|end|>", "", 0), ("qwen3", "<|end|>", "+", 4), ("text", None, "", 0)],
 )
-def test_the_export_scores_as_training_did(model_folder, tmp_path, model, pad_token, after_a_turn, lora):
+def test_the_export_scores_as_training_did(on_ranks, model_folder, tmp_path, model, pad_token, after_a_turn, lora):
     """A classifier skips a last token that is the padding token, and reads what a template puts after a turn."""
     source = shutil.copytree(model_folder(model), tmp_path / "source")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, pad_token=pad_token)
@@ -234,12 +235,11 @@ def test_the_export_scores_as_training_did(model_folder, tmp_path, model, pad_to
         "parallel": {"pp": 2},
         "train": {"steps": 3},
     }
-    (tmp_path / "config.json").write_text(json.dumps(config | {"output_dir": str(tmp_path / "run")}))
-    cli("reward-model", tmp_path / "config.json", ranks=2).succeeded()
-    last = read_lines(tmp_path / "run/eval.jsonl")[-1]
+    result = on_ranks(2, megatron_rl.train_reward_model, config | {"output_dir": tmp_path / "run"})
+    last = result.evaluations[-1]
     assert last["margin"] > 0.05
 
-    export = tmp_path / "run/hf"
+    export = result.model
     options = RewardModelOptions(path=str(export))
     scores = np.array([score_responses(prompt, replies, options) for prompt, *replies in PAIRS])
     assert scores.mean(0) == pytest.approx([last["chosen_score"], last["rejected_score"]], abs=1e-4)

@@ -6,6 +6,7 @@ log-probs, and decides what they mean.
 
 from typing import Self, override
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
@@ -22,21 +23,26 @@ from model_bridges.spec import OUTPUT_HEAD
 
 WEIGHT = "score.weight"
 """The name of the head's only tensor in transformers' sequence classifiers."""
+INITIAL_DEVIATION = 0.02
+"""As in transformers. From zero, the layers below would get almost no gradient for many steps."""
 
 
 class ScalarHead(OptionalHead):
-    """One linear output without a bias. It starts at zero, unless the model is a classifier already."""
+    """One linear output without a bias. Its weights start at random, unless the model is a classifier already."""
 
     name = OUTPUT_HEAD
 
-    def __init__(self, *, trust_remote_code: bool) -> None:
+    def __init__(self, *, seed: int, trust_remote_code: bool) -> None:
+        self._seed = seed
         self._trust_remote_code = trust_remote_code
 
     @classmethod
     @override
     def for_run(cls, context: HeadContext) -> Self | None:
         settings = context.settings
-        return cls(trust_remote_code=settings.model.trust_remote_code) if settings.output_head == "scalar" else None
+        if settings.output_head != "scalar":
+            return None
+        return cls(seed=settings.seed, trust_remote_code=settings.model.trust_remote_code)
 
     @override
     def add_to(self, source: HFCheckpoint) -> HFCheckpoint:
@@ -51,7 +57,8 @@ class ScalarHead(OptionalHead):
         pad_token = load_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
         classifier = source.as_classifier(pad_token)
         rule = Replicated.of("weight", Source(WEIGHT, shape))
-        return classifier.with_head(self.name, [rule], initial={WEIGHT: torch.zeros(shape)})
+        values = np.random.default_rng(self._seed).normal(scale=INITIAL_DEVIATION, size=shape)
+        return classifier.with_head(self.name, [rule], initial={WEIGHT: torch.from_numpy(values).float()})
 
     @override
     def make_module(self, build: Build) -> nn.Module:
