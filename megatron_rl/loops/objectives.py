@@ -76,6 +76,7 @@ class Comparison(Objective):
 
     @override
     def held_out_sums(self, trainer: Trainer, samples: Sequence[Sample]) -> Mapping[str, float]:
+        """Return this rank's part of the sums of the pairs' losses and metrics. This is collective."""
         micro_batches = trainer.prepare(samples)
         predictions = trainer.logprobs(micro_batches)
         references = trainer.reference_logprobs(micro_batches.batches) if self.loss.needs.reference else []

@@ -50,7 +50,7 @@ class Planner:
     has_mtp: bool = False
     """Whether the model has an MTP layer, which speculative decoding needs."""
     sft: bool = False
-    """Whether to plan supervised fine-tuning. A sample is then a conversation, and `prompt_tokens` must be 0."""
+    """Whether to plan a command without engines. A sample is then a conversation, and `prompt_tokens` must be 0."""
     pairs: bool = False
     """With `sft`, whether a sample is a preference pair. Its two conversations are assumed to share no prefix."""
 
