@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 from megatron_rl.config import Config
-from megatron_rl.config.without_rl import without_rl
 from megatron_rl.planning import disk
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import engine_tp_problem
@@ -12,21 +11,21 @@ from megatron_rl.planning.layouts import NODE, layout_of, layout_problem
 from megatron_rl.planning.memory_plan import Plan
 from megatron_rl.planning.planner import Planner
 from megatron_rl.planning.step_time import engines_of, step_seconds
-from megatron_rl.run.defaults import with_defaults
+from megatron_rl.run.command_configs import for_command
+from megatron_rl.run.defaults import METHODS, PAIR_COMMANDS, Command, with_defaults
 from megatron_rl.run.starting import frozen_architectures, read_architecture
 from model_bridges.errors import UserError
 
 
 def make_planner(
-    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, sft: bool = False
+    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, command: Command = "train"
 ) -> tuple[Planner, Config]:
-    """Return a planner for the config's models, and the config with what `train` or `sft` would choose on GPUs.
+    """Return a planner for the config's models, and the config with what `command` would choose on GPUs.
 
     `host_gib` is the free memory of each node. None means no limit.
     """
-    config = with_defaults(config, "sft" if sft else "train", on_gpus=True)
-    if sft:
-        config = without_rl(config)
+    config = with_defaults(for_command(config, command), command, on_gpus=True)
+    sft = command != "train"
     model = read_architecture(config.model.path)
     planner = Planner(
         model,
@@ -37,19 +36,20 @@ def make_planner(
         # No weights are read, so a Qwen3.5 is assumed to have an MTP layer, as all released ones do.
         has_mtp=model.delta_net is not None,
         sft=sft,
+        pairs=command in PAIR_COMMANDS,
         host_memory=host_gib * GIB / min(gpus, NODE) if host_gib else math.inf,
     )
     return planner, config
 
 
 def describe_plan(
-    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, sft: bool = False
+    config: Config, *, gpus: int, gpu_gib: float, host_gib: float | None = None, command: Command = "train"
 ) -> str:
     """Return the command's output for `gpus` GPUs of `gpu_gib` GiB each. Raise a `UserError` if no settings fit."""
-    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, host_gib=host_gib, sft=sft)
+    planner, config = make_planner(config, gpus=gpus, gpu_gib=gpu_gib, host_gib=host_gib, command=command)
     layout = layout_of(config.parallel)
-    if sft:
-        work = f"SFT on conversations of {planner.length(config):,} tokens"
+    if planner.sft:
+        work = f"{METHODS[command]} on {_row_name(planner)} of {planner.length(config):,} tokens"
     else:
         work = f"prompts of {planner.prompt_tokens:,} tokens and responses of {planner.length(config):,}"
     heading = f"{gpus} GPU(s) of {gpu_gib:g} GiB, for {work}. All figures are calculated, not measured."
@@ -152,7 +152,7 @@ def _describe_step_time(planner: Planner, plan: Plan) -> str:
     phases = step_seconds(plan)
     description = f"Step time: about {_rounded(sum(phases.values()))} s"
     if plan.sft:
-        description += f", for {config.sft.batch_size:,} conversations at full length."
+        description += f", for {planner.rows_per_step(config):,} {_row_name(planner)} at full length."
     else:
         breakdown = ", ".join(f"{name} {_rounded(seconds)}" for name, seconds in phases.items())
         description += f" ({breakdown}), for single-turn responses at full length."
@@ -169,6 +169,10 @@ def _describe_step_time(planner: Planner, plan: Plan) -> str:
     if left_out and not plan.sft:
         description += f" It leaves out {', and '.join(left_out)}."
     return description
+
+
+def _row_name(planner: Planner) -> str:
+    return "pairs of conversations" if planner.pairs else "conversations"
 
 
 def _rounded(seconds: float) -> str:

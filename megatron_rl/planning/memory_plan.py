@@ -45,6 +45,8 @@ class Plan:
     demand: Demand
     length: int
     """The tokens in the longest response, or in SFT the longest conversation."""
+    sequences: int
+    """The responses in one step, or in SFT the conversations. A preference pair has two."""
     trainer: Footprint
     engine: EngineMemory
     memory: float

@@ -50,9 +50,9 @@ class Planner:
     has_mtp: bool = False
     """Whether the model has an MTP layer, which speculative decoding needs."""
     sft: bool = False
-    """Whether to plan supervised fine-tuning. A sample is then a conversation, and `prompt_tokens` must be 0."""
-    conversations_together: int = 1
-    """With `sft`, the conversations that must share a micro-batch, such as the two of a preference pair."""
+    """Whether to plan a command without engines. A sample is then a conversation, and `prompt_tokens` must be 0."""
+    pairs: bool = False
+    """With `sft`, whether a sample is a preference pair. Its two conversations are assumed to share no prefix."""
     host_memory: float = math.inf
     """The bytes of free host memory, for each GPU."""
 
@@ -71,6 +71,10 @@ class Planner:
         if self.sft:
             return min(config.sft.max_tokens, self.context_limit)
         return config.rollout.max_new_tokens
+
+    def rows_per_step(self, config: Config) -> int:
+        """Return the conversations or the pairs in one step, with `sft`."""
+        return config.preference.batch_size if self.pairs else config.sft.batch_size
 
     def estimate(self, config: Config, layout: Layout) -> Plan:
         """Return the plan for `config` under `layout`, whether or not it fits.
@@ -233,9 +237,13 @@ class Planner:
         """Return `config` with `length_key` set to `length`."""
         return with_values(config, {self.length_key: length})
 
+    @property
+    def _sequences_per_sample(self) -> int:
+        return 2 if self.pairs else 1
+
     def _sample_tokens(self, config: Config) -> int:
         """Return the most tokens that cannot be divided between micro-batches."""
-        return self.prompt_tokens + self.conversations_together * self.length(config)
+        return self.prompt_tokens + self._sequences_per_sample * self.length(config)
 
     def _combinations(self, config: Config) -> Iterator[dict[str, Any]]:
         return choices.combinations(config, sample_tokens=self._sample_tokens(config))
@@ -257,7 +265,7 @@ class Planner:
         config = with_values(config, chosen)
         rollout = config.rollout
         sample_tokens = self._sample_tokens(config)
-        samples = config.sft.batch_size if self.sft else rollout.prompts_per_step * rollout.group_size
+        samples = self.rows_per_step(config) if self.sft else rollout.prompts_per_step * rollout.group_size
         step_tokens = samples * sample_tokens
         # A sample that exceeds the limit gets a micro-batch to itself.
         micro_batch_tokens = max(sample_tokens, min(config.train.micro_batch_tokens, step_tokens))
@@ -282,6 +290,7 @@ class Planner:
             gpus=self.gpus,
             demand=self.demand(config),
             length=self.length(config),
+            sequences=samples * self._sequences_per_sample,
             trainer=trainer,
             engine=engine,
             memory=self.memory,

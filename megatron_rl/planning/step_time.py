@@ -69,7 +69,9 @@ def step_seconds(plan: Plan) -> dict[str, float]:
 
     recomputed = plan.recomputed_share
     if plan.sft:
-        parts = projection.sft_update(config, model, gpus=gpus, tokens=length, link=link, recomputed=recomputed)
+        parts = projection.sft_update(
+            config, model, gpus=gpus, conversations=plan.sequences, tokens=length, link=link, recomputed=recomputed
+        )
     else:
         parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
     update = sum(parts.values()) + plan.trainer.uploaded / projection.UPLOAD_BYTES_PER_SECOND

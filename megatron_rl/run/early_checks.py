@@ -40,18 +40,21 @@ def check_gpus_can_be_shared(sharers: str, alternative: str) -> None:
         )
 
 
-def check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool) -> None:
+def check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool, pairs: bool) -> None:
     """Refuse a model, a layout or a memory plan that cannot work. This is collective.
 
-    `samples` says whether the run samples from engines, and `replays` whether it reads recorded rollouts. If all models
-    are local, nothing is checked here, since the run soon makes the same checks with the opened models.
+    `samples` says whether the run samples from engines, and `replays` whether it reads recorded rollouts. `pairs` says
+    whether it trains on preference pairs. If all models are local, nothing is checked here, since the run soon makes
+    the same checks with the opened models.
     """
     paths = [config.model.path, *frozen_paths(config)]
     if any(is_hub_id(path) and path not in tiny.WRITERS for path in paths):
-        distributed.from_node_leader(lambda: _check_training(config, hardware, samples=samples, replays=replays))
+        distributed.from_node_leader(
+            lambda: _check_training(config, hardware, samples=samples, replays=replays, pairs=pairs)
+        )
 
 
-def _check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool) -> None:
+def _check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool, pairs: bool) -> None:
     model = read_architecture(config.model.path)
     frozen = frozen_architectures(config)
     layout = checked_layout(config, model, distributed.size(), frozen)
@@ -60,7 +63,8 @@ def _check_training(config: Config, hardware: Hardware, *, samples: bool, replay
     if not hardware.has_gpus:
         return
     if not samples:
-        hardware.planner(model, frozen, prompt_tokens=0, sft=not replays).refuse_at_any_length(config, layout)
+        planner = hardware.planner(model, frozen, prompt_tokens=0, sft=not replays, pairs=pairs)
+        planner.refuse_at_any_length(config, layout)
         return
     with_longest_allowed = hardware.planner(model, frozen, prompt_tokens=config.data.max_prompt_tokens)
     if not with_longest_allowed.estimate(config, layout).is_impossible:

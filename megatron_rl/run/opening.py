@@ -62,6 +62,7 @@ async def open_run(
         config = defaults.with_agreed_defaults(config, command)
     replays = command == "train" and config.rollout.engine == "replay"
     samples = command == "train" and not replays
+    pairs = command in defaults.PAIR_COMMANDS
 
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(config.parallel.timeout))
@@ -75,7 +76,7 @@ async def open_run(
         checkpoint = folder.newest_checkpoint()
         folder.claim(command, resumes=checkpoint is not None)
         hardware = fitting.Hardware.measure()
-        model = _open_model(config, checkpoint, hardware, samples=samples, replays=replays)
+        model = _open_model(config, checkpoint, hardware, samples=samples, replays=replays, pairs=pairs)
         with distributed.raise_on_all_ranks():
             adapter = lora.adapter_for_run(config, model, checkpoint.progress if checkpoint else None)
         frozen = FrozenModels(config, model)
@@ -160,14 +161,20 @@ def _check_config(config: Config, *, replays: bool, samples: bool, is_own_loop: 
 
 
 def _open_model(
-    config: Config, checkpoint: Checkpoint | None, hardware: fitting.Hardware, *, samples: bool, replays: bool
+    config: Config,
+    checkpoint: Checkpoint | None,
+    hardware: fitting.Hardware,
+    *,
+    samples: bool,
+    replays: bool,
+    pairs: bool,
 ) -> HFCheckpoint:
     """Open the weights that the run starts from. A new run's model is checked before it is downloaded."""
     if checkpoint:
         model = resuming.resumed_model(config, checkpoint)
     else:
         with phase("Reading the models' configs", announce=False):
-            early_checks.check_training(config, hardware, samples=samples, replays=replays)
+            early_checks.check_training(config, hardware, samples=samples, replays=replays, pairs=pairs)
         model = starting_model(config)
     if config.train.mtp_weight:
         model.require_mtp("train.mtp_weight is set")

@@ -62,7 +62,9 @@ def pack_micro_batches(
     layout = model.layout
     device_type = distributed.device().type
     shortest = shortest_prefix(config)
-    cost = functools.partial(flops, model.architecture, train_vision=model.spec.train_vision)
+    cost = functools.partial(
+        flops, model.architecture, train_vision=model.spec.train_vision, has_lm_head=model.source.has_lm_head
+    )
 
     blocks = layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks)
     assignments = distributed.gather(exchange.RankAssignment(model.groups.dp.rank(), blocks))

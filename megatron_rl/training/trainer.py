@@ -17,7 +17,7 @@ from megatron_rl.records import Trajectory
 from megatron_rl.training import packing, passes
 from megatron_rl.training.batching import MicroBatches, pack_micro_batches
 from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_linear_layers
-from megatron_rl.training.heads.registry import auxiliary_heads
+from megatron_rl.training.heads.base import AuxiliaryHead
 from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.optim.groups import POLICY
@@ -28,7 +28,7 @@ from megatron_rl.utils.progress import phase
 from model_bridges.errors import RunError, UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import Reader
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import OutputHead
 from model_bridges.model.layers.recomputation import Recomputation
 from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
@@ -81,13 +81,15 @@ class Trainer:
             self.model.copy_adapters() if read_adapter and self._reference_shares_weights else None
         )
         choose_linear_layers(self.model, config.model)
-        self.heads = auxiliary_heads(self.model, config)
+        self.heads = [head for head in spec.heads if isinstance(head, AuxiliaryHead) and head.is_trained]
+        """The auxiliary heads that are trained."""
         self.optimizer = Optimizer(self.model, config.optimizer, [head.param_group for head in self.heads])
         self.optimizer.load("weights", self.model.read_initial, wanted=self._has_lost_precision)
         self.weights = ShardedWeights(self.model)
 
         pp_rank = self.model.groups.pp.rank()
-        self.activations = memory.Activations(config.model, source.architecture, layout, pp_rank, spec.train_mtp)
+        train_mtp = config.train.mtp_weight > 0
+        self.activations = memory.Activations(config.model, source.architecture, layout, pp_rank, train_mtp)
         self.limits = MemoryLimits(config.train, self.activations)
         self._skipped_in_a_row = 0
 
@@ -113,7 +115,7 @@ class Trainer:
         return pack_micro_batches(samples, self.model, self.config.train, self.limits.micro_batch_tokens)
 
     def logprobs(self, micro_batches: MicroBatches) -> list[Tensor]:
-        """Return the policy's log-probs, `[predictions]` per micro-batch, on the last pipeline stage."""
+        """Return the log-probs or a scalar head's values, `[predictions]` per micro-batch, on the last stage."""
         return passes.logprobs(self.model, micro_batches.batches, self.config.temperature)
 
     def sample_logprobs(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
@@ -246,7 +248,7 @@ class Trainer:
     def _empty_backward_pass(self, recomputation: Recomputation) -> None:
         """Run a backward pass without samples, which reaches the same parameters as any other."""
         batches = [packing.pack([], multiple=1)]
-        auxiliary_losses = [head.loss_for(batches, scale=0) for head in self.heads]
+        auxiliary_losses = [head.loss_for(self.model, batches, scale=0) for head in self.heads]
         passes.run(self.model, batches, self.config.temperature, _sum_of_logprobs, recomputation, auxiliary_losses)
 
     def _has_lost_precision(self, slot: Slot) -> bool:
@@ -257,6 +259,6 @@ class Trainer:
         return slot.parameter.dtype not in (stored_dtype, torch.float32)
 
 
-def _sum_of_logprobs(_index: int, head: Head) -> tuple[Tensor, Tensor]:
+def _sum_of_logprobs(_index: int, head: OutputHead) -> tuple[Tensor, Tensor]:
     """The simplest `HeadLoss`, for a pass whose gradients are not used."""
     return head.loss(lambda _rows, logprobs, _entropy: logprobs.sum()), torch.zeros(1)

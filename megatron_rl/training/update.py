@@ -214,7 +214,7 @@ class Update:
         first = self._accumulated[0]
         lm_loss = LMLoss(mini_batch, first.normaliser)
         head_losses = [
-            head.loss_for(batches, scale=head.weight / max(1, first.head_predictions[head.name]))
+            head.loss_for(trainer.model, batches, scale=head.weight / max(1, first.head_predictions[head.name]))
             for head in trainer.heads
         ]
         return _Pass(batches, lm_loss, trainer.accumulate(mini_batch.micro_batches, lm_loss, head_losses))

@@ -1,11 +1,13 @@
 """Find a Hugging Face model, read its config, and check its tensors against the family's weight table."""
 
 import copy
+import itertools
+import json
 import math
 import re
 import shutil
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,13 +20,13 @@ from model_bridges import slices
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.families import FAMILIES
-from model_bridges.families.common import HEAD, Family
+from model_bridges.families.common import HEAD, HEAD_PARAMETER, Family
 from model_bridges.hf import hub
 from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.separate_experts import FusedExpertTensors
-from model_bridges.hf.tensor_files import Tensors, read_json
-from model_bridges.mapping import MTP_PREFIX, Rule, is_mtp, source_shapes
+from model_bridges.hf.tensor_files import ChangedTensors, Tensors, read_json
+from model_bridges.mapping import MTP_PREFIX, Rule, is_added_head, is_mtp, source_shapes
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
 """Weight files in other formats than safetensors, which are never downloaded or copied."""
@@ -65,6 +67,24 @@ class HFModelConfig:
             one_line = " ".join(str(error).split())
             raise UserError(f"{path}: {one_line}.") from None
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model is a sequence classifier, such as a reward model. That has no language-model head."""
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    def classifier_class(self) -> str:
+        """Return the name of the model's sequence classifier in transformers, or raise a `UserError` if it has none."""
+        from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
+
+        model_type = self.config.model_type
+        if model_type not in NAMES:
+            supported = ", ".join(name for name in FAMILIES if name in NAMES)
+            raise UserError(
+                f"transformers has no sequence classifier for the model_type `{model_type}`, so nothing could load "
+                f"one. Set model.path to a model of one of these types: {supported}."
+            )
+        return NAMES[model_type]
+
     def table(self, names: Collection[str] = (), encoder: bool = False, mtp: bool = False) -> list[Rule]:
         """Return the weight table, with the vision encoder and the MTP layer if they are asked for and exist.
 
@@ -72,6 +92,8 @@ class HFModelConfig:
         """
         model = self.architecture
         rules = list(self.family.table(model, names))
+        if self.is_classifier:
+            rules = _without_lm_head(rules)
         if encoder:
             rules += self.encoder_table()
         if mtp:
@@ -107,11 +129,14 @@ class HFCheckpoint:
     def __init__(self, folder: Path, stored: Tensors) -> None:
         self.folder = folder
         self.stored = stored
+        self.origin = stored
+        """The files or the checkpoint that were opened. Unlike `stored`, it never gains or loses a head's tensors."""
         model_config = HFModelConfig.read(folder)
         self.config = model_config.config
         self.architecture = model_config.architecture
         self._model_config = model_config
         self._family = model_config.family
+        self.has_lm_head = not model_config.is_classifier
         self._check_prefixes()
 
         self._language_rules = model_config.table(stored.specs)
@@ -135,8 +160,8 @@ class HFCheckpoint:
         """The format of the images that the vision encoder takes, if `table` has the encoder."""
         self.encoder_rules: list[Rule] = []
         """The vision encoder's part of `table`. It is empty without the encoder."""
-        self.mtp_rules: list[Rule] = []
-        """The MTP layer's part of `table`. It is empty without the layer."""
+        self.head_rules: dict[str, list[Rule]] = {}
+        """Each head's part of `table`, by the head's name. The language-model head is not among them."""
         self.replaced_assets: dict[str, str] = {}
         """Contents that replace files of the folder in checkpoints and exports, by file name."""
         self.chat_template: str | None = None
@@ -151,18 +176,58 @@ class HFCheckpoint:
 
         The parts' tensors stay in `passed_through`, which is how a checkpoint keeps them while they are frozen.
         """
-        if mtp:
-            self.require_mtp("The run needs the MTP layer")
         model = copy.copy(self)
         model.images = self.image_format("The run has images") if vision else None
         model.encoder_rules = self._model_config.encoder_table() if vision else []
-        model.mtp_rules = self._model_config.mtp_table() if mtp else []
-        model.table = [*self._language_rules, *model.encoder_rules, *model.mtp_rules]
-        model.shapes = source_shapes(model.table)
-        if model.mtp_rules != self.mtp_rules:
-            # The MTP layer may have separate experts, which are fused only while the table has the layer.
-            model.tensors = FusedExpertTensors(self.stored, model.shapes)
-        model._check_shapes()
+        model.head_rules = {}
+        model._rebuild_table()
+        return model.with_mtp("The run needs the MTP layer") if mtp else model
+
+    def with_mtp(self, reason: str) -> "HFCheckpoint":
+        """Return a copy whose weight table has the MTP layer too. `reason` is as for `require_mtp`."""
+        self.require_mtp(reason)
+        return self.with_head("mtp", self._model_config.mtp_table())
+
+    def with_head(
+        self, name: str, rules: Sequence[Rule], initial: Mapping[str, torch.Tensor] | None = None
+    ) -> "HFCheckpoint":
+        """Return a copy whose weight table has a head too. `rules` name the parameters within the head's module.
+
+        `initial` has the first values of tensors that the model may not store yet. Their names must start with one of
+        `ADDED_HEAD_PREFIXES`, so that a checkpoint which has them opens without the head too.
+        """
+        model = copy.copy(self)
+        missing = {key: values for key, values in (initial or {}).items() if key not in self.stored.specs}
+        if missing:
+            assert all(map(is_added_head, missing))
+            model.stored = ChangedTensors(self.stored, missing)
+            model.passed_through = [*self.passed_through, *missing]
+        model.head_rules = self.head_rules | {name: [rule.under(f"heads.{name}.", "") for rule in rules]}
+        model._rebuild_table()
+        return model
+
+    def as_classifier(self, pad_token: int | None) -> "HFCheckpoint":
+        """Return a copy that is saved as a sequence classifier with one label. `with_head` must add its head.
+
+        It has neither the language-model head nor the MTP layer, which predicts through that head.
+        """
+        model = copy.copy(self)
+        dropped = {name for name in self.stored.specs if name == HEAD or is_mtp(name)}
+        model.has_lm_head = False
+        model.stored = ChangedTensors(self.stored, {}, dropped)
+        model.passed_through = [name for name in self.passed_through if name not in dropped]
+        model.aliases = {}
+        model._language_rules = _without_lm_head(self._language_rules)
+        model._language_names = list(source_shapes(model._language_rules))
+        model._rebuild_table()
+
+        values = read_json(self.folder / "config.json")
+        values["architectures"] = [self._model_config.classifier_class()]
+        if self.has_lm_head:
+            values.pop("num_labels", None)
+            values |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        (values.get("text_config") or values)["pad_token_id"] = pad_token
+        model.replaced_assets = self.replaced_assets | {"config.json": json.dumps(values, indent=2) + "\n"}
         return model
 
     def image_format(self, reason: str) -> ImageFormat:
@@ -238,6 +303,14 @@ class HFCheckpoint:
             (destination / name).unlink(missing_ok=True)
             (destination / name).write_text(text, encoding="utf-8")
 
+    def _rebuild_table(self) -> None:
+        """Join the parts' rules into `table`, and check their tensors."""
+        self.table = [*self._language_rules, *self.encoder_rules, *itertools.chain(*self.head_rules.values())]
+        self.shapes = source_shapes(self.table)
+        # The MTP layer may have separate experts, which are fused only while the table has the layer.
+        self.tensors = FusedExpertTensors(self.stored, self.shapes)
+        self._check_shapes()
+
     def _check_prefixes(self) -> None:
         """Refuse the tensor names that a bug in some releases of transformers produces."""
         for name in self.stored.specs:
@@ -276,6 +349,7 @@ class HFCheckpoint:
     def _check_passed_through(self) -> None:
         """Refuse tensors that are neither in the weight table nor known to the family."""
         unknown = [name for name in self.passed_through if not _matches_any(name, self._family.passed_through)]
+        unknown = [name for name in unknown if not is_added_head(name)]
         if unknown:
             raise UserError(
                 f"{self.folder} holds {len(unknown)} tensor(s) that its config.json does not describe, such as "
@@ -292,6 +366,10 @@ class HFCheckpoint:
             )
             if not is_copy:
                 raise UserError(f"{self.folder}: {alias} differs from {name}; set tie_word_embeddings to false.")
+
+
+def _without_lm_head(rules: Sequence[Rule]) -> list[Rule]:
+    return [rule for rule in rules if rule.parameter != HEAD_PARAMETER]
 
 
 def _matches_any(name: str, patterns: Collection[str]) -> bool:

@@ -5,7 +5,7 @@ import math
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -50,6 +50,22 @@ class Tensors(Protocol):
 
     def read(self, name: str, region: TensorSlice) -> torch.Tensor:
         """Read a region of a tensor. A training checkpoint returns float32 master weights, whatever the spec says."""
+
+
+class ChangedTensors:
+    """The `Tensors` of `stored` without the `dropped` ones, and with `new` ones in float32 in its last file."""
+
+    def __init__(self, stored: Tensors, new: Mapping[str, torch.Tensor], dropped: Collection[str] = ()) -> None:
+        self._stored = stored
+        self._new = new
+        self.specs = {name: spec for name, spec in stored.specs.items() if name not in dropped}
+        file = max(spec.file for spec in self.specs.values())
+        self.specs |= {name: TensorSpec(tuple(values.shape), "F32", file) for name, values in new.items()}
+
+    def read(self, name: str, region: TensorSlice) -> torch.Tensor:
+        if name in self._new:
+            return self._new[name][slices.slices(region)]
+        return self._stored.read(name, region)
 
 
 class SafetensorsFolder:

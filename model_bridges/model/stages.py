@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from model_bridges import kernels
 from model_bridges.architecture import Architecture
-from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora
 from model_bridges.mapping import Rule
 from model_bridges.model.layers.adapters import adapter_for
@@ -24,11 +24,10 @@ from model_bridges.model.layers.attention import Attention
 from model_bridges.model.layers.base import Adaptable, Batch, Build
 from model_bridges.model.layers.context import local_part
 from model_bridges.model.layers.delta_net import GatedDeltaNet
-from model_bridges.model.layers.head import Head
+from model_bridges.model.layers.head import Head, OutputHead
 from model_bridges.model.layers.linear import embed
 from model_bridges.model.layers.mlp import MLP
 from model_bridges.model.layers.moe import MixtureOfExperts, Router
-from model_bridges.model.layers.mtp import MTPLayer
 from model_bridges.model.layers.norm import StreamNorm
 from model_bridges.model.layers.recomputation import Recomputation
 from model_bridges.model.layers.rotary import Rotary
@@ -37,6 +36,7 @@ from model_bridges.model.layers.vision import VisionEncoder
 from model_bridges.model.layout import Layout
 from model_bridges.prefix_tree import PrefixTreeBatch
 from model_bridges.runtime import cpu_support, distributed
+from model_bridges.spec import OUTPUT_HEAD, HeadSpec
 
 _LAYER_INDEX = re.compile(r"(?<=^decoder\.layers\.)\d+")
 """Matches the index in a parameter's name, such as the 3 in `decoder.layers.3.norm.weight`."""
@@ -45,11 +45,13 @@ _LAYER_INDEX = re.compile(r"(?<=^decoder\.layers\.)\d+")
 class Stage(HybridModel):
     """Pipeline stage number `index`, counting virtual stages. Its weights are uninitialised until they are loaded.
 
-    The first stage also has the embedding and, given `images`, the vision encoder. The last stage also has the final
-    norm, the head's weight and, given `mtp`, the MTP layer.
+    The first stage also has the embedding and, if `source` has it, the vision encoder. The last stage also has the
+    final norm, the modules of `heads` and, if `source` has it, the language-model head's weight.
     """
 
-    def __init__(self, build: Build, layout: Layout, index: int, *, images: ImageFormat | None, mtp: bool) -> None:
+    def __init__(
+        self, build: Build, layout: Layout, index: int, source: HFCheckpoint, heads: Sequence[HeadSpec]
+    ) -> None:
         model = build.architecture
         stages = layout.stages(model.blocks)
         virtual_stage, pp_rank = divmod(index, layout.pp)
@@ -61,10 +63,13 @@ class Stage(HybridModel):
             hybrid_layer_pattern="|".join(model.layers(blocks) for blocks in stages),
             pre_process=index == 0,
             post_process=index == len(stages) - 1,
-            share_embeddings_and_output_weights=model.tied,
+            share_embeddings_and_output_weights=model.tied and source.has_lm_head,
             pg_collection=build.groups,
             vp_stage=virtual_stage if layout.interleave > 1 else None,
         )
+        if self.post_process and not source.has_lm_head:
+            # Megatron always builds this layer.
+            del self.output_layer
         # For router replay, a rank is given the routes of its own blocks only.
         local_blocks = layout.blocks_on(pp_rank, model.blocks)
         for module in self.decoder.modules():
@@ -72,8 +77,8 @@ class Stage(HybridModel):
                 module.routes_column = local_blocks.index(module.routes_column)
         self.build = build
         self.rotary = Rotary(model.attention.rotary)
-        self.vision_encoder = VisionEncoder(build, images) if images and self.pre_process else None
-        self.mtp_layer = MTPLayer(build) if mtp and self.post_process else None
+        self.vision_encoder = VisionEncoder(build, source.images) if source.images and self.pre_process else None
+        self.heads = nn.ModuleDict({head.name: head.make_module(build) for head in heads if self.post_process})
 
     def forward(self, tree: PrefixTreeBatch, recomputation: Recomputation, routes: Tensor | None) -> Tensor:
         """Run the stage's layers, and return the hidden states of this rank's tokens, `[tokens, 1, hidden]`.
@@ -111,8 +116,10 @@ class Stage(HybridModel):
             return self.shared_embedding_or_output_weight()
         return self.output_layer.weight
 
-    def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> Head:
-        """Return the `Head` that predicts `targets` from the last stage's output at `positions`. It is collective."""
+    def head(self, hidden: Tensor, positions: Tensor, targets: Tensor, temperature: float) -> OutputHead:
+        """Return the predictions for `targets`, from the last stage's output at `positions`. It is collective."""
+        if OUTPUT_HEAD in self.heads:
+            return self.heads[OUTPUT_HEAD](hidden, positions)
         return Head(self.build, self.head_weight, hidden, positions, targets, temperature)
 
     def global_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -155,16 +162,15 @@ def arrange_ranks(layout: Layout) -> None:
     parallel_state.initialize_model_parallel(**_parallel_sizes(layout), create_gloo_process_groups=False)
 
 
-def build_stages(
-    model: Architecture, layout: Layout, dtype: torch.dtype, *, images: ImageFormat | None, mtp: bool
-) -> list[Stage]:
+def build_stages(source: HFCheckpoint, layout: Layout, dtype: torch.dtype, heads: Sequence[HeadSpec]) -> list[Stage]:
     """Build this rank's stages: one, or several in a virtual pipeline. It is collective."""
+    model = source.architecture
     config = _transformer_config(model, layout, dtype)
     groups = ProcessGroupCollection.use_mpu_process_groups()
     build = Build(model, config, groups, kernels.select(distributed.device(), dtype))
     indices = [virtual_stage * layout.pp + groups.pp.rank() for virtual_stage in range(layout.interleave)]
     with cpu_support.constructing():
-        return [Stage(build, layout, index, images=images, mtp=mtp) for index in indices]
+        return [Stage(build, layout, index, source, heads) for index in indices]
 
 
 def _parallel_sizes(layout: Layout) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def test_nothing_is_saved_where_there_is_room():
     ],
 )
 def test_no_setting_by_hand_is_more_than_2_percent_faster(size, settings, gib, sft):
-    planner, config = make_planner(three_keys(size, settings), gpus=1, gpu_gib=gib, sft=sft)
+    planner, config = make_planner(three_keys(size, settings), gpus=1, gpu_gib=gib, command="sft" if sft else "train")
     keys = "optimizer.offload", "train.offload_reference", "train.max_tokens_per_microbatch", "train.recompute"
     by_hand = itertools.product((False, True), (False, True), (1024, 2048, 4096, 8192, 16384), (False, True, "auto"))
     plans = [planner.estimate(with_values(config, dict(zip(keys, each, strict=True))), Layout()) for each in by_hand]
@@ -60,7 +60,7 @@ def test_no_setting_by_hand_is_more_than_2_percent_faster(size, settings, gib, s
 
 
 def test_micro_batches_shrink_where_only_that_fits():
-    plan = planned("27B", "model.lora_rank=16 sft.max_tokens=4096", sft=True)
+    plan = planned("27B", "model.lora_rank=16 sft.max_tokens=4096", command="sft")
     assert plan.fits
     assert 4096 <= plan.config.train.max_tokens_per_microbatch < 16384
 
