@@ -15,6 +15,11 @@ _PARSE_ERROR_NAME = re.compile(
     r"Parse|Parsing|JSONDecode|YAMLError|ValidationError|ModelBehavior|FinishReasonError|InstructorRetry"
 )
 """Matches the classes that client libraries raise for a reply that they cannot read. They share no base class."""
+IN_TRAINING = (
+    "An episode that crashes after a reply gets the lowest reward of its group, at most 0. One that crashes earlier is "
+    "dropped. crashed_frac counts both, and rollouts/ has the causes."
+)
+"""What becomes of a crashed episode in a training run."""
 logger = logging.getLogger(__name__)
 
 
@@ -49,9 +54,12 @@ class CrashCounter:
 
     Episodes are counted in the order in which they started. Crashes tend to finish first, so in the order of
     finishing they would look like a streak.
+
+    `consequence` is logged at the first crash. It says what becomes of such episodes.
     """
 
-    def __init__(self, max_crashes: int) -> None:
+    def __init__(self, max_crashes: int, consequence: str = IN_TRAINING) -> None:
+        self._consequence = consequence
         self._max_crashes = max_crashes
         self._num_started = 0
         self._crashed: set[int] = set()
@@ -74,11 +82,7 @@ class CrashCounter:
             # A signal to the job killed the agents. Dropping their episodes would train on only the quick ones.
             raise RunError(f"An episode ended early, so this step is abandoned. {cause}")
         if not self._crashed:
-            logger.warning(
-                "%s\nAn episode that crashes after a reply gets the lowest reward of its group, at most 0. One that "
-                "crashes earlier is dropped. crashed_frac counts both, and rollouts/ has the causes.",
-                cause,
-            )
+            logger.warning("%s\n%s", cause, self._consequence)
         self._crashed.add(number)
         if not has_replied:
             self._dropped[number] = row

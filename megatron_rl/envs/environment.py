@@ -18,7 +18,7 @@ from megatron_rl.envs.builtin import AGENTS, ENVIRONMENTS, WITH_REWARDS
 from megatron_rl.envs.builtin.basic import single_turn
 from megatron_rl.envs.builtin.code import code_agent
 from megatron_rl.envs.builtin.vision import double_check
-from megatron_rl.envs.crashes import CrashCounter, is_parse_error, penalize_crashes
+from megatron_rl.envs.crashes import IN_TRAINING, CrashCounter, is_parse_error, penalize_crashes
 from megatron_rl.envs.episode import Crash, Episode, Transcript
 from megatron_rl.envs.tools import Toolbox
 from megatron_rl.envs.trajectories import placeholder_trajectory, to_trajectories
@@ -54,6 +54,7 @@ class Environment:
         each_turn: Whether every turn becomes a separate trajectory, with a separate advantage.
         needs_rewards: Whether to refuse a setup in which nothing gives a reward.
         with_sft_rows: Whether each trajectory gets its `sft_row`.
+        crash_consequence: Tells the user what becomes of an episode that crashes.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Environment:
         each_turn: bool,
         needs_rewards: bool = True,
         with_sft_rows: bool = False,
+        crash_consequence: str = IN_TRAINING,
     ) -> None:
         register_secrets(config.env, config.rewards)
         name = config.env.name
@@ -78,7 +80,7 @@ class Environment:
         self._with_sft_rows = with_sft_rows
         self._title = f"the environment `{name}`"
         self._gives_rewards = name not in ENVIRONMENTS or name in WITH_REWARDS
-        self._crashes = CrashCounter(config.env.max_crashes)
+        self._crashes = CrashCounter(config.env.max_crashes, crash_consequence)
         self._warn_once = WarnOnce(logger)
 
         self._function = plugins.resolve(name, "environment", ENVIRONMENTS)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_rl.config import Config
-from megatron_rl.data.tasks import load_tasks
+from megatron_rl.data.mix import SetConfig
 from megatron_rl.generation.output_file import OutputFile
 from megatron_rl.generation.row_sampler import RowSampler
 from megatron_rl.generation.selection import SampledRow, Selection, Selector
 from megatron_rl.generation.settings import digest_settings
 from megatron_rl.rewards.arguments import RewardContext
-from megatron_rl.rollout.collector import Collector, Sampling
+from megatron_rl.rollout.collector import Collector, LoadedSets, Sampling, load_sets
 from megatron_rl.run import lora
 from megatron_rl.run.collecting import make_collector, make_renderer
 from megatron_rl.run.plugin_files import PluginFiles
@@ -37,6 +37,10 @@ _WARNINGS = {
     ),
     "kept_truncated": "%d of the kept samples were cut off by a limit, such as rollout.max_new_tokens.",
 }
+_CRASH_CONSEQUENCE = (
+    "An episode that crashes gives no line, and `crashed` counts it. A row whose episodes all crash before a reply is "
+    "left for the next run. Later causes are not shown."
+)
 logger = logging.getLogger(__name__)
 
 
@@ -64,8 +68,9 @@ async def _fill(config: Config, selection: Selection, output: OutputFile) -> dic
     base = starting_model(config)
     with progress.phase("Reading the data"), distributed.raise_on_all_ranks():
         fetch_data(config, ["train", "eval"])
-        config = _with_default_rewards(config, selection)
-        collector = _load_prompts(config, base, selection)
+        loaded = load_sets(SetConfig(config.data, config.env, config.rewards), ["train", "eval"])
+        config = _with_default_rewards(config, selection, loaded)
+        collector = _load_prompts(config, base, selection, loaded)
         total = sum(len(data_set.tasks) for data_set in collector.sets["train"])
         rows_in_flight = min(total, max(1, config.rollout.sequences_in_flight // selection.samples))
         placement = place_alone(config, base, collector, sequences=rows_in_flight * selection.samples)
@@ -113,19 +118,18 @@ def _check_path(config: Config, out: Path) -> None:
             raise UserError(f"--out {out} would be read as part of data.{split}, {source}. Name a file elsewhere.")
 
 
-def _with_default_rewards(config: Config, selection: Selection) -> Config:
+def _with_default_rewards(config: Config, selection: Selection, loaded: LoadedSets) -> Config:
     """Return `config` without the default reward, if nothing needs one and the rows have no answers for it."""
     if "rewards" in config.model_fields_set or selection.needs_rewards:
         return config
-    for source, split, data in data_sources(config):
-        if split == "train" and load_tasks(source, data, split).answer_columns:
-            return config
+    if any(splits["train"].answer_columns for splits in loaded if "train" in splits):
+        return config
     logger.info("`rewards` is not set, and the rows have no answers, so it is empty.")
     return config.model_copy(update={"rewards": []})
 
 
-def _load_prompts(config: Config, model: HFCheckpoint, selection: Selection) -> Collector:
-    """Read and check the data. The held-out set is read too, so that its rows are left out as they are in training."""
+def _load_prompts(config: Config, model: HFCheckpoint, selection: Selection, loaded: LoadedSets) -> Collector:
+    """Check the data. `loaded` has the held-out set too, so that its rows are left out as they are in training."""
     renderer = make_renderer(config, model)
     collector = make_collector(
         config,
@@ -134,6 +138,8 @@ def _load_prompts(config: Config, model: HFCheckpoint, selection: Selection) -> 
         ["train", "eval"],
         needs_rewards=selection.needs_rewards,
         with_sft_rows=True,
+        crash_consequence=_CRASH_CONSEQUENCE,
+        loaded=loaded,
     )
     for data_set in collector.sets["train"]:
         origin = data_set.tasks.first_with_image

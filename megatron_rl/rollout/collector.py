@@ -32,6 +32,9 @@ MAX_TOKENISED_ROWS = 20_000
 """The most prompts that are tokenized at the start because they may be too long. A million would take minutes."""
 logger = logging.getLogger(__name__)
 
+type LoadedSets = list[dict[Split, TaskSet]]
+"""The rows of each data set, by their split."""
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -63,10 +66,16 @@ class Prompt:
     tokens: list[int]
 
 
+def load_sets(sets: SetConfig, splits: Sequence[Split]) -> LoadedSets:
+    """Read and check the rows of each data set."""
+    return [load_splits(member.data, splits) for member in sets.members()]
+
+
 class Collector:
     """Holds a run's data sets, and samples a group for a prompt.
 
-    Its constructor finds the mistakes in the data, the environments and the rewards, before a model loads.
+    Its constructor finds the mistakes in the data, the environments and the rewards, before a model loads. It reads
+    the data itself, unless the caller has done so and passes it as `loaded`.
     """
 
     def __init__(
@@ -79,6 +88,7 @@ class Collector:
         stop_texts: Sequence[str] = (),
         *,
         exclude_held_out: bool = False,
+        loaded: LoadedSets | None = None,
     ) -> None:
         self._data = sets.data
         self._renderer = renderer
@@ -91,7 +101,8 @@ class Collector:
         members = sets.members()
         for member in members:
             register_secrets(member.env, member.rewards)
-        loaded = [load_splits(member.data, splits) for member in members]
+        if loaded is None:
+            loaded = load_sets(sets, splits)
         held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and _holds_rows_out(tasks)]
         for member, tasks in zip(members, loaded, strict=True):
             if tasks:

@@ -8,8 +8,9 @@ from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import Split
+from megatron_rl.envs.crashes import IN_TRAINING
 from megatron_rl.envs.environment import Environment
-from megatron_rl.rollout.collector import Collector
+from megatron_rl.rollout.collector import Collector, LoadedSets
 from megatron_rl.run import end_tokens
 from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
@@ -45,8 +46,13 @@ def make_collector(
     *,
     needs_rewards: bool | None = None,
     with_sft_rows: bool = False,
+    crash_consequence: str = IN_TRAINING,
+    loaded: LoadedSets | None = None,
 ) -> Collector:
-    """Build the collector of `splits`. The keywords are `Environment`'s. By default, an advantage needs rewards."""
+    """Build the collector of `splits`. By default, an advantage needs rewards.
+
+    `Collector` describes `loaded`, and `Environment` the other keywords.
+    """
     if needs_rewards is None:
         needs_rewards = str(config.algorithm.advantage) != "none"
     make_environment = functools.partial(
@@ -58,6 +64,7 @@ def make_collector(
         each_turn=config.algorithm.step_advantage == "per_step" and not with_sft_rows,
         needs_rewards=needs_rewards,
         with_sft_rows=with_sft_rows,
+        crash_consequence=crash_consequence,
     )
     sets = SetConfig(config.data, config.env, config.rewards)
     return Collector(
@@ -68,4 +75,5 @@ def make_collector(
         config.rollout.ignore_eos,
         config.rollout.stop,
         exclude_held_out=bool(config.eval.exclude_from_training),
+        loaded=loaded,
     )

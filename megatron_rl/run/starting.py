@@ -17,6 +17,7 @@ from megatron_rl.run import tiny
 from megatron_rl.utils.progress import phase
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
+from model_bridges.hf import hub
 from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
@@ -32,7 +33,7 @@ def starting_model(config: Config, path: str | None = None) -> HFCheckpoint:
                 if distributed.rank() == 0:
                     tiny.WRITERS[path](partial, config.seed)
         path = str(folder)
-    is_local = Path(path).expanduser().exists()
+    is_local = Path(path).expanduser().exists() or hub.has_cached_weights(path)
     with phase(f"{'Opening' if is_local else 'Downloading'} {path}", announce=not is_local):
         found = distributed.from_node_leader(lambda: locate_weights(path))
         with distributed.raise_on_all_ranks():

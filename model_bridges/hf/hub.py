@@ -75,6 +75,12 @@ def cached_folder(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def has_cached_weights(name: str) -> bool:
+    """Return whether the local cache holds weights of a model. The hub is not asked."""
+    folder = cached_folder(name)
+    return folder is not None and any(folder.glob("*.safetensors"))
+
+
 def _delayed_progress_bar() -> type:
     """Return a class of progress bars that stay hidden for a short download, as of a config or of cached weights."""
     from huggingface_hub.utils.tqdm import tqdm
