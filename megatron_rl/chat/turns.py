@@ -8,18 +8,23 @@ again from a rewritten prompt.
 
 from __future__ import annotations
 
+import abc
 import bisect
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
+from megatron_rl.chat.replies import split_reply
 from megatron_rl.chat.sizes import estimate_min_tokens
+from megatron_rl.records import Generation
 from megatron_rl.utils import clock
 
 if TYPE_CHECKING:  # A reward's process imports this module, and should not wait for transformers.
     from megatron_rl.chat.renderer import Renderer
-    from megatron_rl.records import Generation, Message, PlacedImage, Reply
+    from megatron_rl.records import Message, PlacedImage, Reply
 
 type Schemas = list[dict[str, Any]]
 """The JSON schemas of tools."""
@@ -43,6 +48,27 @@ class Sampler(Protocol):
         `images` are all of the prompt's images. A text in `stop` ends the reply anywhere, and one in `answer_stop`
         only outside its reasoning.
         """
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextReply:
+    """A reply as our own model would write it, with tags around its reasoning and its tool calls."""
+
+    text: str
+    truncated: bool
+
+
+class TextSampler(abc.ABC):
+    """Takes the place of a `Sampler` for a model that reads messages and not tokens, such as one behind a chat API.
+
+    The tree still tokenizes its texts, but only to measure them against the limits. They cannot be trained on.
+    """
+
+    @abc.abstractmethod
+    async def reply(
+        self, messages: list[Message], tools: Schemas, *, max_tokens: int, stop: Sequence[str], in_reasoning: bool
+    ) -> TextReply:
+        """Reply to a whole conversation. `in_reasoning` says that the text must go on from an opened `<think>`."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +166,7 @@ class Turn:
 class TurnTree:
     """The turns of one episode. Any number of them may be sampled concurrently."""
 
-    def __init__(self, sampler: Sampler, renderer: Renderer, limits: Limits) -> None:
+    def __init__(self, sampler: Sampler | TextSampler, renderer: Renderer, limits: Limits) -> None:
         self._sampler = sampler
         self.renderer = renderer
         self.limits = limits
@@ -259,12 +285,25 @@ class TurnTree:
         try:
             # Waiting for the engine does not count towards the environment's time limit.
             with clock.paused():
-                generation = await self._sampler(prompt, reply_limit.tokens, number, *images, **stop_arguments)
+                if isinstance(self._sampler, TextSampler):
+                    in_reasoning = self.renderer.opens_reasoning(given)
+                    written = await self._sampler.reply(
+                        [*_conversation(parent), *messages],
+                        tools,
+                        max_tokens=reply_limit.tokens,
+                        stop=[*stop, *answer_stop],
+                        in_reasoning=in_reasoning,
+                    )
+                    generation = self._tokenized(written)
+                    text = written.text
+                    reply = split_reply(text, opened=in_reasoning)
+                else:
+                    generation = await self._sampler(prompt, reply_limit.tokens, number, *images, **stop_arguments)
+                    text, reply = self.renderer.read(given, generation.token_ids.tolist())
         finally:
             self._turns_in_flight -= 1
 
         sampled = generation.token_ids.tolist()
-        text, reply = self.renderer.read(given, sampled)
         turn = Turn(
             number=number,
             parent=parent,
@@ -292,6 +331,13 @@ class TurnTree:
         self.turns.remove(turn)
         self._children_of(turn.parent).remove(turn)
 
+    def _tokenized(self, reply: TextReply) -> Generation:
+        """Return a text's tokens, as if an engine had sampled them."""
+        tokens = self.renderer.encode(reply.text)
+        if not reply.truncated or not tokens:
+            tokens += self.renderer.stop_tokens[-1:]
+        return Generation(np.array(tokens, np.int32), np.zeros(len(tokens), np.float32), truncated=reply.truncated)
+
     def _children_of(self, parent: Turn | None) -> list[Turn]:
         return self.roots if parent is None else parent.children
 
@@ -309,3 +355,11 @@ class TurnTree:
         if parent is self._latest_turn:
             return self._latest_prompt + (parent.sampled + given)
         return [token for turn in parent.path() for token in (*turn.given, *turn.sampled)] + given
+
+
+def _conversation(last: Turn | None) -> list[Message]:
+    """Return the messages of a turn's context, with its reply."""
+    messages: list[Message] = []
+    for turn in last.path() if last else ():
+        messages += [*turn.messages, {"role": "assistant", "content": turn.text}]
+    return messages

@@ -91,15 +91,25 @@ def train_on_pairs(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command("eval")
-def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    models: Annotated[
+        str | None,
+        Option(metavar="A,B,...", help="Compare models with the first: folders, hub ids, runs, or NAME@URL of an API."),
+    ] = None,
+) -> None:
     """Evaluate model.path on data.eval. Print its accuracy, mean@k and pass@k, with a 95% confidence interval."""
     settings = _load_config(config, overrides)
     with progress.watching():
         with starting(settings.rollout):
-            from megatron_rl.loops import evaluation
-        scores = asyncio.run(evaluation.evaluate_model(settings))
+            from megatron_rl.loops import comparison, evaluation
+        if models is None:
+            result = asyncio.run(evaluation.evaluate_model(settings))
+        else:
+            result = asyncio.run(comparison.compare_models(settings, models)).summary()
     if rank() == 0:
-        print(json.dumps(scores))
+        print(json.dumps(result))
 
 
 @app.command("generate")
@@ -123,6 +133,20 @@ def generate(
         counts = asyncio.run(generate_data(settings, out, samples=samples, keep=keep, pass_rate=pass_rate))
     if rank() == 0:
         print(json.dumps(counts))
+
+
+@app.command("chat")
+def chat(
+    model: Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model's folder or hub id, a run, or a checkpoint.")],
+    overrides: Overrides = None,
+    data_set: Annotated[
+        str | None, Option("--set", metavar="NAME", help="Use the system prompt and tools of this set of data.mix.")
+    ] = None,
+) -> None:
+    """Talk to a model in the terminal. A run brings its system prompt, its chat template and its tools."""
+    with progress.watching(), starting():
+        from megatron_rl.cli import chat as chat_command
+    chat_command.chat(model, overrides or (), data_set=data_set)
 
 
 @app.command("import")
@@ -316,25 +340,24 @@ def doctor(
 
 @app.command("report")
 def report(
-    runs: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="A run's output_dir. It may still be running.")],
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN_DIR...", help="A run's output_dir, or a folder of runs. They may be running.")
+    ],
     step: Annotated[list[int] | None, Option(help="Show the samples of this step. Repeatable.")] = None,
     show_options: Annotated[
         bool, Option("--show-options", help="Show the texts in the config's options, which may hold secrets.")
     ] = False,
+    separate: Annotated[bool, Option("--separate", help="Draw each seed as a line, instead of their mean.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep the page up to date, until Ctrl-C.")] = False,
 ) -> None:
     """Write RUN_DIR/report.html, an offline page with a run's curves, samples and a diagnosis.
 
     With several runs, write comparison.html into the first folder. It shows their curves and how their configs differ.
     """
-    from megatron_rl.monitor.report import comparison, page
+    from megatron_rl.monitor.report.command import Report
 
-    if len(runs) == 1:
-        path = page.write_report(runs[0], step or (), show_options=show_options)
-    elif step:
-        raise UserError("--step shows one run's samples. Name one run, or leave it out.")
-    else:
-        path = comparison.write_comparison(runs, show_options=show_options)
-    logger.info("Wrote %s.", path)
+    request = Report(folders=runs, steps=step or (), show_options=show_options, separate=separate)
+    logger.info("Wrote %s.", request.watch() if watch else request.write())
 
 
 @app.command("from-verl", context_settings={"ignore_unknown_options": True})

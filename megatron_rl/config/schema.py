@@ -21,6 +21,7 @@ from pydantic import (
 
 from megatron_rl.config.algorithm import AlgorithmConfig, with_preset
 from megatron_rl.config.data import DataConfig
+from megatron_rl.config.endpoint import EndpointConfig
 from megatron_rl.config.preference import PreferenceConfig
 from megatron_rl.config.rollout import MAX_GROUP_SIZE, MAX_SEQUENCES, RolloutConfig
 from megatron_rl.config.section import Auto, Probability, Section
@@ -191,6 +192,8 @@ class EvalConfig(Section):
     exclude_from_training: bool | None = None
     """Do not train on rows whose prompts are also in the held-out data, unless `data.train` and `data.eval` name the
     same source. If unset, it is on for a new run."""
+    endpoints: dict[str, EndpointConfig] = Field(default={})
+    """Models behind OpenAI-compatible APIs, by the names that `eval --models` takes for them."""
 
 
 class CheckpointConfig(Section):

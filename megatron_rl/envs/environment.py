@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.replies import split_reply
 from megatron_rl.chat.sizes import estimate_min_tokens
-from megatron_rl.chat.turns import ContextFull, LimitReached, Limits, Sampler, TurnTree
+from megatron_rl.chat.turns import ContextFull, LimitReached, Limits, Sampler, TextSampler, TurnTree
 from megatron_rl.config import RewardConfig
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data.mix import SetConfig
@@ -113,7 +113,11 @@ class Environment:
         return None
 
     async def rollout(
-        self, task: Task, prompt: list[int], samplers: Sequence[Sampler], reward_context: RewardContext | None = None
+        self,
+        task: Task,
+        prompt: list[int],
+        samplers: Sequence[Sampler | TextSampler],
+        reward_context: RewardContext | None = None,
     ) -> list[Trajectory]:
         """Run one episode per sampler concurrently, score them, and return all their trajectories in order.
 
@@ -128,7 +132,7 @@ class Environment:
         penalize_crashes(trajectories)
         return trajectories
 
-    async def _run_episode(self, task: Task, prompt: list[int], sampler: Sampler) -> list[Trajectory]:
+    async def _run_episode(self, task: Task, prompt: list[int], sampler: Sampler | TextSampler) -> list[Trajectory]:
         """Run one episode, and return its trajectories with the rewards that the environment itself gave."""
         episode_number = self._crashes.start_episode()
         transcript = Transcript(tree=TurnTree(sampler, self.renderer, self.limits), open_session=self._open_session)

@@ -1,1 +1,1 @@
-"""The parts of the `generate` command: sampling rows, selecting their samples, and the file that can be resumed."""
+"""Sampling a data set into a file without a trainer: the parts of the commands `generate` and `eval`."""

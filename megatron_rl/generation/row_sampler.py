@@ -4,14 +4,10 @@ import asyncio
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.engines.router import Router
-from megatron_rl.generation.selection import SampledEpisode, SampledRow, Score
-from megatron_rl.records import EpisodeResult, Group, Task
-from megatron_rl.rollout.collector import Collector, DataSet, Sampling
-from megatron_rl.utils.masking import SHORTEST_IN_CONTENT, mask_content
 from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
@@ -32,35 +28,47 @@ class _RankReport(NamedTuple):
     has_no_engine: bool
 
 
-class RowSampler:
-    """Samples the training rows with the given numbers. The constructor and `poll` are collective.
+class Row(Protocol):
+    """A finished row. It must be picklable."""
+
+    @property
+    def number(self) -> int: ...
+
+
+class RowSampler[R: Row]:
+    """Samples the rows with the given numbers, for `generate` and `eval`. The constructor and `poll` are collective.
 
     A row goes to a rank that has room, and leaves as soon as it is finished, so a long response delays no other row.
     A row that fails is left out, and the others go on.
+
+    Args:
+        sample: Samples the row of a number. It returns None to leave the row out.
+        rows: The numbers, which are the same on all ranks.
+        router: Reaches the engines that `sample` uses. If it uses none, rank 0 samples all rows.
+        rows_in_flight: The most rows that are under way on all ranks together.
     """
 
     def __init__(
         self,
-        collector: Collector,
-        router: Router,
-        sampling: Sampling,
+        sample: Callable[[int], Coroutine[Any, Any, R | None]],
         rows: Iterator[int],
+        router: Router | None,
         *,
         rows_in_flight: int,
-        seed: int,
     ) -> None:
-        self._collector = collector
-        self._router = router
-        self._sampling = sampling
+        self._sample = sample
         self._rows = rows
-        self._seed = seed
-        # Of the ranks that share one engine, only the first sends it requests.
-        has_engine = any(router.pool.slot(number) is not None for number in range(distributed.size()))
-        self._sampling_ranks = [rank for rank, samples in enumerate(distributed.gather(has_engine)) if samples]
+        self._router = router
+        self._sampling_ranks = [0]
+        if router:
+            # Of the ranks that share one engine, only the first sends it requests.
+            has_engine = any(router.pool.slot(number) is not None for number in range(distributed.size()))
+            self._sampling_ranks = [rank for rank, samples in enumerate(distributed.gather(has_engine)) if samples]
         self._rows_per_rank = math.ceil(rows_in_flight / len(self._sampling_ranks))
-        self._tasks: set[asyncio.Task[SampledRow | None]] = set()
+        self._tasks: set[asyncio.Task[R | None]] = set()
         self._consecutive_failures = 0
-        self._is_stopping = False
+        self.is_stopping = False
+        """Whether failures have ended the job. No further row is started."""
         self.is_done = False
         """Whether no row is in flight, and none will be started."""
         self.first_failure: UserError | RunError | None = None
@@ -68,30 +76,34 @@ class RowSampler:
         self.tokens = 0
         """The number of tokens that the present engines have sampled."""
 
-    async def poll(self) -> list[SampledRow]:
+    async def poll(self) -> list[R]:
         """Wait briefly, and start rows in place of the finished ones. Rank 0 gets those, and the others get none."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=POLL_SECONDS)
         finished, failures = self._take_finished()
-        report = _RankReport(len(self._tasks), len(finished), failures, self._router.sampled, self._router.starved)
+        tokens = self._router.sampled if self._router else 0
+        has_no_engine = self._router is not None and self._router.starved
+        report = _RankReport(len(self._tasks), len(finished), failures, tokens, has_no_engine)
         reports = await distributed.in_thread(distributed.gather, report)
         self.tokens = sum(report.tokens for report in reports)
         self._note_failures(reports)
-        started = 0 if self._is_stopping else self._start_rows(reports)
+        started = 0 if self.is_stopping else self._start_rows(reports)
         self.is_done = not started and not any(report.in_flight for report in reports)
 
         senders = {(rank, 0) for rank, report in enumerate(reports) if report.succeeded}
         received = await distributed.in_thread(distributed.send_pairwise, senders, lambda _: finished)
-        if any(report.has_no_engine for report in reports):
+        if self._router and any(report.has_no_engine for report in reports):
             await self._router.restore()
         return sorted(itertools.chain.from_iterable(received), key=lambda row: row.number)
 
     def cancel(self) -> None:
         """Give up this rank's rows in flight."""
         for task in self._tasks:
+            # asyncio would print the error of a row that has failed since the last poll, unless it is read.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
             task.cancel()
 
-    def _take_finished(self) -> tuple[list[SampledRow], list[UserError | RunError]]:
+    def _take_finished(self) -> tuple[list[R], list[UserError | RunError]]:
         """Return this rank's finished rows and failures. An error that is not one of ours is raised."""
         finished = []
         failures: list[UserError | RunError] = []
@@ -114,15 +126,15 @@ class RowSampler:
         if any(report.succeeded for report in reports):
             self._consecutive_failures = 0
         if self._consecutive_failures >= MAX_CONSECUTIVE_FAILURES:
-            self._is_stopping = True
+            self.is_stopping = True
         for failure in failures:
             if isinstance(failure, RunError) and not isinstance(self.first_failure, RunError):
                 self.first_failure = failure
-                self._is_stopping = True
+                self.is_stopping = True
             elif self.first_failure is None:
                 self.first_failure = failure
                 if distributed.rank() == 0:
-                    logger.warning("%s\nA row that fails is left for the next run, and the others go on.", failure)
+                    logger.warning("%s\nA row that fails is left out, and the others go on.", failure)
 
     def _start_rows(self, reports: Sequence[_RankReport]) -> int:
         """Deal the next rows out to the ranks that have room, in turn. Return how many all ranks have started."""
@@ -137,46 +149,3 @@ class RowSampler:
             if rank == distributed.rank():
                 self._tasks.add(asyncio.create_task(self._sample(number)))
         return len(dealt)
-
-    async def _sample(self, number: int) -> SampledRow | None:
-        """Sample one row. Return None if every episode crashed before a reply, so that a later run tries again."""
-        data_set, task = self._locate(number)
-        prompt = next(self._collector.prompts(data_set, [task]), None)
-        episodes = []
-        if prompt is not None:
-            seed = [self._seed, number]
-            trajectories = await self._collector.rollout(self._router, number, prompt, self._sampling, seed)
-            if not any(trajectory.turns for trajectory in trajectories):
-                return None
-            episodes = [_sampled_episode(episode) for episode in Group("", trajectories).attempts]
-        columns = _masked(dict(task.columns))
-        return SampledRow(number=number, data_set=data_set.name, origin=task.origin, columns=columns, episodes=episodes)
-
-    def _locate(self, number: int) -> tuple[DataSet, Task]:
-        """Return the row of this number, counted through all data sets."""
-        index = number
-        for data_set in self._collector.sets["train"]:
-            if index < len(data_set.tasks):
-                return data_set, data_set.tasks[index]
-            index -= len(data_set.tasks)
-        raise IndexError(number)
-
-
-def _sampled_episode(episode: EpisodeResult) -> SampledEpisode:
-    conversations = [step.sft_row for step in episode.steps]
-    return SampledEpisode(
-        score=Score.of(episode),
-        truncated=any(step.truncated for step in episode.steps),
-        conversations=_masked(conversations) if all(conversations) else [],
-    )
-
-
-def _masked(value: Any) -> Any:
-    """Return a copy of a nested value without the run's secrets. Only the sampling rank knows all of them."""
-    if isinstance(value, dict):
-        return {key: _masked(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_masked(item) for item in value]
-    if isinstance(value, str) and len(value) >= SHORTEST_IN_CONTENT:
-        return mask_content(value)
-    return value

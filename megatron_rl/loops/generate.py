@@ -15,6 +15,7 @@ from megatron_rl.generation.output_file import OutputFile
 from megatron_rl.generation.row_sampler import RowSampler
 from megatron_rl.generation.selection import SampledRow, Selection, Selector
 from megatron_rl.generation.settings import digest_settings
+from megatron_rl.generation.training_rows import TrainingRows
 from megatron_rl.rewards.arguments import RewardContext
 from megatron_rl.rollout.collector import Collector, LoadedSets, Sampling, load_sets
 from megatron_rl.run import lora
@@ -97,7 +98,8 @@ async def _fill(config: Config, selection: Selection, output: OutputFile) -> dic
     sampling = Sampling(selection.samples, rollout.temperature, rollout.top_p, rollout.top_k, RewardContext())
     rows = start.rows_left(total)
     async with loaded_engines(config, placement, model) as engines:
-        sampler = RowSampler(collector, engines.router, sampling, rows, rows_in_flight=rows_in_flight, seed=config.seed)
+        training_rows = TrainingRows(collector, engines.router, sampling, seed=config.seed)
+        sampler = RowSampler(training_rows.sample, rows, engines.router, rows_in_flight=rows_in_flight)
         await _write_rows(sampler, selection, output, total)
 
     summary = _summarize(output, total)
@@ -150,7 +152,7 @@ def _load_prompts(config: Config, model: HFCheckpoint, selection: Selection, loa
     return collector
 
 
-async def _write_rows(sampler: RowSampler, selection: Selection, output: OutputFile, total: int) -> None:
+async def _write_rows(sampler: RowSampler[SampledRow], selection: Selection, output: OutputFile, total: int) -> None:
     """Append the sampler's rows to the file as they finish, and report the progress."""
     start = output.position
     started_at = time.monotonic()

@@ -8,28 +8,14 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from megatron_rl.config.secrets import HIDDEN, without_url_secrets
 from megatron_rl.config.section import Section
 from megatron_rl.records import Message
 from megatron_rl.rewards.verdicts import NoVerdict
+from megatron_rl.utils import openai_errors
 from megatron_rl.utils.shared_context import SharedContext
 from model_bridges.errors import UserError
 
 KEY_VARIABLE = "JUDGE_API_KEY"
-PERMANENT_STATUSES = (401, 402, 403, 404, 405)
-"""The HTTP statuses that every further request would get too. They stop the run."""
-PERMANENT_CODES = (
-    "billing_hard_limit_reached",
-    "billing_not_active",
-    "insufficient_quota",
-    "model_not_found",
-    "unknown_parameter",
-    "unsupported_parameter",
-    "unsupported_value",
-)
-"""OpenAI's codes for errors that every further request would get too, although their status is 400 or 429."""
-BAD_REQUEST_STATUSES = (400, 422)
-"""The statuses with which an endpoint may refuse structured output."""
 logger = logging.getLogger(__name__)
 
 
@@ -100,7 +86,7 @@ class JudgeClient:
         try:
             completion = await self._complete(messages, response_format=response_format)
         except Exception as error:
-            if self._sends_schema or getattr(error, "status_code", None) not in BAD_REQUEST_STATUSES:
+            if self._sends_schema or not openai_errors.is_bad_request(error):
                 raise
         else:
             self._sends_schema = True
@@ -120,13 +106,8 @@ class JudgeClient:
 
     def _classify_error(self, error: Exception) -> Exception:
         """Return `UserError` for a permanent failure and `NoVerdict` for any other, with no secret in the message."""
-        cause = f"{type(error).__name__}: {error}"
-        if self._key:
-            cause = cause.replace(self._key, HIDDEN)
-        cause = without_url_secrets(cause[:5000])[:500]
-        status = getattr(error, "status_code", None)
-        codes = (getattr(error, "code", None), getattr(error, "type", None))
-        if status in PERMANENT_STATUSES or any(code in PERMANENT_CODES for code in codes):
+        cause = openai_errors.describe(error, self._key)
+        if openai_errors.is_permanent(error):
             return UserError(
                 f"The judge refuses the requests: {cause}. Check its `url`, `model` and `request`, the key in "
                 f"{self._options.key_variable}, and the account's credit."

@@ -11,6 +11,7 @@ import numpy as np
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.showing import EXAMPLE_CHARS, shown
 from megatron_rl.chat.sizes import estimate_min_tokens
+from megatron_rl.chat.turns import Sampler, TextSampler
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data import TaskSet, data_warnings
 from megatron_rl.data.holdout import is_same_source, load_splits, without_held_out
@@ -20,7 +21,7 @@ from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
 from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.engine_memory import Demand
-from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajectory
+from megatron_rl.records import Generation, Group, PlacedImage, Request, Task, Trajectory
 from megatron_rl.rewards.arguments import RewardContext
 from megatron_rl.rewards.scores import check_scores
 from megatron_rl.rollout.answer_format import BOXED_PROMPT, needs_boxed_prompt
@@ -64,6 +65,11 @@ class Prompt:
     data_set: DataSet
     task: Task
     tokens: list[int]
+
+    def group(self, number: int, trajectories: list[Trajectory]) -> Group:
+        """Return the group of this prompt's trajectories. `number` is its position in a step or an evaluation."""
+        task = self.task
+        return Group(f"{number}: {task.origin}", trajectories, self.data_set.name, task.origin, task.answer, task)
 
 
 def load_sets(sets: SetConfig, splits: Sequence[Split]) -> LoadedSets:
@@ -195,8 +201,14 @@ class Collector:
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
         samplers = [functools.partial(sample, episode_seed) for episode_seed in seeds]
+        return await self.play(prompt, samplers, sampling.reward_context)
+
+    async def play(
+        self, prompt: Prompt, samplers: Sequence[Sampler | TextSampler], reward_context: RewardContext
+    ) -> list[Trajectory]:
+        """Run and score one episode per sampler."""
         environment = prompt.data_set.environment
-        trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, sampling.reward_context)
+        trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, reward_context)
         # The rewards have checked each episode's last sequence, but an environment may pay the earlier ones too.
         check_scores(trajectories, prompt.task.origin)
         return trajectories

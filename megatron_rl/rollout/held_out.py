@@ -9,33 +9,46 @@ from megatron_rl.config import EvalConfig
 from megatron_rl.engines.router import Router
 from megatron_rl.monitor import correctness
 from megatron_rl.monitor.diagnosis import has_rewards, without_rewards
+from megatron_rl.monitor.paired import Z, distinct_prompts
 from megatron_rl.monitor.summary import describe_groups, overall_and_by_set
 from megatron_rl.records import Group
 from megatron_rl.rewards.arguments import RewardContext
-from megatron_rl.rollout.collector import Collector, Sampling
+from megatron_rl.rollout.collector import Collector, Prompt, Sampling
 from megatron_rl.rollout.queue import RolloutQueue
 from megatron_rl.utils.progress import phase
-
-Z = 1.96
-"""The standard normal quantile of a two-sided 95% interval."""
 
 
 async def sample_held_out(
     settings: EvalConfig, seed: int, collector: Collector, engine: Router, step: int = 0
 ) -> list[Group]:
     """Return a scored group for each held-out prompt. The seeds are the same at every step. This is collective."""
-    prompts = [
+    prompts = select_prompts(settings, collector)
+    sampling = sampling_for(settings, step=step)
+    queue = RolloutQueue(collector, engine)
+    for index, prompt in enumerate(prompts):
+        queue.start(index, prompt, sampling, seed_of_prompt(seed, index))
+    with phase("Evaluating"):
+        return await queue.take(len(prompts))
+
+
+def select_prompts(settings: EvalConfig, collector: Collector) -> list[Prompt]:
+    """Return the prompts that an evaluation samples, of all data sets."""
+    return [
         prompt
         for data_set in collector.sets["eval"]
         for prompt in itertools.islice(collector.prompts(data_set, data_set.tasks), settings.max_prompts)
     ]
+
+
+def sampling_for(settings: EvalConfig, *, step: int) -> Sampling:
+    """Return how the evaluation at `step` samples and scores a group."""
     reward_context = RewardContext(step, is_eval=True)
-    sampling = Sampling(settings.samples, settings.temperature, settings.top_p, settings.top_k, reward_context)
-    queue = RolloutQueue(collector, engine)
-    for index, prompt in enumerate(prompts):
-        queue.start(index, prompt, sampling, [seed, 0, index])
-    with phase("Evaluating"):
-        return await queue.take(len(prompts))
+    return Sampling(settings.samples, settings.temperature, settings.top_p, settings.top_k, reward_context)
+
+
+def seed_of_prompt(seed: int, number: int) -> list[int]:
+    """Return the seed of a held-out prompt. It is the same during training and in the `eval` command."""
+    return [seed, 0, number]
 
 
 def scores(groups: Sequence[Group]) -> dict[str, float]:
@@ -53,7 +66,7 @@ def _accuracy(groups: Sequence[Group]) -> dict[str, float]:
     pass_rates = [judges[group.data_set].pass_rate(group) for group in groups]
     accuracy = fmean(pass_rates)
     samples = len(groups[0].attempts)
-    low, high = wilson_interval(accuracy, _distinct_prompts(groups))
+    low, high = wilson_interval(accuracy, distinct_prompts(groups))
     return {
         "accuracy": accuracy,
         "accuracy_low": low,
@@ -62,15 +75,6 @@ def _accuracy(groups: Sequence[Group]) -> dict[str, float]:
         f"pass@{samples}": fmean(rate > 0 for rate in pass_rates),
         "prompts": len(groups),
     }
-
-
-def _distinct_prompts(groups: Sequence[Group]) -> int:
-    """Count a problem once, however many rows repeat it. Without an answer, equal prompts may be different problems."""
-    problems = {
-        (group.data_set, repr(group.task.messages), group.answer) if group.task and group.answer else index
-        for index, group in enumerate(groups)
-    }
-    return len(problems)
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:

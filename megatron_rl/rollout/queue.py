@@ -68,7 +68,7 @@ class RolloutQueue:
             gathered = await distributed.in_thread(all_gather_metadata, finished)
             for index, trajectories in gathered.items():
                 prompt, _ = entries[index]
-                groups[index] = _group(first + index, prompt, trajectories)
+                groups[index] = prompt.group(first + index, trajectories)
             return [groups[index] for index in sorted(gathered)]
 
         async def pass_on_new_groups() -> None:
@@ -85,11 +85,6 @@ class RolloutQueue:
 
 def _has_succeeded(task: Rollout) -> bool:
     return task.done() and task.exception() is None
-
-
-def _group(number: int, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
-    task = prompt.task
-    return Group(f"{number}: {task.origin}", trajectories, prompt.data_set.name, task.origin, task.answer, task)
 
 
 class _RankStatus(NamedTuple):

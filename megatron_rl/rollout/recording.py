@@ -38,9 +38,8 @@ def write_rollouts(
         with part_files[distributed.rank()].open("wb") as file:
             for group, owner in zip(groups, owners, strict=True):
                 if owner == distributed.rank():
-                    lines = _lines(group, step, advantages, image_folder=path.parent, with_tokens=with_tokens)
-                    text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
-                    group_bytes.append(file.write(text.encode(errors="replace")))
+                    lines = encode_group(group, step, advantages, image_folder=path.parent, with_tokens=with_tokens)
+                    group_bytes.append(file.write(lines))
 
     if len(part_files) == 1:
         if distributed.rank() == 0:
@@ -49,6 +48,15 @@ def write_rollouts(
     bytes_by_rank = distributed.gather(group_bytes)
     if distributed.rank() == 0:
         _join(path, part_files, owners, bytes_by_rank)
+
+
+def encode_group(
+    group: Group, step: int, advantages: Mapping[int, float], *, image_folder: Path, with_tokens: bool
+) -> bytes:
+    """Return a group's lines, and write its images. `advantages` is keyed by a trajectory's `id`."""
+    lines = _lines(group, step, advantages, image_folder=image_folder, with_tokens=with_tokens)
+    text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+    return text.encode(errors="replace")
 
 
 def _join(path: Path, part_files: Mapping[int, Path], owners: Sequence[int], group_bytes: Sequence[list[int]]) -> None:
@@ -69,7 +77,7 @@ def _join(path: Path, part_files: Mapping[int, Path], owners: Sequence[int], gro
 def _lines(
     group: Group, step: int, advantages: Mapping[int, float], *, image_folder: Path, with_tokens: bool
 ) -> Iterator[Line]:
-    """Yield a line for each of the group's trajectories. `advantages` is keyed by a trajectory's `id`."""
+    """Yield a line for each of the group's trajectories."""
     about_row = {"row": group.origin, "set": group.data_set, "answer": shorten(group.answer or "", ANSWER_CHARS)}
     for episode in group.attempts:
         previous = None

@@ -44,7 +44,7 @@ KEPT_ON_RESUME = (
 )
 logger = logging.getLogger(__name__)
 
-type Command = Literal["train", "sft", "dpo", "eval"]
+type Command = Literal["train", "sft", "dpo", "eval", "chat"]
 type Values = dict[str, Any]
 """Config values by their dotted keys."""
 
@@ -82,7 +82,8 @@ def _choose(config: Config, command: Command, on_gpus: bool | None) -> Values:
     # `eval` has no trainer, but must agree with servers that were started for one.
     needs_routes = command == "train" or (command == "eval" and config.rollout.engine == "remote")
     can_replay_routes = needs_routes and _engine_reports_routes(config, on_gpus)
-    is_resumed = command != "eval" and bool(saved_steps(config.output_dir / "checkpoints"))
+    trains = command not in ("eval", "chat")
+    is_resumed = trains and bool(saved_steps(config.output_dir / "checkpoints"))
     earlier = _recorded_config(config) if is_resumed else None
     choices = _Choices(config, model_path=str(config.output_dir) if is_resumed else config.model.path)
     if earlier:
@@ -91,12 +92,12 @@ def _choose(config: Config, command: Command, on_gpus: bool | None) -> Values:
     choices.choose_lora(earlier)
     if choices.is_open("eval.exclude_from_training"):
         choices.values["eval.exclude_from_training"] = True
-    if command != "eval":
+    if trains:
         choices.choose_learning_rate("RL" if command == "train" else command.upper())
     samples = command not in ("sft", "dpo")
     if samples:
         choices.choose_response_limit()
-    if samples and config.has_held_out:
+    if samples and (config.has_held_out or command == "chat"):
         choices.choose_eval_sampling()
         if earlier is None or earlier.eval.samples != config.eval.samples:
             choices.refuse_greedy_samples()

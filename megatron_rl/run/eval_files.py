@@ -2,28 +2,29 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
-from megatron_rl.records import Group
-from megatron_rl.rollout.recording import write_rollouts
 from megatron_rl.run.earlier_files import dated_name
 from model_bridges.errors import UserError
-from model_bridges.runtime import distributed
 
 logger = logging.getLogger(__name__)
 
 
 def check_folder(config: Config) -> None:
-    """Refuse a folder that the samples cannot be written to, and point out a trained model that is not scored."""
+    """Refuse a folder that the samples cannot be written to."""
     folder = config.output_dir
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}. Name another.") from None
+
+
+def point_out_trained_model(config: Config) -> None:
+    """Warn if `output_dir` holds a trained model, and `model.path` names another."""
+    folder = config.output_dir
     trained = folder / "hf" if (folder / "hf").is_dir() else find_checkpoint(folder)
     scored = Path(config.model.path).expanduser().resolve()
     is_from_the_run = scored.is_relative_to(folder.resolve()) and scored.name != "initial_model"
@@ -35,9 +36,7 @@ def check_folder(config: Config) -> None:
         )
 
 
-def write_samples(config: Config, groups: Sequence[Group]) -> None:
-    """Write `eval_samples.jsonl`, and keep an earlier one beside it. This is collective."""
-    path = config.output_dir / "eval_samples.jsonl"
-    if distributed.rank() == 0 and path.exists():
+def keep_earlier(path: Path) -> None:
+    """Give an earlier evaluation's file or folder another name, if there is one."""
+    if path.exists():
         logger.info("The earlier samples are kept as %s.", path.rename(dated_name(path)))
-    write_rollouts(path, 1, groups)

@@ -7,13 +7,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextlib.contextmanager
-def judge_server(answer):
-    """`answer(case, request)` gives the judge's text, or a status with headers and a body. This yields the URL."""
+def judge_server(answer, read_case=json.loads):
+    """`answer(case, request)` gives the judge's text, or a status with headers and a body. This yields the URL.
+
+    `case` is what `read_case` makes of the last message.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"]))) | {"headers": self.headers}
-            given = answer(json.loads(request["messages"][-1]["content"]), request)
+            given = answer(read_case(request["messages"][-1]["content"]), request)
             if isinstance(given, str):
                 choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": given}}
                 given = 200, {}, json.dumps({"choices": [choice]})

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from model_bridges import slices
 from model_bridges.hf import patches
 from model_bridges.hf.checkpoint import HFModelConfig
 from model_bridges.runtime import distributed
-from model_bridges.weights import Entry
+from model_bridges.weights import Entry, StoredWeights
 
 BATCH_TOKENS = 1 << 15
 """The most tokens in a batch, if each of its requests grew as long as the longest in the queue may."""
@@ -93,8 +93,20 @@ class TransformersBackend:
                 del self._queue[key]
                 return {key: self._score(sequence.request)}
         batch = self._take_batch()
-        self._generate(list(batch.values()))
+        for _ in self._generate(list(batch.values())):
+            pass
         return {key: sequence.generation() for key, sequence in batch.items()}
+
+    def stream(self, request: Request) -> Generator[Generation, None, None]:
+        """Sample one request outside the queue, and yield its reply so far after each token."""
+        sequence = _Sequence(request, None)
+        for _ in self._generate([sequence]):
+            yield sequence.generation()
+
+    def read_weights(self, weights: StoredWeights) -> None:
+        """Load the weights from a checkpoint, for a caller in this process. An engine gets them by a sync."""
+        for name, shape in weights.shapes.items():
+            self._parameters[check.bare_name(name)].copy_(weights.read(name, slices.whole(shape)))
 
     def abort(self, key: int) -> None:
         del self._queue[key]
@@ -164,8 +176,8 @@ class TransformersBackend:
         )
 
     @torch.inference_mode()
-    def _generate(self, sequences: Sequence[_Sequence]) -> None:
-        """Sample until every sequence has ended. One that ends leaves the batch and the KV cache."""
+    def _generate(self, sequences: Sequence[_Sequence]) -> Iterator[None]:
+        """Sample until every sequence has ended, and yield after each token. One that ends leaves the KV cache."""
         requests = [sequence.request for sequence in sequences]
         device = distributed.device()
         # Each tensor has a row for each running sequence. `input_ids` are the prompts, and later the newest tokens.
@@ -196,6 +208,7 @@ class TransformersBackend:
             logprobs = (logits / self._temperature).log_softmax(-1).gather(1, tokens)
             for sequence, token, logprob in zip(running, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
                 sequence.append(token, logprob)
+            yield
 
             kept_rows = [row for row, sequence in enumerate(running) if not sequence.has_ended]
             if 0 < len(kept_rows) < len(running):

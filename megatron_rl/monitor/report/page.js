@@ -1,6 +1,8 @@
-// The page is complete without this script. It only filters the samples and reads values off the charts.
+// The page is complete without this script. It filters the samples, reads values off the charts, and reloads a live page.
 // It never writes markup, so text from the model cannot become HTML through it.
 "use strict";
+
+const RELOAD_MILLISECONDS = 10_000;
 
 // Return whether a group passes the filters: its CSS class `kind`, and the lower-case text `query`.
 function groupMatches(group, kind, query) {
@@ -72,5 +74,16 @@ function setUpChart(svg) {
   showLatestValues();
 }
 
+// Reload a page that `report --watch` keeps up to date. That would close what the reader has opened, so it then stops.
+function setUpReloading(label) {
+  const timer = setTimeout(() => location.reload(), RELOAD_MILLISECONDS);
+  document.addEventListener("click", (event) => {
+    if (!event.target.closest("details, .controls")) return;
+    clearTimeout(timer);
+    label.textContent = "Updates are paused while you read. Reload the page to go on.";
+  });
+}
+
+document.querySelectorAll("#live").forEach(setUpReloading);
 document.querySelectorAll(".controls").forEach(setUpFilters);
 document.querySelectorAll("figure svg").forEach(setUpChart);

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from typing import Any
 import jinja2
 import yaml
 
-from megatron_rl.monitor.report import charts, samples, trends
+from megatron_rl.monitor.report import charts, models, samples, trends
 from megatron_rl.monitor.report.files import Curves, RunFiles
 from megatron_rl.monitor.report.rollouts import read_groups
-from megatron_rl.monitor.report.samples import ShownStep
+from megatron_rl.monitor.report.samples import ShownGroup
 from megatron_rl.records import Group
 from model_bridges.errors import UserError
 
@@ -37,6 +38,10 @@ _DARKEST_SHADE = 4
 """page.css colors rewards with the classes `shade0` to `shade4`."""
 
 
+class NothingToReport(UserError):
+    """No step has finished. That may change, so `report --watch` waits."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadlineFigure:
     """A metric at the end and at the start of a run, formatted."""
@@ -44,22 +49,25 @@ class HeadlineFigure:
     title: str
     latest: str
     first: str
+    value: float
+    """`latest` as a number."""
 
 
-def write_report(folder: Path, steps: Sequence[int] = (), show_options: bool = False) -> Path:
+def write_report(folder: Path, steps: Sequence[int] = (), show_options: bool = False, *, is_live: bool = False) -> Path:
     """Write report.html into a run's folder, and return its path.
 
-    `steps` are the steps whose samples to show. Without any, they are spread over the run.
+    `steps` are the steps whose samples to show. Without any, they are spread over the run. A page that `is_live`
+    reloads itself.
     """
     run = RunFiles(folder)
-    return write_page(folder / "report.html", lambda: _render(run, steps, show_options=show_options))
+    return write_page(folder / "report.html", lambda: _render(run, steps, show_options=show_options, is_live=is_live))
 
 
 def write_page(path: Path, render: Callable[[], str]) -> Path:
     """Render a page and write it atomically. A file that cannot be read or written raises a `UserError`."""
     try:
         html = render()
-        partial = path.with_suffix(".partial")
+        partial = path.with_suffix(f".{os.getpid()}.partial")  # `report --watch` may be writing the same page.
         partial.unlink(missing_ok=True)
         partial.write_text(html, encoding="utf-8", errors="replace")
         return partial.replace(path)
@@ -67,7 +75,7 @@ def write_page(path: Path, render: Callable[[], str]) -> Path:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Copy the run to a folder of yours.") from None
 
 
-def fill_template(template: str, *, facts: Sequence[str], **values: Any) -> str:
+def fill_template(template: str, *, facts: Sequence[str], is_live: bool, **values: Any) -> str:
     """Return a template's HTML, with the style and the script inside it. `facts` go under the title."""
     style = (_TEMPLATE_FOLDER / "page.css").read_text()
     script = (_TEMPLATE_FOLDER / "page.js").read_text()
@@ -84,6 +92,7 @@ def fill_template(template: str, *, facts: Sequence[str], **values: Any) -> str:
     environment.filters["spread"] = samples.spread
     return environment.get_template(template).render(
         facts=[*facts, time.strftime("written %Y-%m-%d %H:%M UTC", time.gmtime())],
+        is_live=is_live,
         frame=charts,  # For the constants that give a chart's size.
         style=style,
         script=script,
@@ -111,17 +120,18 @@ def headline_figures(curves: Curves) -> list[HeadlineFigure]:
                 title=title,
                 latest=charts.format_number(latest, percent=percent),
                 first=charts.format_number(first, percent=percent),
+                value=latest,
             )
         )
     return figures
 
 
-def no_steps_error(run: RunFiles) -> UserError:
+def no_steps_error(run: RunFiles) -> NothingToReport:
     """Return the error for a folder that has nothing to report."""
-    return UserError(f"{run.folder} has no metrics.jsonl with a finished step. Name a run's output_dir.")
+    return NothingToReport(f"{run.folder} has no metrics.jsonl with a finished step. Name a run, or a folder of runs.")
 
 
-def _render(run: RunFiles, requested_steps: Sequence[int], *, show_options: bool) -> str:
+def _render(run: RunFiles, requested_steps: Sequence[int], *, show_options: bool, is_live: bool) -> str:
     curves, last_step = run.curves()
     # The files of later steps are from before a resume, and are ignored.
     rollout_steps = [step for step in run.steps_in("rollouts") if step <= last_step]
@@ -135,19 +145,29 @@ def _render(run: RunFiles, requested_steps: Sequence[int], *, show_options: bool
     latest_groups: list[Group] = []
     if rollout_steps:
         latest_groups, _ = read_groups(run, f"rollouts/step_{rollout_steps[-1]}.jsonl", _DIAGNOSED_GROUPS)
-    if not curves and not shown_steps:
+    comparison = models.read_comparison(run)
+    if not curves and not shown_steps and not comparison:
         raise no_steps_error(run)
+    changes = models.show_changes(run, comparison) if comparison else []
+    shown_groups = [group for step in shown_steps for group in step.groups]
+    shown_groups += [group for each in changes for change in each.shown for group in (change.first, change.other)]
+    # A folder in which models were only compared has no training to show.
+    has_run = bool(curves or shown_steps)
 
     config = run.config(show_options=show_options)
     return fill_template(
         "page.html",
         name=run.folder.name,
-        facts=[*_model_and_data(config), f"{last_step:,} steps"],
+        facts=[*_model_and_data(config), f"{last_step:,} steps"] if has_run else [],
+        is_live=is_live,
+        has_run=has_run,
+        comparison=comparison,
+        changes=changes,
         figures=headline_figures(curves),
         remarks=trends.remarks(curves, latest_groups),
-        charts=charts.run_charts(curves),
+        charts=charts.run_charts(curves) if has_run else [],
         steps=shown_steps,
-        shade=_reward_shades(shown_steps),
+        shade=_reward_shades(shown_groups),
         omissions=run.omissions,
         config=yaml.safe_dump(config, sort_keys=False, allow_unicode=True) if config else "",
     )
@@ -177,9 +197,9 @@ def _sample_files(
     return labels
 
 
-def _reward_shades(steps: Sequence[ShownStep]) -> Callable[[float], int]:
+def _reward_shades(groups: Sequence[ShownGroup]) -> Callable[[float], int]:
     """Return a function that gives a reward's shade, on a scale that spans 0 and all the rewards shown."""
-    rewards = [reward for step in steps for group in step.groups for reward in group.rewards]
+    rewards = [reward for group in groups for reward in group.rewards]
     lowest_reward = min(rewards, default=0)
     highest_reward = max(rewards, default=0)
     scale_start = min(lowest_reward, 0)

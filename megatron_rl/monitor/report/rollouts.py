@@ -1,6 +1,7 @@
 """Read the first groups of a file of trajectories, and turn each episode into one conversation."""
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -69,8 +70,10 @@ class EpisodeMessage:
     """The reward of the sequence that ends with this message, if the episode has several sequences."""
 
 
-def read_groups(run: RunFiles, name: str, max_groups: int) -> tuple[list[Group], bool]:
-    """Return the first groups of a file, and whether it has more.
+def read_groups(
+    run: RunFiles, name: str, max_groups: int, *, only: Container[str] | None = None
+) -> tuple[list[Group], bool]:
+    """Return the first groups of a file, and whether it has more. With `only`, groups of other names are skipped.
 
     The file may hold gigabytes, so the rest is not read. Its order is random, so the first groups are a fair sample.
     """
@@ -82,6 +85,8 @@ def read_groups(run: RunFiles, name: str, max_groups: int) -> tuple[list[Group],
             run.note_omission(f"{name} has a line that is not a trajectory, which is left out.")
             continue
         group_name = str(row.group)
+        if only is not None and group_name not in only:
+            continue
         if group_name not in groups:
             if len(groups) == max_groups:
                 return list(groups.values()), True

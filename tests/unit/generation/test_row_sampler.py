@@ -13,6 +13,7 @@ from megatron_rl.chat.renderer import Renderer
 from megatron_rl.envs.episode import Crash
 from megatron_rl.generation.row_sampler import MAX_CONSECUTIVE_FAILURES, RowSampler
 from megatron_rl.generation.selection import Selection, Selector
+from megatron_rl.generation.training_rows import TrainingRows
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Generation
 from megatron_rl.rewards.arguments import RewardContext
@@ -70,7 +71,8 @@ class Job:
         collector = make_collector(self.config, self.renderer, 9999, ["train"], needs_rewards=False, with_sft_rows=True)
         router = SimpleNamespace(pool=SimpleNamespace(slot=int), generate=self._say, sampled=0, starved=False)
         sampling = Sampling(1, 1.0, 1.0, 0, RewardContext())
-        self.sampler = RowSampler(collector, router, sampling, iter(range(count)), rows_in_flight=4, seed=0)
+        rows = TrainingRows(collector, router, sampling, seed=0)
+        self.sampler = RowSampler(rows.sample, iter(range(count)), router, rows_in_flight=4)
         finished = []
         while not self.sampler.is_done:
             finished += await self.sampler.poll()
