@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config, validate
@@ -30,6 +32,8 @@ def chat(name: str, overrides: Sequence[str], *, data_set: str | None) -> None:
     """Answer each message from standard input on standard output, until the input ends."""
     if distributed.size() > 1:
         raise UserError("chat runs in one process. Start it without torchrun.")
+    # transformers names its slower kernels when it first uses them, which is in the middle of a reply.
+    transformers.logging.set_verbosity_error()
     # A built-in model is written to `output_dir`, and chat leaves no files behind.
     with tempfile.TemporaryDirectory() as scratch, progress.watching(may_idle=True):
         config = with_defaults(chat_config(name, overrides, data_set=data_set, output_dir=Path(scratch)), "chat")
@@ -57,7 +61,8 @@ def chat(name: str, overrides: Sequence[str], *, data_set: str | None) -> None:
 
 def chat_config(name: str, overrides: Sequence[str], *, data_set: str | None, output_dir: Path) -> Config:
     """Return the settings for a model. A run, or a model in a run's folder, has those of the run's config.yaml."""
-    ours = {"model.path": name, "output_dir": str(output_dir)}
+    # A config must name data, although chat reads none.
+    ours = {"model.path": name, "output_dir": str(output_dir), "data.train": "unused"}
     run = _run_of(Path(name).expanduser())
     if run is None:
         if data_set:

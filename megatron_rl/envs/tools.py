@@ -215,6 +215,7 @@ class Toolbox:
         self._service_arguments = {
             name: self._services.arguments_for(tool.function, f"The tool `{name}`") for name, tool in tools.items()
         }
+        self.names = list(tools)
         self.schemas = [tool.schema for tool in tools.values()]
         self.image_tool_names = [name for name, tool in tools.items() if tool.returns_images]
 

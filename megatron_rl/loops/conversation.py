@@ -54,7 +54,7 @@ class Conversation:
                 "tools in env.tools, or add 'env.tools=[]'."
             )
         self._renderer.check_tools(self._tools.schemas)
-        self.tool_names = [schema["function"]["name"] for schema in self._tools.schemas]
+        self.tool_names = self._tools.names
 
         positions = model.architecture.max_positions
         self._limits = Limits(

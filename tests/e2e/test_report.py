@@ -132,3 +132,17 @@ def test_what_an_agent_printed_follows_its_conversation(tmp_path, view):
 def test_a_folder_without_a_run_is_refused(tmp_path):
     cli("report", tmp_path).refused("no metrics.jsonl")
     cli("report", tmp_path / "nothing").refused("not a folder")
+
+
+def test_a_live_page_reloads_until_the_reader_opens_something(tmp_path, view):
+    page = view(write_report(write_run(tmp_path, metrics(3), {1: [line()]}), is_live=True))
+    page.clock.install()
+    page.reload()
+    write_report(write_run(tmp_path, metrics(4)), is_live=True)
+    with page.expect_navigation():
+        page.clock.fast_forward("00:11")
+    assert "4 steps" in page.inner_text("header")
+    page.locator(".group summary").click()
+    write_report(write_run(tmp_path, metrics(5)), is_live=True)
+    page.clock.fast_forward("00:11")
+    assert "paused" in page.inner_text("#live")

@@ -18,8 +18,7 @@ def judge_server(answer, read_case=json.loads):
             request = json.loads(self.rfile.read(int(self.headers["content-length"]))) | {"headers": self.headers}
             given = answer(read_case(request["messages"][-1]["content"]), request)
             if isinstance(given, str):
-                choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": given}}
-                given = 200, {}, json.dumps({"choices": [choice]})
+                given = chat_reply(given)
             status, headers, body = given
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
@@ -38,3 +37,9 @@ def judge_server(answer, read_case=json.loads):
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/v1"
         server.shutdown()
+
+
+def chat_reply(content, *, finish_reason="stop", **fields):
+    """Return the status, the headers and the body of a chat completion. `fields` go into its message."""
+    choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", "content": content} | fields}
+    return 200, {}, json.dumps({"choices": [choice]})

@@ -1,6 +1,5 @@
 """Build the page that compares several runs: their results, how their configs differ, and their curves."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from megatron_rl.config.secrets import HIDDEN
 from megatron_rl.monitor.report import charts, page, seeds
 from megatron_rl.monitor.report.charts import Chart, ChartSpec
-from megatron_rl.monitor.report.files import Curves, RunFiles
+from megatron_rl.monitor.report.files import Curves, RunFiles, flatten_config
 from model_bridges.errors import UserError
 
 MAX_RUNS = 12
@@ -193,7 +192,7 @@ def _config_differences(groups: Sequence[Sequence[RunFiles]], *, show_options: b
 
 def _merged_config(configs: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Return the values of one line's runs by their dotted keys. Where the runs differ, all values are listed."""
-    rows = _table_rows([_flatten(config) for config in configs])
+    rows = _table_rows([flatten_config(config) for config in configs])
     return {key: ", ".join(dict.fromkeys(values)) for key, values in rows}
 
 
@@ -201,16 +200,3 @@ def _table_rows(columns: Sequence[Mapping[str, str]]) -> list[TableRow]:
     """Turn one mapping per run into a table. A run that lacks a title gets a dash."""
     titles = dict.fromkeys(title for column in columns for title in column)
     return [(title, [column.get(title, "-") for column in columns]) for title in titles]
-
-
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Return a config's values as text, by dotted keys such as `optimizer.lr`."""
-    flat: dict[str, str] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
-        elif isinstance(value, str):
-            flat[f"{prefix}{key}"] = value
-        else:
-            flat[f"{prefix}{key}"] = json.dumps(value, default=str)
-    return flat

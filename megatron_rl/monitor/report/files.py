@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -114,3 +114,16 @@ class RunFiles:
                 if type(value) in (int, float) and abs(value) < _MAX_MAGNITUDE and math.isfinite(value):
                     curves.setdefault(metric, {})[step] = value
         return curves
+
+
+def flatten_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Return a config's values as text, by dotted keys such as `optimizer.lr`."""
+    flat: dict[str, str] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= flatten_config(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            flat[f"{prefix}{key}"] = value
+        else:
+            flat[f"{prefix}{key}"] = json.dumps(value, default=str)
+    return flat

@@ -1,10 +1,9 @@
 """Find the runs that differ only in their seed, and merge their curves into a mean with a band."""
 
-import json
 from collections.abc import Sequence
 from statistics import fmean
 
-from megatron_rl.monitor.report.files import Curves, RunFiles
+from megatron_rl.monitor.report.files import Curves, RunFiles, flatten_config
 
 _FREE_KEYS = ("seed", "output_dir", "logging")
 """The seeds of one experiment may differ in these top-level keys."""
@@ -15,13 +14,11 @@ def group_by_config(runs: Sequence[RunFiles]) -> list[list[RunFiles]]:
 
     Runs that also share their seed must differ in something that no config records, such as code. They stay apart.
     """
-    by_config: dict[str, list[tuple[str, RunFiles]]] = {}
+    by_config: dict[frozenset[tuple[str, str]], list[tuple[str, RunFiles]]] = {}
     for run in runs:
         config = run.config_with_secrets()
         settings = {key: value for key, value in config.items() if key not in _FREE_KEYS}
-        by_config.setdefault(json.dumps(settings, default=str, skipkeys=True), []).append(
-            (str(config.get("seed")), run)
-        )
+        by_config.setdefault(frozenset(flatten_config(settings).items()), []).append((str(config.get("seed")), run))
 
     groups = []
     for members in by_config.values():

@@ -1,12 +1,16 @@
 """The page that compares runs, and the diagnosis of distillation."""
 
+import os
 import re
+from types import SimpleNamespace
 
 import pytest
 from support.reports import evaluation, metrics, write_run
 
 from megatron_rl.monitor.diagnosis import diagnose
+from megatron_rl.monitor.report.command import Report
 from megatron_rl.monitor.report.comparison import write_comparison
+from megatron_rl.monitor.report.seeds import merge_curves
 from model_bridges.errors import UserError
 from unit.monitor.test_report import problems
 
@@ -57,3 +61,53 @@ def test_distillation_is_judged_by_its_kl_and_not_by_rewards(tmp_path):
         ["The KL to the teacher is not falling"],
     )
     assert not diagnose({"teacher_kl": 0.5, "zero_advantage_frac": 1, "truncated_frac": 1}, [])
+
+
+def write_seed(folder, rewards, **config):
+    rows = [{"step": step, "reward_mean": reward} for step, reward in enumerate(rewards, 1)]
+    return write_run(folder, rows, **config)
+
+
+def test_a_folder_of_runs_has_one_line_for_the_seeds_of_a_config(tmp_path):
+    for seed, rewards in enumerate([[0.1, 0.2], [0.2, 0.4, 0.9], [0.6, 0.9]]):
+        write_seed(tmp_path / "grpo" / f"s{seed}", rewards, seed=seed, logging={"wandb_name": f"s{seed}"})
+    write_seed(tmp_path / "other", [0.3], seed=0, optimizer={"lr": 2})
+    write_seed(tmp_path / "other_again", [0.4], seed=0, optimizer={"lr": 2})
+    write_seed(tmp_path / "queued", [], seed=0)
+    (tmp_path / "link").symlink_to(tmp_path / "other")
+
+    path = Report(folders=[tmp_path]).write()
+    assert path == tmp_path / "comparison.html"
+    results = table(path.read_text(), "results")
+    assert results["Runs"] == ["grpo/s0, grpo/s1, grpo/s2", "other", "other_again"]
+    assert (results["Steps"], results["Reward"]) == (["2", "1", "1"], ["0.5 (0.2 to 0.9)", "0.3", "0.4"])
+    assert path.read_text().count('class="band"') == 1
+    assert "queued: " in path.read_text() and "--separate" in path.read_text()
+    assert len(legends(Report(folders=[tmp_path], separate=True).write().read_text())["reward_mean"]) == 5
+
+
+def test_the_band_spans_the_seeds_and_not_their_own_intervals():
+    merged = merge_curves([{"a": {1: 0.0, 2: 1.0}, "a_low": {1: -9.0}}, {"a": {1: 4.0}}])
+    assert merged == {"a": {1: 2}, "a_low": {1: 0}, "a_high": {1: 4}}
+
+
+def test_watching_waits_for_the_first_step_and_writes_only_after_a_change(tmp_path, monkeypatch):
+    path = tmp_path / "report.html"
+
+    def while_it_sleeps():
+        assert not path.exists()
+        write_seed(tmp_path, [0.1])
+        yield
+        assert "1 steps" in path.read_text() and 'id="live"' in path.read_text()
+        path.unlink()
+        yield
+        assert not path.exists()
+        write_seed(tmp_path, [0.1, 0.2])
+        os.utime(tmp_path / "metrics.jsonl", (1, 1))
+        yield
+        assert "2 steps" in path.read_text()
+        raise KeyboardInterrupt
+
+    events = while_it_sleeps()
+    monkeypatch.setattr("megatron_rl.monitor.report.command.time", SimpleNamespace(sleep=lambda _: next(events)))
+    assert 'id="live"' not in Report(folders=[tmp_path]).watch().read_text()
