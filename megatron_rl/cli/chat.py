@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 def chat(name: str, overrides: Sequence[str], *, data_set: str | None) -> None:
-    """Answer each message from standard input on standard output, until the input ends."""
+    """Answer each message from standard input on standard output, until the input ends.
+
+    It opens the model with collective calls, in a job that has only this rank.
+    """
     if distributed.size() > 1:
         raise UserError("chat runs in one process. Start it without torchrun.")
     # transformers names its slower kernels when it first uses them, which is in the middle of a reply.
