@@ -139,9 +139,9 @@ def _read_message(*, is_interactive: bool) -> str | None:
     """Return the next message, or None at the end of the input. On a terminal, Ctrl-C discards what was typed."""
     lines: list[str] = []
     while True:
-        prompt = ("... " if lines else "\n>>> ") if is_interactive else ""
+        prompt = "... " if lines else "\n>>> "
         try:
-            line = input(prompt).removesuffix("\r")
+            line = input(prompt if is_interactive else "").removesuffix("\r")
             line.encode()
         except UnicodeError:
             raise UserError(f"The input is not text in {sys.stdin.encoding}. Convert it.") from None

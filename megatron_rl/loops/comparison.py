@@ -90,21 +90,21 @@ async def _open(config: Config, name: str) -> _Candidate:
     endpoint = _endpoint_named(config, name)
     if endpoint is None:
         model = without_adapter.model_copy(update={"path": name})
-        own_config = join_without_trainer(config.model_copy(update={"model": model}), "eval")
+        model_config = join_without_trainer(config.model_copy(update={"model": model}), "eval")
         # With `config`, a built-in model does not take the place of the one that a run in `output_dir` began with.
-        return _Candidate(name=name, config=own_config, source=starting_model(config, name))
+        return _Candidate(name=name, config=model_config, source=starting_model(config, name))
 
     name = without_url_secrets(name)
     if config.data.rendered_prompts:
         raise UserError(f"The endpoint {name} applies its own chat template. Remove it, or data.rendered_prompts.")
-    own_config = with_agreed_defaults(config.model_copy(update={"model": without_adapter}), "eval")
-    if own_config.eval.top_k and "top_k" not in endpoint.options:
+    model_config = with_agreed_defaults(config.model_copy(update={"model": without_adapter}), "eval")
+    if model_config.eval.top_k and "top_k" not in endpoint.options:
         logger.warning("OpenAI's API has no top_k, so %s samples without it. Its `options` can add it.", name)
     with distributed.raise_on_all_ranks():
-        sampler = EndpointSampler(name, endpoint, own_config.eval)
+        sampler = EndpointSampler(name, endpoint, model_config.eval)
         if distributed.rank() == 0:
             await sampler.check()
-    return _Candidate(name=name, config=own_config, source=sampler)
+    return _Candidate(name=name, config=model_config, source=sampler)
 
 
 def _endpoint_named(config: Config, name: str) -> EndpointConfig | None:

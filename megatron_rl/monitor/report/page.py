@@ -77,8 +77,8 @@ def write_page(path: Path, render: Callable[[], str]) -> Path:
 
 def fill_template(template: str, *, facts: Sequence[str], is_live: bool, **values: Any) -> str:
     """Return a template's HTML, with the style and the script inside it. `facts` go under the title."""
-    style = (_TEMPLATE_FOLDER / "page.css").read_text()
-    script = (_TEMPLATE_FOLDER / "page.js").read_text()
+    style = (_TEMPLATE_FOLDER / "page.css").read_text(encoding="utf-8")
+    script = (_TEMPLATE_FOLDER / "page.js").read_text(encoding="utf-8")
     # Should escaping ever fail, this policy lets the browser run and load nothing but these two.
     content_policy = f"default-src 'none'; img-src data:; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}"
     environment = jinja2.Environment(
@@ -128,7 +128,8 @@ def headline_figures(curves: Curves) -> list[HeadlineFigure]:
 
 def no_steps_error(run: RunFiles) -> NothingToReport:
     """Return the error for a folder that has nothing to report."""
-    return NothingToReport(f"{run.folder} has no metrics.jsonl with a finished step. Name a run, or a folder of runs.")
+    problem = f"{run.folder} has no metrics.jsonl with a finished step. Name a run, or a folder of runs."
+    return NothingToReport("\n".join([problem, *run.omissions]))
 
 
 def _render(run: RunFiles, requested_steps: Sequence[int], *, show_options: bool, is_live: bool) -> str:
