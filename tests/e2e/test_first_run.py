@@ -177,7 +177,7 @@ def test_an_old_run_resumes_with_the_values_that_it_ran_with(tmp_path):
     assert after["rollout"]["max_new_tokens"] == before["rollout"]["max_new_tokens"]
     assert after["optimizer"]["lr"] == before["optimizer"]["lr"]
     assert after["data"]["system_prompt"] is None
-    assert after["eval"] == before["eval"] | {"top_k": 0, "exclude_from_training": None}
+    assert after["eval"] == before["eval"] | {"top_k": 0, "exclude_from_training": None, "endpoints": {}}
     assert "keep the run's values" in output.output
 
 
