@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.replies import split_reply
 from megatron_rl.chat.sizes import estimate_min_tokens
-from megatron_rl.chat.turns import ContextFull, LimitReached, Limits, Sampler, TurnTree
+from megatron_rl.chat.turns import ContextFull, LimitReached, Limits, Sampler, TextSampler, TurnTree
 from megatron_rl.config import RewardConfig
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data.mix import SetConfig
@@ -18,7 +18,7 @@ from megatron_rl.envs.builtin import AGENTS, ENVIRONMENTS, WITH_REWARDS
 from megatron_rl.envs.builtin.basic import single_turn
 from megatron_rl.envs.builtin.code import code_agent
 from megatron_rl.envs.builtin.vision import double_check
-from megatron_rl.envs.crashes import CrashCounter, is_parse_error, penalize_crashes
+from megatron_rl.envs.crashes import IN_TRAINING, CrashCounter, is_parse_error, penalize_crashes
 from megatron_rl.envs.episode import Crash, Episode, Transcript
 from megatron_rl.envs.tools import Toolbox
 from megatron_rl.envs.trajectories import placeholder_trajectory, to_trajectories
@@ -54,6 +54,7 @@ class Environment:
         each_turn: Whether every turn becomes a separate trajectory, with a separate advantage.
         needs_rewards: Whether to refuse a setup in which nothing gives a reward.
         with_sft_rows: Whether each trajectory gets its `sft_row`.
+        crash_consequence: Tells the user what becomes of an episode that crashes.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Environment:
         each_turn: bool,
         needs_rewards: bool = True,
         with_sft_rows: bool = False,
+        crash_consequence: str = IN_TRAINING,
     ) -> None:
         register_secrets(config.env, config.rewards)
         name = config.env.name
@@ -78,7 +80,7 @@ class Environment:
         self._with_sft_rows = with_sft_rows
         self._title = f"the environment `{name}`"
         self._gives_rewards = name not in ENVIRONMENTS or name in WITH_REWARDS
-        self._crashes = CrashCounter(config.env.max_crashes)
+        self._crashes = CrashCounter(config.env.max_crashes, crash_consequence)
         self._warn_once = WarnOnce(logger)
 
         self._function = plugins.resolve(name, "environment", ENVIRONMENTS)
@@ -111,7 +113,11 @@ class Environment:
         return None
 
     async def rollout(
-        self, task: Task, prompt: list[int], samplers: Sequence[Sampler], reward_context: RewardContext | None = None
+        self,
+        task: Task,
+        prompt: list[int],
+        samplers: Sequence[Sampler | TextSampler],
+        reward_context: RewardContext | None = None,
     ) -> list[Trajectory]:
         """Run one episode per sampler concurrently, score them, and return all their trajectories in order.
 
@@ -126,7 +132,7 @@ class Environment:
         penalize_crashes(trajectories)
         return trajectories
 
-    async def _run_episode(self, task: Task, prompt: list[int], sampler: Sampler) -> list[Trajectory]:
+    async def _run_episode(self, task: Task, prompt: list[int], sampler: Sampler | TextSampler) -> list[Trajectory]:
         """Run one episode, and return its trajectories with the rewards that the environment itself gave."""
         episode_number = self._crashes.start_episode()
         transcript = Transcript(tree=TurnTree(sampler, self.renderer, self.limits), open_session=self._open_session)

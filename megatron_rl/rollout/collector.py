@@ -11,6 +11,7 @@ import numpy as np
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.showing import EXAMPLE_CHARS, shown
 from megatron_rl.chat.sizes import estimate_min_tokens
+from megatron_rl.chat.turns import Sampler, TextSampler
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data import TaskSet, data_warnings
 from megatron_rl.data.holdout import is_same_source, load_splits, without_held_out
@@ -20,7 +21,7 @@ from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
 from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.engine_memory import Demand
-from megatron_rl.records import Generation, PlacedImage, Request, Task, Trajectory
+from megatron_rl.records import Generation, Group, PlacedImage, Request, Task, Trajectory
 from megatron_rl.rewards.arguments import RewardContext
 from megatron_rl.rewards.scores import check_scores
 from megatron_rl.rollout.answer_format import BOXED_PROMPT, needs_boxed_prompt
@@ -31,6 +32,9 @@ MEASURED_ROWS = 64
 MAX_TOKENISED_ROWS = 20_000
 """The most prompts that are tokenized at the start because they may be too long. A million would take minutes."""
 logger = logging.getLogger(__name__)
+
+type LoadedSets = list[dict[Split, TaskSet]]
+"""The rows of each data set, by their split."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,22 @@ class Prompt:
     task: Task
     tokens: list[int]
 
+    def group(self, number: int, trajectories: list[Trajectory]) -> Group:
+        """Return the group of this prompt's trajectories. `number` is its position in a step or an evaluation."""
+        task = self.task
+        return Group(f"{number}: {task.origin}", trajectories, self.data_set.name, task.origin, task.answer, task)
+
+
+def load_sets(sets: SetConfig, splits: Sequence[Split]) -> LoadedSets:
+    """Read and check the rows of each data set."""
+    return [load_splits(member.data, splits) for member in sets.members()]
+
 
 class Collector:
     """Holds a run's data sets, and samples a group for a prompt.
 
-    Its constructor finds the mistakes in the data, the environments and the rewards, before a model loads.
+    Its constructor finds the mistakes in the data, the environments and the rewards, before a model loads. It reads
+    the data itself, unless the caller has done so and passes it as `loaded`.
     """
 
     def __init__(
@@ -79,6 +94,7 @@ class Collector:
         stop_texts: Sequence[str] = (),
         *,
         exclude_held_out: bool = False,
+        loaded: LoadedSets | None = None,
     ) -> None:
         self._data = sets.data
         self._renderer = renderer
@@ -91,7 +107,8 @@ class Collector:
         members = sets.members()
         for member in members:
             register_secrets(member.env, member.rewards)
-        loaded = [load_splits(member.data, splits) for member in members]
+        if loaded is None:
+            loaded = load_sets(sets, splits)
         held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and _holds_rows_out(tasks)]
         for member, tasks in zip(members, loaded, strict=True):
             if tasks:
@@ -184,8 +201,14 @@ class Collector:
 
         seeds = np.random.SeedSequence(seed).generate_state(sampling.group_size).tolist()
         samplers = [functools.partial(sample, episode_seed) for episode_seed in seeds]
+        return await self.play(prompt, samplers, sampling.reward_context)
+
+    async def play(
+        self, prompt: Prompt, samplers: Sequence[Sampler | TextSampler], reward_context: RewardContext
+    ) -> list[Trajectory]:
+        """Run and score one episode per sampler."""
         environment = prompt.data_set.environment
-        trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, sampling.reward_context)
+        trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, reward_context)
         # The rewards have checked each episode's last sequence, but an environment may pay the earlier ones too.
         check_scores(trajectories, prompt.task.origin)
         return trajectories
