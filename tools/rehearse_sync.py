@@ -89,7 +89,7 @@ def held(spec: HFModelConfig, worker: int, workers: int, expert_parallel: bool) 
     table = spec.table()
     dims = {check.bare_name(source.name): rule.dim for rule in table for source in rule.sources}
     regions: dict[str, list[TensorSlice]] = {}
-    for name, sections in check.sections(table, spec.architecture).items():
+    for name, sections in check.SentTensors.of(spec, table).sections.items():
         dim = dims[name]
         if is_experts(name) and not expert_parallel:
             dim = 1 if name.endswith("gate_up_proj") else 2

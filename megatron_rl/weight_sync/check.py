@@ -5,26 +5,17 @@ Where a tensor belongs is worked out here from shapes, and never asked of the en
 
 import functools
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from torch import Tensor
 
 from model_bridges import slices
-from model_bridges.architecture import Architecture
 from model_bridges.checksums import MODULUS, checksums
+from model_bridges.hf.checkpoint import HFModelConfig
 from model_bridges.mapping import Rule
 from model_bridges.slices import TensorSlice
-
-FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-}
-"""An engine's fused parameters, each with the tensors that it stacks, in their order."""
-EQUAL_SECTIONS = {r"attn\.qkv\.": (0, 3), r"experts\.gate_up_proj$": (1, 2)}
-"""Tensors whose sections only an engine cuts apart, with the dimension and the number of sections."""
 
 type Parameters = Mapping[str, Tensor]
 """The parameters of one of an engine's ranks, by the engine's own names."""
@@ -40,6 +31,42 @@ class Section:
     region: TensorSlice
     least: int = 1
     """The fewest rows that a rank takes. With more ranks than key-value heads, several hold each head."""
+
+
+@dataclass(frozen=True)
+class SentTensors:
+    """The tensors that a sync sends, with what it takes to find them in an engine's parameters."""
+
+    sections: Mapping[str, Sequence[Section]]
+    """The sections of each tensor, by its bare name."""
+    fused: Mapping[str, Sequence[str]]
+    """The family's `EngineLayout.fused`."""
+
+    @classmethod
+    def of(cls, model: HFModelConfig, table: Sequence[Rule]) -> Self:
+        """Describe the tensors in `table`, which is one of the model's weight tables."""
+        layout = model.family.engine_layout
+        sections: dict[str, list[Section]] = {}
+        for source in (source for rule in table if not rule.duplicate for source in rule.sources):
+            name = bare_name(source.name)
+            dim, count = layout.sections_of(name)
+            least = model.architecture.attention.head_dim if re.search(r"\.[kv]_proj\.", name) else 1
+            side = source.region[dim]
+            size = len(side) // count
+            for start in range(0, len(side), size):
+                region = slices.with_range(source.region, dim, side[start : start + size])
+                sections.setdefault(name, []).append(Section(name, region, least))
+        return cls(sections, layout.fused)
+
+    def sources_of(self, parameter: str) -> list[str]:
+        """Return the bare names of the tensors that an engine's parameter stacks."""
+        name = source_name(parameter)
+        if name in self.sections:
+            return [name]
+        for word in name.split("."):
+            if word in self.fused:
+                return [name.replace(word, part) for part in self.fused[word]]
+        return [name]
 
 
 @dataclass
@@ -64,39 +91,17 @@ def source_name(name: str) -> str:
     return re.sub(r"experts\.(routed_experts\.)?w2_weight$", "experts.down_proj", name)
 
 
-def sources_of(parameter: str, known: Container[str]) -> list[str]:
-    """Return the bare names of the tensors that an engine's parameter stacks."""
-    name = source_name(parameter)
-    fused = next((word for word in name.split(".") if word in FUSED and name not in known), None)
-    return [name.replace(fused, part) for part in FUSED[fused]] if fused else [name]
-
-
-def sections(table: Sequence[Rule], model: Architecture) -> dict[str, list[Section]]:
-    """Return the sections of each tensor, by its bare name."""
-    found: dict[str, list[Section]] = {}
-    for source in (source for rule in table if not rule.duplicate for source in rule.sources):
-        name = bare_name(source.name)
-        region = source.region
-        dim, count = next((cut for pattern, cut in EQUAL_SECTIONS.items() if re.search(pattern, name)), (0, 1))
-        least = model.attention.head_dim if re.search(r"\.[kv]_proj\.", name) else 1
-        size = len(region[dim]) // count
-        for start in range(0, len(region[dim]), size):
-            section_region = slices.with_range(region, dim, region[dim][start : start + size])
-            found.setdefault(name, []).append(Section(name, section_region, least))
-    return found
-
-
-def holdings(parameters: Parameters, known: Mapping[str, Sequence[Section]], rank: int = 0, ranks: int = 1) -> Holdings:
+def holdings(parameters: Parameters, sent: SentTensors, rank: int = 0, ranks: int = 1) -> Holdings:
     """Take the checksum of each part of a tensor that an engine's rank holds."""
-    parts, unexplained = _parts(parameters, known, rank, ranks)
+    parts, unexplained = _parts(parameters, sent, rank, ranks)
     sums = checksums((region, values) for (_, region), values in parts.items())
     return Holdings(dict(zip(parts, sums, strict=True)), unexplained)
 
 
-def held_slices(parameters: Parameters, known: Mapping[str, Sequence[Section]], rank: int, ranks: int) -> Held:
+def held_slices(parameters: Parameters, sent: SentTensors, rank: int, ranks: int) -> Held:
     """Return the slices that an engine's rank holds. Those that touch are joined, so a whole tensor is one slice."""
     held: Held = {}
-    parts, _ = _parts(parameters, known, rank, ranks)
+    parts, _ = _parts(parameters, sent, rank, ranks)
     for name, region in parts:
         regions = held.setdefault(name, [])
         joined = slices.joined(regions[-1], region) if regions else None
@@ -129,18 +134,18 @@ def mismatches(expected: Mapping[str, int], ranks: Sequence[Holdings]) -> list[s
 
 
 def _parts(
-    parameters: Parameters, known: Mapping[str, Sequence[Section]], rank: int, ranks: int
+    parameters: Parameters, sent: SentTensors, rank: int, ranks: int
 ) -> tuple[dict[tuple[str, TensorSlice], Tensor], list[str]]:
     """Return the parts of tensors that the parameters hold, and the parameters that nothing explains."""
     parts: dict[tuple[str, TensorSlice], Tensor] = {}
     unexplained = []
     for full_name, parameter in parameters.items():
         name = source_name(full_name)
-        sources = sources_of(full_name, known)
-        if not known.keys() >= set(sources):
+        sources = sent.sources_of(full_name)
+        if not sent.sections.keys() >= set(sources):
             unexplained.append(f"{name} (nothing was sent for it)")
             continue
-        found = _locate(parameter, [section for source in sources for section in known[source]], rank, ranks)
+        found = _locate(parameter, [section for source in sources for section in sent.sections[source]], rank, ranks)
         if found:
             parts |= found
         else:

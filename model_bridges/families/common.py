@@ -4,7 +4,8 @@ Tables are built from the inside out. A function returns the rules of one module
 prefixes them with `Rule.under`.
 """
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,30 @@ class Encoder:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EngineLayout:
+    """How vLLM's parameters differ from a family's Hugging Face tensors. The check after a weight sync needs this."""
+
+    fused: Mapping[str, tuple[str, ...]]
+    """The names of vLLM's fused modules, each with the modules that it stacks, in their order."""
+    equal_sections: Mapping[str, tuple[int, int]]
+    """Patterns of the tensors that only vLLM cuts into equal sections, with the dimension and the sections' number."""
+
+    def sections_of(self, name: str) -> tuple[int, int]:
+        """Return the dimension in which vLLM cuts a tensor, and the number of sections."""
+        for pattern, cut in self.equal_sections.items():
+            if re.search(pattern, name):
+                return cut
+        return 0, 1
+
+
+ENGINE_LAYOUT = EngineLayout(
+    fused={"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")},
+    equal_sections={r"experts\.gate_up_proj$": (1, 2)},
+)
+"""The layout of a Llama-like model, with or without experts."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """What the trainer needs to know to load, shard and export one kind of Hugging Face model."""
 
@@ -45,6 +70,7 @@ class Family:
     """The vision encoder, if the family has one."""
     engine_class: str | None = None
     """The vision-language class in which vLLM runs even a text-only checkpoint of the family, if there is one."""
+    engine_layout: EngineLayout = ENGINE_LAYOUT
 
 
 def translate(config: Any, **attention_options: bool) -> Architecture:

@@ -107,4 +107,13 @@ FAMILY = common.Family(
     mtp_table=mtp_table,
     encoder=common.Encoder(prefix=qwen3_5_vision.PREFIX, table=qwen3_5_vision.table),
     engine_class="Qwen3_5ForConditionalGeneration",
+    engine_layout=common.EngineLayout(
+        fused={
+            **common.ENGINE_LAYOUT.fused,
+            "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+            "in_proj_ba": ("in_proj_b", "in_proj_a"),
+        },
+        # The vision encoder stores its queries, keys and values in one tensor.
+        equal_sections={**common.ENGINE_LAYOUT.equal_sections, r"attn\.qkv\.": (0, 3)},
+    ),
 )

@@ -79,7 +79,7 @@ class TransformersBackend:
                 vision_config = model_config.config.vision_config
                 self._model.visual = AutoModel.from_config(vision_config, dtype=self._model.dtype).eval()
         self._parameters = {check.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
-        self._sections = check.sections(model_config.table(encoder=spec.images), model_config.architecture)
+        self._sent = check.SentTensors.of(model_config, model_config.table(encoder=spec.images))
         self._temperature = spec.temperature
         self._queue: dict[int, _Sequence] = {}
 
@@ -121,7 +121,7 @@ class TransformersBackend:
         return {}
 
     def locate(self) -> list[check.Held]:
-        return [check.held_slices(self._parameters, self._sections, rank=0, ranks=1)]
+        return [check.held_slices(self._parameters, self._sent, rank=0, ranks=1)]
 
     def attach(self, handles: Sequence[transports.Handle]) -> None:
         self._receive = transports.open_receiver(handles, worker=0)
@@ -134,7 +134,7 @@ class TransformersBackend:
         distributed.synchronize()
 
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
-        return check.mismatches(checksums, [check.holdings(self._parameters, self._sections)])
+        return check.mismatches(checksums, [check.holdings(self._parameters, self._sent)])
 
     def sleep(self) -> None:
         # The weights stay. Only the memory of the last batch is freed.

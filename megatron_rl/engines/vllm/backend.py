@@ -41,7 +41,7 @@ class VllmBackend:
 
         model = HFModelConfig.read(folder)
         weight_table = model.table(encoder=spec.images, mtp=spec.drafts > 0)
-        self._on_workers("prepare_weight_sync", check.sections(weight_table, model.architecture))
+        self._on_workers("prepare_weight_sync", check.SentTensors.of(model, weight_table))
         if spec.images:
             self._image_prompts = ImagePrompts(model.image_format(folder), self._engine.model_config.dtype)
 

@@ -6,7 +6,7 @@ FP8: a sync loads bf16. Once a parameter is complete it is checksummed, quantize
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, override
 
 import torch
@@ -119,11 +119,9 @@ def _free(parameter: Tensor) -> None:
 class Fp8Sync:
     """Takes one worker's converted parameters through a weight sync."""
 
-    def __init__(
-        self, parameters: check.Parameters, sections: Mapping[str, Sequence[check.Section]], rank: int, world_size: int
-    ) -> None:
+    def __init__(self, parameters: check.Parameters, sent: check.SentTensors, rank: int, world_size: int) -> None:
         self._parameters: dict[str, Any] = dict(parameters)
-        self._sections = sections
+        self._sent = sent
         self._rank = rank
         self._world_size = world_size
         self._parameter_of_tensor: dict[str, str] = {}
@@ -132,9 +130,10 @@ class Fp8Sync:
         """How many elements a sync sends for each converted parameter."""
         for name, parameter in parameters.items():
             if hasattr(parameter, "fp8"):
-                tensors = check.sources_of(name, sections)
+                tensors = sent.sources_of(name)
                 self._parameter_of_tensor |= dict.fromkeys(tensors, name)
-                self._total_elements[name] = sum(_numel(part.region) for tensor in tensors for part in sections[tensor])
+                sections = [section for tensor in tensors for section in sent.sections[tensor]]
+                self._total_elements[name] = sum(_numel(section.region) for section in sections)
         self._missing_elements: dict[str, int] = {}
         """How many elements are still to come, for each parameter that has its bf16 memory now."""
         self._reset()
@@ -175,7 +174,7 @@ class Fp8Sync:
         return holdings
 
     def _add_checksums(self, parameters: check.Parameters) -> None:
-        found = check.holdings(parameters, self._sections, self._rank, self._world_size)
+        found = check.holdings(parameters, self._sent, self._rank, self._world_size)
         self._holdings.sums |= found.sums
         self._holdings.unexplained += found.unexplained
 

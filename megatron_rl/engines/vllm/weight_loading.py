@@ -1,7 +1,7 @@
 """The receiving end of the weight sync, in one of vLLM's workers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ class WeightLoader:
     def __init__(
         self,
         model_runner: Any,
-        sections: Mapping[str, Sequence[check.Section]],
+        sent: check.SentTensors,
         *,
         rank: int,
         world_size: int,
@@ -34,16 +34,16 @@ class WeightLoader:
         self._runner = model_runner
         self._model = model_runner.get_model()
         self._draft_model = model_runner.get_draft_model()
-        self._sections = sections
+        self._sent = sent
         self._rank = rank
         self._world_size = world_size
-        self._fp8 = Fp8Sync(self._parameters(), sections, rank, world_size) if fp8 else None
+        self._fp8 = Fp8Sync(self._parameters(), sent, rank, world_size) if fp8 else None
         self._held: check.Held | None = None
         """The slices that the transport sends to this worker, or None if it sends whole tensors."""
 
     def held_slices(self) -> check.Held:
         """Return the slices of each tensor that this worker holds."""
-        return check.held_slices(self._parameters(), self._sections, self._rank, self._world_size)
+        return check.held_slices(self._parameters(), self._sent, self._rank, self._world_size)
 
     def attach(self, handles: Sequence[transports.Handle]) -> None:
         """Open the transport from which `load` reads."""
@@ -73,7 +73,7 @@ class WeightLoader:
             torch.cuda.empty_cache()
         if self._fp8:
             return self._fp8.finish()
-        return check.holdings(self._parameters(), self._sections, self._rank, self._world_size)
+        return check.holdings(self._parameters(), self._sent, self._rank, self._world_size)
 
     def _load_dense(self, buffer: Tensor, shares: Sequence[Share]) -> None:
         """Load tensors other than experts. An empty share is loaded too, as that zeroes a vocabulary's padding."""

@@ -1,6 +1,6 @@
 """Our subclass of vLLM's worker. It receives weights, and on CUDA it runs our model runner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, override
 
@@ -91,10 +91,10 @@ class RolloutWorker(WorkerBase):
             if isinstance(module, LogitsProcessor):
                 module.scale = scale
 
-    def prepare_weight_sync(self, sections: Mapping[str, Sequence[check.Section]]) -> None:
+    def prepare_weight_sync(self, sent: check.SentTensors) -> None:
         self._weight_loader = WeightLoader(
             self.model_runner,
-            sections,
+            sent,
             rank=self.rank,
             world_size=self.parallel_config.world_size,
             fp8=Settings.read(self.vllm_config).fp8,

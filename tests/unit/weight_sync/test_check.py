@@ -87,7 +87,7 @@ def test_shards_experts_and_fused_parts_in_the_wrong_place_are_named(model_folde
     tensors = {check.bare_name(name): x for name, x in models.stored_tensors(model_folder("moe")).items()}
     engines, sections = (
         [Engine(tensors, rank) for rank in range(4)],
-        check.sections(model_config.table(), model_config.architecture),
+        check.SentTensors.of(model_config, model_config.table()),
     )
     sent = {
         name: checksum(tensors[name])
