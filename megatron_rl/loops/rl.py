@@ -24,8 +24,9 @@ async def train(config: Config, on_step: OnStep | None = None) -> None:
             for _ in run.remaining_steps():
                 await take_step(run, idle)
                 if idle.is_stuck:
+                    cause = idle.explain(run.cause_of_idle_steps())
                     raise UserError(
-                        f"The last {idle.count} steps taught the model nothing, so the run stops. {idle.explain()}\n"
+                        f"The last {idle.count} steps taught the model nothing, so the run stops. {cause}\n"
                         "To go on regardless, set train.max_idle_steps=0."
                     )
             _report_idle_end(idle)

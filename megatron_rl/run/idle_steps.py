@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from megatron_rl.config import Config
-from megatron_rl.monitor import correctness, diagnosis
+from megatron_rl.monitor import correctness
+from megatron_rl.monitor.diagnosis.findings import with_advice
+from megatron_rl.monitor.diagnosis.groups import NO_ADVANTAGE, explain_truncation, no_advantage_cause
 from megatron_rl.records import CRASH_NOTE, Group
 
 QUOTED_CHARS = 500
@@ -64,11 +66,16 @@ class IdleSteps:
         """Whether the limit is reached for any other cause."""
         return self._is_at_limit and not self._all_right
 
-    def explain(self) -> str:
-        """Say why the latest steps were idle, and what to change."""
+    def explain(self, diagnosed_cause: str | None = None) -> str:
+        """Say why the latest steps were idle, and what to change.
+
+        `diagnosed_cause` is what the run's curves show. It counts first, unless the episodes themselves failed.
+        """
         if self._all_right:
             return "Every response was right."
         cause = max(self._causes, key=self._causes.count)
+        if diagnosed_cause and cause not in ("unscored", "crashed"):
+            return diagnosed_cause
         if cause == "not finite":
             return "Their gradients were not finite. Lower optimizer.lr, and look for extreme rewards in rollouts/."
         if cause == "masked":
@@ -77,7 +84,7 @@ class IdleSteps:
             return "Their gradients were 0, although rewards differed. Check the loss and its masks."
         if cause == "right":
             return "Each group's responses got the same reward, and most were right. Use harder data.train."
-        explanation = f"No group had an advantage. {diagnosis.NO_ADVANTAGE[cause]}"
+        explanation = f"No group had an advantage. {with_advice(*NO_ADVANTAGE[cause])}"
         if cause == "truncated":
             return f"{explanation} {self._truncation()}"
         return explanation + (self._latest_failure() if cause in ("unscored", "crashed") else "")
@@ -100,11 +107,11 @@ class IdleSteps:
         if has_gradient and (has_advantage or self._learns_without_advantage):
             return None
         if not has_advantage:
-            return diagnosis.no_advantage_cause(groups)
+            return no_advantage_cause(groups)
         return "masked" if metrics.get("truncated_frac") == 1 else "no gradient"
 
     def _truncation(self) -> str:
-        return diagnosis.truncation_advice(self._groups)
+        return with_advice(*explain_truncation(self._groups))
 
     def _latest_failure(self) -> str:
         """Quote the notes of the latest episode that failed on this rank, such as a judge's error."""

@@ -105,6 +105,10 @@ class Run:
         """Make the current step the last one, so that it is evaluated, saved and exported."""
         self.source.steps = self._step.number
 
+    def cause_of_idle_steps(self) -> str | None:
+        """Describe what ruined the policy, if the diagnosis finds that anything did. This is collective."""
+        return self._step_logger.cause_of_idle_steps()
+
     async def sample(
         self, tasks: Sequence[Task] | None = None, on_early_groups: OnEarlyGroups | None = None, whole: bool = True
     ) -> list[Group]:

@@ -10,6 +10,7 @@ from megatron_rl.records import Group
 from megatron_rl.rollout.metadata import all_gather_trajectories
 from megatron_rl.rollout.recording import write_rollouts
 from megatron_rl.run.rollout_files import RolloutFiles
+from model_bridges.runtime import distributed
 
 
 class StepLogger:
@@ -34,6 +35,10 @@ class StepLogger:
     def log_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
         if self._monitor:
             self._monitor.log_eval(step, scores)
+
+    def cause_of_idle_steps(self) -> str | None:
+        """Return the monitor's `cause_of_idle_steps` on every rank. This is collective."""
+        return distributed.broadcast(self._monitor.cause_of_idle_steps() if self._monitor else None)
 
     def write_held_out(self, step: int, groups: Sequence[Group]) -> None:
         """Write an evaluation's samples. This is collective."""

@@ -8,6 +8,7 @@ import pytest
 from support.ranks import TIMEOUT, cli, read_lines, start, write_lines
 
 import megatron_rl
+from megatron_rl.data import tasks
 
 ROWS = 24
 SAMPLES = 3
@@ -148,3 +149,38 @@ def test_every_set_of_a_mix_is_sampled_without_its_held_out_rows(config, tmp_pat
     cli("generate", config, "--out", out, "--samples", 1, "data.train=null", mix).succeeded()
     rewards = sorted((line["id"], line["reward"]) for line in read_lines(out))
     assert rewards == [(0, 0), (1, 1), (3, 0), (4, None), (5, None), (6, None)]
+
+
+def note_each_read():
+    """Run in a forked command. It prints a line whenever a data source is opened."""
+    open_source = tasks.open_source
+
+    def open_and_note(source, split, config):
+        print(f"Opened for {split}.", flush=True)
+        return open_source(source, split, config)
+
+    tasks.open_source = open_and_note
+
+
+def test_the_data_is_read_once_although_it_decides_the_default_reward(tmp_path):
+    rows = write_lines(tmp_path / "plain.jsonl", [{"question": f"{n}?"} for n in range(2)])
+    (tmp_path / "config.yaml").write_text(
+        "model: {path: 'builtin:tiny', dtype: float32}\n"
+        f"data: {{train: {rows}}}\n"
+        "rollout: {engine: transformers, max_new_tokens: 4}\n"
+        f"output_dir: {tmp_path / 'run'}\n"
+    )
+    finished = cli("generate", tmp_path / "config.yaml", "--out", tmp_path / "out.jsonl", prepare=note_each_read)
+    assert finished.succeeded().output.count("Opened for train.") == 1
+    assert {line["reward"] for line in read_lines(tmp_path / "out.jsonl")} == {None}
+
+
+def test_a_crash_is_explained_by_what_generate_does_with_it(config, tmp_path):
+    (tmp_path / "agent.py").write_text(CRASHING_AGENT)
+    out = tmp_path / "out.jsonl"
+    finished = cli("generate", config, "--out", out, f"env.name={tmp_path / 'agent.py'}:play")
+    assert counts_of(finished)["crashed"] == SAMPLES
+    assert {line["id"] for line in read_lines(out)} == set(range(ROWS)) - {5}
+    assert finished.output.count("gives no line") == 1
+    # These belong to training, which has groups, metrics and a folder of rollouts.
+    assert not [words for words in ("lowest reward", "crashed_frac", "rollouts/") if words in finished.output]

@@ -182,3 +182,14 @@ def test_what_is_not_cached_is_refused_when_the_hub_never_answers(hub, tmp_path,
 def test_a_gated_or_private_repository_is_refused_with_the_way_to_log_in(hub, tmp_path, setting, name):
     hub.gated = {"org/model", "org/sums", "org/judge"}
     submit(hub, tmp_path, setting).refused(name, "HF_TOKEN")
+
+
+def test_generate_announces_a_download_only_until_the_weights_are_cached(hub, tmp_path):
+    def generate(name):
+        rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "12", "answer": "2"}])
+        settings = "model.path=org/model", f"data.train={rows}", "data.eval=null"
+        return run(hub, tmp_path, "generate", "--out", tmp_path / name, *settings).succeeded().output
+
+    assert "Downloading org/model" in generate("first.jsonl")
+    assert "Downloading" not in generate("second.jsonl")
+    assert len(hub.downloads(".safetensors")) == 1

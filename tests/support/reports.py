@@ -6,6 +6,8 @@ import random
 import yaml
 from PIL import Image, ImageDraw
 
+from megatron_rl.monitor.curves import curves_of
+from megatron_rl.monitor.diagnosis import Evidence, diagnose, summarize
 from support.ranks import write_lines
 
 CALL = "<tool_call>\n<function=code_interpreter>\nprint({a} * {b})\n</function>\n</tool_call>"
@@ -32,6 +34,12 @@ def metrics(steps, **changes):
         } | {name: change(done) for name, change in changes.items()}
         rows.append({"step": step, "mfu": None} | {name: value * noise.gauss(1, 0.07) for name, value in row.items()})
     return rows
+
+
+def step_problems(step_metrics, groups):
+    """Return the text of each problem of a run with one step, by its topic."""
+    findings = diagnose(Evidence(curves_of([{"step": 1, **step_metrics}]), summarize(groups)))
+    return {finding.topic: finding.text for finding in findings if finding.is_problem}
 
 
 def evaluation(step, accuracy):

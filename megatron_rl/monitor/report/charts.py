@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from megatron_rl.monitor.report.files import Curves, Series
+from megatron_rl.monitor.curves import Curves, Series, format_number
 
 # A chart's size and the edges of its plotting area, in SVG units. The y axis points down.
 WIDTH = 420
@@ -254,15 +254,6 @@ def build_chart(
 def has_nonzero_value(series: Series) -> bool:
     """Return whether a series is anything but 0 at every step."""
     return any(value != 0 for value in series.values())
-
-
-def format_number(value: float, *, percent: bool = False, digits: int = 3) -> str:
-    """Format a number with `digits` significant digits. Thousands are written out, as in 12,345."""
-    if percent:
-        return f"{100 * value:.{digits}g}%"
-    if 1000 <= abs(value) < 1e6:
-        return f"{value:,.0f}"
-    return f"{value:z.{digits}g}"  # `z` writes -0 as 0.
 
 
 def _split_into_bins(series: Series) -> list[Series]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.secrets import HIDDEN
+from megatron_rl.monitor.curves import Curves
 from megatron_rl.monitor.report import charts, page, seeds
 from megatron_rl.monitor.report.charts import Chart, ChartSpec
-from megatron_rl.monitor.report.files import Curves, RunFiles, flatten_config
+from megatron_rl.monitor.report.files import RunFiles, flatten_config
 from model_bridges.errors import UserError
 
 MAX_RUNS = 12

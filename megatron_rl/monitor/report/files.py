@@ -1,7 +1,6 @@
 """Read the files of a run's folder for a report, even while they are being written."""
 
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,16 +8,8 @@ from typing import Any
 
 from megatron_rl.config.secrets import without_secrets
 from megatron_rl.config.yaml_text import MAX_BYTES, parse_yaml
+from megatron_rl.monitor.curves import Curves, curves_of, with_evaluations
 from model_bridges.errors import UserError
-
-type Series = dict[int, float]
-"""A metric's values by step, in the order of the steps."""
-type Curves = dict[str, Series]
-"""Series by the name of their metric."""
-
-_ACCURACY_PREFIXES = ("accuracy", "mean@", "pass@")
-_MAX_MAGNITUDE = 1e100
-"""Larger values are left out, since the arithmetic of a chart would overflow."""
 
 
 class RunFiles:
@@ -69,18 +60,10 @@ class RunFiles:
                     self.note_omission(f"{name} has a damaged or unfinished line, which is left out.")
 
     def curves(self) -> tuple[Curves, int]:
-        """Return all metrics, and the last finished step. The names of an evaluation's metrics start with `eval/`."""
-        curves = self._read_metrics("metrics.jsonl")
-        last_step = max(curves.pop("step", {}), default=0)
-
-        evaluations = self._read_metrics("eval.jsonl")
-        # A graded reward has an accuracy only in early evaluations whose values were all 0 or 1 by chance.
-        last_evaluation = max(evaluations.get("reward_mean", {}), default=None)
-        is_graded = last_evaluation is not None and last_evaluation not in evaluations.get("accuracy", {})
-        for name, series in evaluations.items():
-            if not (is_graded and name.startswith(_ACCURACY_PREFIXES)):
-                curves[f"eval/{name}"] = series
-        return curves, last_step
+        """Return all metrics, and the last finished step."""
+        training = curves_of(self.read_jsonl("metrics.jsonl"))
+        last_step = max(training.pop("step", {}), default=0)
+        return with_evaluations(training, curves_of(self.read_jsonl("eval.jsonl"))), last_step
 
     def steps_in(self, folder: str) -> list[int]:
         """Return the N of each `step_N.jsonl` in a subfolder, in order."""
@@ -103,17 +86,6 @@ class RunFiles:
             self.note_omission(str(error))
             return {}
         return values if isinstance(values, dict) else {}
-
-    def _read_metrics(self, name: str) -> Curves:
-        """Return the finite numbers of a metrics file. If a step has several lines, the last one counts."""
-        # `type` and not `isinstance`, which would take a JSON boolean for a number.
-        rows_by_step = {row["step"]: row for row in self.read_jsonl(name) if type(row.get("step")) is int}
-        curves: Curves = {}
-        for step, row in sorted(rows_by_step.items()):
-            for metric, value in row.items():
-                if type(value) in (int, float) and abs(value) < _MAX_MAGNITUDE and math.isfinite(value):
-                    curves.setdefault(metric, {})[step] = value
-        return curves
 
 
 def flatten_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

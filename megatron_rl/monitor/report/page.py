@@ -12,8 +12,10 @@ from typing import Any
 import jinja2
 import yaml
 
-from megatron_rl.monitor.report import charts, models, samples, trends
-from megatron_rl.monitor.report.files import Curves, RunFiles
+from megatron_rl.monitor.curves import Curves, early_mean, format_number, late_mean
+from megatron_rl.monitor.diagnosis import Evidence, diagnose, summarize
+from megatron_rl.monitor.report import charts, models, samples
+from megatron_rl.monitor.report.files import RunFiles
 from megatron_rl.monitor.report.rollouts import read_groups
 from megatron_rl.monitor.report.samples import ShownGroup
 from megatron_rl.records import Group
@@ -88,7 +90,7 @@ def fill_template(template: str, *, facts: Sequence[str], is_live: bool, **value
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["number"] = charts.format_number
+    environment.filters["number"] = format_number
     environment.filters["spread"] = samples.spread
     return environment.get_template(template).render(
         facts=[*facts, time.strftime("written %Y-%m-%d %H:%M UTC", time.gmtime())],
@@ -112,14 +114,14 @@ def headline_figures(curves: Curves) -> list[HeadlineFigure]:
             first = series[min(series)]
             latest = series[max(series)]
         else:
-            first = trends.early_mean(series)
-            latest = trends.late_mean(series)
+            first = early_mean(series)
+            latest = late_mean(series)
         percent = name.endswith(("accuracy", "_frac"))
         figures.append(
             HeadlineFigure(
                 title=title,
-                latest=charts.format_number(latest, percent=percent),
-                first=charts.format_number(first, percent=percent),
+                latest=format_number(latest, percent=percent),
+                first=format_number(first, percent=percent),
                 value=latest,
             )
         )
@@ -165,7 +167,7 @@ def _render(run: RunFiles, requested_steps: Sequence[int], *, show_options: bool
         comparison=comparison,
         changes=changes,
         figures=headline_figures(curves),
-        remarks=trends.remarks(curves, latest_groups),
+        findings=diagnose(Evidence(curves, summarize(latest_groups), config)),
         charts=charts.run_charts(curves) if has_run else [],
         steps=shown_steps,
         shade=_reward_shades(shown_groups),

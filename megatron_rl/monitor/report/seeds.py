@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from megatron_rl.monitor.report.files import Curves, RunFiles, flatten_config
+from megatron_rl.monitor.curves import Curves
+from megatron_rl.monitor.report.files import RunFiles, flatten_config
 
 _FREE_KEYS = ("seed", "output_dir", "logging")
 """The seeds of one experiment may differ in these top-level keys."""

@@ -5,9 +5,8 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from support.reports import evaluation, metrics, write_run
+from support.reports import evaluation, metrics, step_problems, write_run
 
-from megatron_rl.monitor.diagnosis import diagnose
 from megatron_rl.monitor.report.command import Report
 from megatron_rl.monitor.report.comparison import write_comparison
 from megatron_rl.monitor.report.seeds import merge_curves
@@ -60,7 +59,7 @@ def test_distillation_is_judged_by_its_kl_and_not_by_rewards(tmp_path):
         [],
         ["The KL to the teacher is not falling"],
     )
-    assert not diagnose({"teacher_kl": 0.5, "zero_advantage_frac": 1, "truncated_frac": 1}, [])
+    assert not step_problems({"teacher_kl": 0.5, "zero_advantage_frac": 1, "truncated_frac": 1}, [])
 
 
 def write_seed(folder, rewards, **config):

@@ -5,13 +5,13 @@ import dataclasses
 
 import pytest
 from support.agents import TASK, Stage, make_config, write_tokenizer
+from support.reports import step_problems
 
 from megatron_rl.algorithms.advantages import Advantages
 from megatron_rl.config import AlgorithmConfig, RolloutConfig
 from megatron_rl.monitor import Monitor
-from megatron_rl.monitor.diagnosis import diagnose
+from megatron_rl.monitor.diagnosis import Evidence, diagnose, summarize
 from megatron_rl.monitor.report.files import RunFiles
-from megatron_rl.monitor.report.trends import remarks
 from megatron_rl.records import Group
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
 from megatron_rl.rollout.held_out import scores, wilson_interval
@@ -167,8 +167,8 @@ def test_an_episode_that_no_trl_reward_applies_to_has_no_score(play):
 
 def test_unscored_responses_are_no_problem_where_rewards_only_measure():
     distilling = {"teacher_kl": 0.5, "unscored_frac": 1.0}
-    assert diagnose(distilling, []) == {}
-    assert "unscored" in diagnose(distilling | {"zero_advantage_frac": 1.0}, [])
+    assert step_problems(distilling, []) == {}
+    assert "unscored" in step_problems(distilling | {"zero_advantage_frac": 1.0}, [])
 
 
 def curves_after(folder, *evaluations):
@@ -191,4 +191,4 @@ def test_the_report_drops_the_accuracy_of_a_reward_that_turned_out_graded(tmp_pa
 @pytest.mark.parametrize(("prompts", "titles"), [(50, ["Held-out accuracy rises"]), (20, [])])
 def test_the_report_compares_only_evaluations_of_one_size(tmp_path, prompts, titles):
     curves = curves_after(tmp_path, {"accuracy": 0.1, "prompts": 50}, {"accuracy": 0.9, "prompts": prompts})
-    assert [remark.title for remark in remarks(curves, [])] == titles
+    assert [finding.title for finding in diagnose(Evidence(curves, summarize([])))] == titles

@@ -8,11 +8,12 @@ import time
 
 import numpy as np
 import pytest
+from support.reports import step_problems
 
 from megatron_rl.config import Config
 from megatron_rl.monitor import Monitor, trackers
 from megatron_rl.monitor.console import setup_logging
-from megatron_rl.monitor.diagnosis import NO_ADVANTAGE, diagnose
+from megatron_rl.monitor.diagnosis.groups import NO_ADVANTAGE
 from megatron_rl.records import Group, Trajectory
 
 
@@ -74,7 +75,7 @@ def test_a_log_file_gets_a_line_a_step_and_few_warnings(tmp_path, capsys):
     assert out == ""
     assert len(re.findall(r"^step \d+/100  reward 0.5 .* ETA \d+:\d\d:\d\d$", err, re.MULTILINE)) == 59
     assert re.search(r"^step 1/100  reward 0.5 .*after \S+ s$", err, re.MULTILINE)
-    assert re.findall(r"Warning: At step (\d+), 75% .* rollout.max_new_tokens", err) == ["1", "51"]
+    assert re.findall(r"Warning: At step (\d+): .* 75% .* rollout.max_new_tokens", err) == ["1", "51"]
 
 
 def test_messages_are_verbatim_and_other_ranks_show_only_errors(capsys):
@@ -97,10 +98,10 @@ def test_messages_are_verbatim_and_other_ranks_show_only_errors(capsys):
     ],
 )
 def test_no_advantage_is_explained_by_its_cause(groups, cause):
-    problems = diagnose({"zero_advantage_frac": 0.75}, groups)
-    assert list(problems) == [f"no_advantage_{cause}"]
-    assert NO_ADVANTAGE[cause] in problems[f"no_advantage_{cause}"]
-    assert diagnose({"zero_advantage_frac": 0.5, "truncated_frac": 0.5}, groups) == {}
+    problems = step_problems({"zero_advantage_frac": 0.75}, groups)
+    assert list(problems) == ["no_advantage"]
+    assert NO_ADVANTAGE[cause].observation in problems["no_advantage"]
+    assert step_problems({"zero_advantage_frac": 0.5, "truncated_frac": 0.5}, groups) == {}
 
 
 def test_tensorboard_reads_each_step_once(tmp_path):

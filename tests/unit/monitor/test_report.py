@@ -8,7 +8,7 @@ from PIL import Image
 from support.ranks import write_lines
 from support.reports import evaluation, line, metrics, write_run
 
-from megatron_rl.monitor.diagnosis import NO_ADVANTAGE
+from megatron_rl.monitor.diagnosis.groups import NO_ADVANTAGE
 from megatron_rl.monitor.report import samples
 from megatron_rl.monitor.report.page import write_report
 from model_bridges.errors import UserError
@@ -50,7 +50,7 @@ def test_held_out_scores_are_judged_by_their_interval(tmp_path):
 def test_the_samples_tell_why_groups_teach_nothing(tmp_path):
     for reward, cause in ((0, "wrong"), (1, "right")):
         write_run(tmp_path, metrics(2, zero_advantage_frac=lambda done: 1), {2: [line(reward=reward)] * 2})
-        assert NO_ADVANTAGE[cause] in write_report(tmp_path).read_text()
+        assert NO_ADVANTAGE[cause].observation in write_report(tmp_path).read_text()
 
 
 def test_a_run_that_is_still_writing(tmp_path):
