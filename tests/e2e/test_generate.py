@@ -23,6 +23,14 @@ async def by_id(response, id):
         raise ValueError("no luck")
     return float(id % 3 > 0)
 '''
+CRASHING_AGENT = """
+import json
+
+async def play(episode):
+    await episode.generate()
+    if episode.task.row["id"] == 5:
+        json.loads("a reply that cannot be parsed")
+"""
 CORRECT_ROWS = {row: SAMPLES for row in range(ROWS) if row % 3}
 
 

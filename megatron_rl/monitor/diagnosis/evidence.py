@@ -15,8 +15,7 @@ MIN_STEPS = 20
 """With fewer steps, only a drastic change can be told from noise."""
 _MIN_WINDOW = 3
 """A trend compares means over at least this many steps."""
-_SATURATED_SHARE = 0.8
-"""The reward is saturated once its mean has come this share of the way to the best responses' reward."""
+_SATURATED_PROGRESS = 0.8
 
 
 class Trend:
@@ -139,12 +138,17 @@ class Evidence:
         return self.reward.is_long and not self.reward.rose and not self.reward.fell_from_peak
 
     @cached_property
-    def reward_is_saturated(self) -> bool:
-        """Whether the reward rose until the usual response earns about as much as the best ones ever did."""
+    def reward_progress(self) -> float:
+        """How far the mean reward has come from its start (0) to what a step's best responses ever earned (1)."""
         best = self.trend("reward_max")
-        if best is None or self.reward is None or not self.reward_rose:
-            return False
-        return self.reward.end - self.reward.start >= _SATURATED_SHARE * (best.peak - self.reward.start)
+        if best is None or self.reward is None or best.peak <= self.reward.start:
+            return 0
+        return (self.reward.end - self.reward.start) / (best.peak - self.reward.start)
+
+    @property
+    def reward_is_saturated(self) -> bool:
+        """Whether the reward rose until the usual response earns about as much as the best ones."""
+        return self.reward_rose and self.reward_progress >= _SATURATED_PROGRESS
 
     @property
     def entropy_collapsed(self) -> bool:

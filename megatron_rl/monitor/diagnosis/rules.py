@@ -107,13 +107,16 @@ def _harm_after_raised_rate(run: Evidence) -> str | None:
 
 
 def _early_collapse(run: Evidence) -> str | None:
-    if run.entropy is None or not run.entropy_collapsed or run.reward_is_saturated:
+    if run.entropy is None or not run.entropy_collapsed:
+        return None
+    # A policy that learns fast loses entropy fast too.
+    if run.reward_progress > 0.5 or run.held_out_rose:
         return None
     entropies = list(run.curves["entropy"].values())
     low = max(run.initial_entropy / 5, min(entropies))
     steps_to_collapse = [value <= low for value in entropies].index(True)
-    # A policy that is still gaining reward fast loses entropy fast too. Wait to see where it ends.
-    if steps_to_collapse > MIN_STEPS or (run.reward_rose and not run.entropy.is_long):
+    may_still_learn = not run.entropy.is_long and (run.reward_rose or run.reward_progress > 0.25)
+    if steps_to_collapse > MIN_STEPS or may_still_learn:
         return None
     return (
         f"Entropy lost four fifths of its {format_number(run.initial_entropy)} within {steps_to_collapse} step(s), "
