@@ -5,7 +5,6 @@ They also download the job's models and data, because compute nodes often have n
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import Config
-from megatron_rl.config.without_rl import without_rl
 from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import is_on_hub, open_source
 from megatron_rl.planning.costs import GIB
@@ -14,7 +13,7 @@ from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.planner import Planner
 from megatron_rl.rewards import reward_model
 from megatron_rl.run import plugin_files, tiny
-from megatron_rl.run.defaults import Command, with_defaults
+from megatron_rl.run.defaults import PAIR_COMMANDS, Command, with_defaults
 from megatron_rl.run.starting import checked_layout, data_sources, frozen_architectures, frozen_paths, read_architecture
 from megatron_rl.utils import plugins
 from model_bridges.errors import UserError
@@ -53,6 +52,7 @@ def check_models(
 
     With `gpu_gib`, also check that the run fits in GPUs of that size. The plan assumes one-token prompts, so it refuses
     only what no data could make fit. Without `download`, nothing is checked if a model is on the hub.
+    `config` comes from `for_command`.
     """
     paths = [path for path in (config.model.path, *frozen_paths(config)) if path not in tiny.WRITERS]
     if any(is_hub_id(path) for path in paths) and not download:
@@ -65,9 +65,12 @@ def check_models(
         problem = engine_tp_problem(config.rollout.tp, model, local_ranks=ranks_per_node, ranks=ranks)
         if problem:
             raise UserError(problem)
-    if gpu_gib and command == "sft":
-        planner = Planner(model, gpus=ranks, memory=gpu_gib * GIB, prompt_tokens=0, sft=True)
-        planner.refuse_at_any_length(without_rl(config), layout)
+    if gpu_gib and command != "train":
+        pairs = command in PAIR_COMMANDS
+        planner = Planner(
+            model, gpus=ranks, memory=gpu_gib * GIB, prompt_tokens=0, frozen=frozen, sft=True, pairs=pairs
+        )
+        planner.refuse_at_any_length(config, layout)
     elif gpu_gib:
         planner = Planner(model, gpus=ranks, memory=gpu_gib * GIB, prompt_tokens=1, frozen=frozen)
         planner.fitting(config, layout)

@@ -1,12 +1,13 @@
 """Whole runs on pretend GPUs that are too small. Each must end with the weights of a run that had room."""
 
 import functools
+import re
 
 import pytest
 import torch
 import yaml
 from support import models, out_of_memory, runs
-from support.ranks import cli
+from support.ranks import cli, write_lines
 
 from megatron_rl.planning.planner import Planner
 from megatron_rl.training.trainer import Trainer
@@ -123,3 +124,15 @@ def test_a_run_chooses_for_its_card_and_resumes_with_another_choice(config, unbr
     large = train(config, tmp_path, prepare=functools.partial(out_of_memory.pretend_hardware, 80 << 30))
     assert "optimizer.offload=false" in large.succeeded().output
     assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(("command", "conversations"), [("sft", 1), ("dpo", 2), ("reward-model", 2)])
+def test_a_supervised_run_chooses_for_its_longest_row(tmp_path, command, conversations):
+    rows = [{"prompt": "1" * length, "chosen": "7", "rejected": "8"} for length in (5, 1100)]
+    settings = f"data.train={write_lines(tmp_path / 'pairs.jsonl', rows)}", "data.eval=null", "train.steps=1"
+    settings += "sft.batch_size=2", "preference.batch_size=2", f"output_dir={tmp_path / 'run'}"
+    if command == "sft":
+        settings += ("data.answer_key=chosen",)
+    output = cli(command, runs.QUICKSTART, *settings, prepare=on_a_card_that_needs_every_saving).succeeded().output
+    (micro_batch_tokens,) = re.findall(r"Built with True, (\d+)\.", output)
+    assert 1100 < int(micro_batch_tokens) / conversations < 1120

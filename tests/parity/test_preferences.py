@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import models, ranks, runs, trainers
+from support import models, out_of_memory, ranks, runs, trainers
 from support.ranks import ROOT, cli, read_lines
 from unit.loops.test_sft_dataset import chat
 
@@ -119,7 +119,7 @@ def metrics_and_gradients(model, losses, margins):
     return metrics, {bare_name(key): p.grad for key, p in model.named_parameters() if p.grad is not None}
 
 
-def errors(folder, reference_folder, files, name, layout):
+def errors(folder, reference_folder, files, name, layout, has_room=True):
     distributed.join()
     command = "reward-model" if name == "reward-model" else "dpo"
     spec = f"{files / 'losses.py'}:hinge" if name == "hinge" else name
@@ -140,7 +140,13 @@ def errors(folder, reference_folder, files, name, layout):
     held_out = asyncio.run(supervised.held_out_scores(run, objective))
     update = Update(trainer)
     samples = objective.samples([group.trajectories for group in asyncio.run(batches.next_batch(1)).groups])
-    update.forward_backward(*update.prepare(samples, objective.loss), is_last=True)
+    (mini_batch,) = update.prepare(samples, objective.loss)
+    # Without room, the rank with several pairs fails until it has cut its micro-batch.
+    packed = mini_batch.micro_batches.batches[0]
+    fails = not has_room and len(packed.samples) > 2
+    with out_of_memory.failing(lambda tokens, _: fails and tokens >= len(packed.tokens)):
+        update.forward_backward(mini_batch, is_last=True)
+    assert has_room or trainer.limits.micro_batch_tokens < config.train.micro_batch_tokens
     update.reduce()
     expected = gradients = None
     if distributed.rank() == 0:
@@ -177,6 +183,18 @@ def test_loss_metrics_and_gradients_equal_transformers(on_ranks, model_folder, c
     assert 0 < expected["pair_accuracy"] < 1
     for found in (metrics, held_out):
         assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4)
+    assert gradient_error < 1e-3
+
+
+@pytest.mark.parametrize("name", ["dpo", "reward-model"])
+def test_an_update_that_is_repeated_in_smaller_micro_batches_equals_transformers(
+    on_ranks, model_folder, classifier, files, name
+):
+    folder = classifier if name == "reward-model" else model_folder("tied")
+    repeated = functools.partial(errors, has_room=False)
+    arguments = folder, model_folder("untied"), files, name, "train.recompute=false"
+    expected, metrics, _, gradient_error = on_ranks(2, repeated, *arguments)
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-4)
     assert gradient_error < 1e-3
 
 
