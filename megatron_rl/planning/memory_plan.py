@@ -47,6 +47,8 @@ class Plan:
     """The tokens in the longest response, or in SFT the longest conversation."""
     sequences: int
     """The responses in one step, or in SFT the conversations. A preference pair has two."""
+    sample_tokens: int
+    """The most tokens that cannot be divided between micro-batches."""
     trainer: Footprint
     engine: EngineMemory
     memory: float

@@ -291,6 +291,7 @@ class Planner:
             demand=self.demand(config),
             length=self.length(config),
             sequences=samples * self._sequences_per_sample,
+            sample_tokens=sample_tokens,
             trainer=trainer,
             engine=engine,
             memory=self.memory,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from megatron_rl.config import ParallelConfig
+from megatron_rl.config.keys import with_values
 from megatron_rl.planning import projection
 from megatron_rl.planning.engine_memory import engine_memory
 from megatron_rl.planning.layouts import NODE
@@ -69,6 +70,9 @@ def step_seconds(plan: Plan) -> dict[str, float]:
 
     recomputed = plan.recomputed_share
     if plan.sft:
+        # The two conversations of a pair share a micro-batch, even if they exceed the limit.
+        micro_batch_tokens = max(config.train.micro_batch_tokens, plan.sample_tokens)
+        config = with_values(config, {"train.max_tokens_per_microbatch": micro_batch_tokens})
         parts = projection.sft_update(
             config, model, gpus=gpus, conversations=plan.sequences, tokens=length, link=link, recomputed=recomputed
         )

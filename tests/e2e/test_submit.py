@@ -54,7 +54,7 @@ def test_the_warning_goes_to_the_script_alone(options, expected):
 @pytest.mark.parametrize("command", ["sft", "dpo", "reward-model"])
 def test_a_supervised_job_runs_its_command_and_needs_no_reward(command):
     arguments = "submit", runs.QUICKSTART, "rewards=missing.py:score", f"--{command}", "--dry-run"
-    too_long_for_rl = "rollout.max_new_tokens=100000000"
+    too_long_for_rl = "rollout.max_new_tokens=16000000"
     assert f"COMMAND={command}\n" in cli(*arguments, too_long_for_rl, "--gpu-memory", 80).succeeded().output
     if command == "dpo":
         cli(*arguments, "preference.loss=missing.py:hinge").refused("missing.py", "loss")
