@@ -28,7 +28,7 @@ import json
 
 async def play(episode):
     await episode.generate()
-    if episode.task.row["id"] == 5:
+    if episode.task.columns["id"] == 5:
         json.loads("a reply that cannot be parsed")
 """
 CORRECT_ROWS = {row: SAMPLES for row in range(ROWS) if row % 3}

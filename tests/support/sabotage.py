@@ -52,7 +52,7 @@ CASES = {
     "rate_too_high_in_sft": Case("The learning rate is too high", "optimizer.lr=3", command="sft"),
     "rate_too_low": Case("The learning rate is probably too low", "optimizer.lr=1e-6"),
     "hacked_reward": Case("The reward is hacked", reward("sevens")),
-    "hacked_until_idle": Case("The reward is hacked", f"{reward('sevens')} {NO_BONUS}"),
+    "hacked_without_bonus": Case("The reward is hacked", f"{reward('sevens')} {NO_BONUS}"),
     "random_reward": Case("The reward is not rising", reward("coin")),
     "unreadable_answers": Case(
         "Most groups teach nothing",

@@ -80,14 +80,14 @@ def _memorized_data(run: Evidence) -> Iterator[Finding]:
         f"The training reward went {run.reward}, and the held-out reward from {format_number(first)} to "
         f"{format_number(last)}. The model has memorized data.train, or data.eval asks for something else.",
         (Advice("Use more rows in data.train, and rows that are like those of data.eval."),),
-        frozenset({"saturated", "entropy", "no_advantage", "reward"}),
+        frozenset({"saturated", "entropy", "no_advantage", "reward", "held_out"}),
         is_tentative=True,
     )
 
 
 def _high_rate(run: Evidence) -> Iterator[Finding]:
     observation = _harm_after_raised_rate(run) or _early_collapse(run) or _diverged_loss(run)
-    if observation:
+    if observation and not any(_zero_rate(run)):
         title = "The learning rate is too high"
         explains = _DEGENERATE_POLICY | {"logprob_gap", "held_out_loss"}
         yield Finding("high_rate", "problem", title, observation, (_RESTART_WITH_LOWER_RATE,), explains)
@@ -130,7 +130,9 @@ def _diverged_loss(run: Evidence) -> str | None:
     if loss is None or not loss.is_long or "zero_advantage_frac" in run.curves or run.has_teacher:
         return None
     initial = min(loss.first, loss.start)
-    if "reward_mean" in run.curves or initial <= 0 or loss.end < max(1.5 * initial, initial + loss.noise):
+    # A loss that has diverged is so noisy that a fivefold rise must count by itself.
+    threshold = min(5 * initial, max(1.5 * initial, initial + loss.noise))
+    if "reward_mean" in run.curves or initial <= 0 or loss.end < threshold:
         return None
     return f"The training loss rose from {format_number(initial)} to {format_number(loss.end)}."
 
