@@ -435,9 +435,12 @@ def _gradient_spikes(run: Evidence) -> Iterator[Finding]:
     position = list(norms).index(worst_step)
     usual_norm = median(list(norms.values())[max(0, position - MIN_STEPS // 2) : position + MIN_STEPS // 2 + 1])
     if norms[worst_step] > 20 * usual_norm:
+        # On fixed data, one hard batch makes a spike once the others are learned.
+        loss = run.trend("loss")
+        is_harmless = "reward_mean" not in run.curves and loss is not None and loss.fell
         yield Finding(
             "gradient_spikes",
-            "problem",
+            "note" if is_harmless else "problem",
             "The gradient norm has spikes",
             f"It was {format_number(norms[worst_step])} at step {worst_step}, and about {format_number(usual_norm)} "
             "in the steps around it.",
