@@ -28,9 +28,9 @@ FP8_SECONDS_PER_BLOCK = 22e-6
 """The time that an FP8 engine adds to that, to quantize the inputs of the block's matrix products."""
 STATE_COST_WITHOUT_REPLAYSSM = 1.3
 """The factor by which a recurrent state costs more if every decode step writes it back."""
-SAMPLING_OVERHEAD_SECONDS = 1.5
+SAMPLING_OVERHEAD_SECONDS = 0.45
 """The part of a step's sampling that is neither prefill nor decoding."""
-LOADING_BYTES_PER_SECOND = 31e9
+LOADING_BYTES_PER_SECOND = 26e9
 OFFLOADED_WEIGHTS_PER_SECOND = 3e9
 
 # These are assumed.
