@@ -51,11 +51,14 @@ def test_servers_synced_by_nccl_give_the_logprobs_of_a_cold_start(tmp_path, sett
     """The servers run without our optimizations, as the cold start does. ReplaySSM rounds differently."""
     run = tmp_path / "run"
     settings += "rollout.vllm_optimizations=false", "rollout.max_staleness=1", f"rollout.vllm={json.dumps(EAGER)}"
+    # Random weights earn no other reward, and a sync of weights that have not changed would show nothing.
+    settings += ("rewards=support.rewards:noise",)
     with serving(run, *settings) as ready:
         output = runs.quickstart(run, *settings, "train.steps=4").succeeded().output
         served = [greedy(address, run, PROMPT) for address in ready()]
     print(output, *runs.metrics(run), sep="\n")
     assert "Weights go to 2 server(s) by broadcast" in output
+    assert all(step["grad_norm"] > 0 for step in runs.metrics(run))
     command = sys.executable, "-c", COLD_START, run / "hf", json.dumps(EAGER), json.dumps(PROMPT)
     stock = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     output = program(*command, env=stock).succeeded().output
