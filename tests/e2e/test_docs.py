@@ -109,6 +109,9 @@ def test_a_run_goes_through_the_manual(tmp_path):
     lines = {line[1:] for line in OURS if "gsm8k_2b" in " ".join(line) and line[1] in ("export", "eval", "report")}
     assert ("README.md", "train", "configs/gsm8k_2b.yaml") in OURS
     assert {line[0] for line in lines} == {"export", "eval", "report"}
+    # An endpoint needs a server, which its own tests set up.
+    lines = {line for line in lines if "@http" not in " ".join(line)}
     for line in [("train", "configs/gsm8k_2b.yaml"), *sorted(lines)]:
-        program("env", "-C", tmp_path, sys.executable, "-m", "megatron_rl", *line).succeeded()
+        words = [word.replace("Qwen/Qwen3.5-2B", "builtin:tiny") for word in line]
+        program("env", "-C", tmp_path, sys.executable, "-m", "megatron_rl", *words).succeeded()
     assert (tmp_path / "runs" / "gsm8k_2b" / "report.html").exists()
