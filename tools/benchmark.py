@@ -83,6 +83,7 @@ ROWS = {
         Workload("2B", prompts=16, group=8, prompt_tokens=1056, new_tokens=128, image_side=32), "shared_image"
     ),
     "start": Row(Workload("2B", prompts=8, group=8, prompt_tokens=100, new_tokens=8192), "first_token"),
+    "checkpoint": Row(Workload("2B", prompts=1, group=1, prompt_tokens=1, new_tokens=1), "save_resume_export"),
     "tenfold": Row(Workload("2B", prompts=6, group=8, prompt_tokens=256, new_tokens=512), "tenfold"),
     "convolution": Row(Workload("2B", prompts=2, group=1, prompt_tokens=1, new_tokens=4095), "convolutions"),
     "attention": Row(Workload("4B", prompts=1, group=1, prompt_tokens=1, new_tokens=24575), "attentions"),
@@ -193,6 +194,8 @@ def _sides(row: str, function: str, setting: Setting) -> dict[str, Side]:
             raise typer.BadParameter(f"{row} compares GPU kernels, and there is no GPU here")
         # These rows are named after their modules.
         return {"ours": Side(f"{row}:{function}", setting)}
+    if row == "checkpoint":
+        return {"ours": Side(f"checkpoints:{function}", setting)}
     sides = {"ours": Side(f"ours:{function}", setting)}
     if function in WITH_PEER:
         sides["peers"] = Side(f"peers:{function}", setting)
