@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class MergedTensors:
         self._lora = lora
         self._read_adapter = read_adapter
         self._adapter_shapes = source_shapes(lora.table(base.table))
+        self._merging = threading.Lock()
+        """A merge takes several times the memory of its region, and uses all cores. So threads merge in turn."""
 
     def read(self, name: str, region: TensorSlice) -> Tensor:
         """Return a region of a tensor, in the shape of that region."""
@@ -46,7 +49,8 @@ class MergedTensors:
         a_region, b_region = self._lora.adapter_regions(region)
         lora_a = self._read_adapter(a_name, a_region)
         lora_b = self._read_adapter(b_name, b_region)
-        merged = self._lora.merge(name, region, base_values, lora_a, lora_b, DTYPES[spec.dtype])
+        with self._merging:
+            merged = self._lora.merge(name, region, base_values, lora_a, lora_b, DTYPES[spec.dtype])
         return merged.view(base_values.shape)
 
 

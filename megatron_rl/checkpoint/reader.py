@@ -1,22 +1,21 @@
 """Find checkpoints and models, and read their tensors."""
 
 import functools
-import io
 import re
-import zipfile
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.adapters import MergedTensors
 from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatron_rl.checkpoint.stored_chunk import StoredChunk
 from model_bridges import slices
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint, HFModelConfig, is_hub_id, locate
 from model_bridges.hf.separate_experts import piece_in_fused, region_in_fused
 from model_bridges.hf.tensor_files import SafetensorsFolder
+from model_bridges.runtime import io_threads
 from model_bridges.slices import TensorSlice
 
 
@@ -24,6 +23,7 @@ class Checkpoint:
     """A checkpoint that is open for reading.
 
     It reads any region of any saved tensor, without a process group and without running code from the files.
+    Several threads may read at once.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -31,8 +31,7 @@ class Checkpoint:
         self.manifest = Manifest.read(folder)
         self.specs = self.manifest.specs
         self.progress = self.manifest.progress
-        # Consecutive reads often fall into the same chunks.
-        self._load_chunk_cached = functools.lru_cache(maxsize=2)(self._load_chunk)
+        self._stored_chunks: dict[tuple[str, int], StoredChunk] = {}
 
     def model(self) -> HFCheckpoint:
         """Return the saved model, without its LoRA adapters."""
@@ -70,8 +69,8 @@ class Checkpoint:
     def verify(self, rank: int, world_size: int) -> None:
         """Check the checksums of this rank's share of the chunks. Raise `DamagedCheckpoint` for a wrong one."""
         all_chunks = [(key, index) for key, chunks in self.manifest.chunks.items() for index in range(len(chunks))]
-        for key, index in all_chunks[rank::world_size]:
-            self._load_chunk(key, index)
+        share = [self._stored_chunk(key, index) for key, index in all_chunks[rank::world_size]]
+        io_threads.run_each(StoredChunk.verify, share)
 
     @functools.cached_property
     def _untrained_tensors(self) -> SafetensorsFolder:
@@ -82,34 +81,25 @@ class Checkpoint:
         result = None
         num_filled = 0
         for index, chunk in enumerate(self.manifest.chunks.get(key, ())):
-            chunk_region = chunk.region
-            overlap = slices.overlap(chunk_region, region)
+            overlap = slices.overlap(chunk.region, region)
             if not overlap:
                 continue
-            values = self._load_chunk_cached(key, index)
+            values = self._stored_chunk(key, index).read(overlap)
+            if overlap == region and values.is_contiguous():
+                return values
             if result is None:
-                result = values.new_empty(slices.shape_of(region))
-            result[slices.within(overlap, region)] = values[slices.within(overlap, chunk_region)]
+                result = io_threads.empty(slices.shape_of(region), values.dtype)
+            result[slices.within(overlap, region)] = values
+            del values  # The next chunk can then reuse its memory.
             num_filled += slices.volume(overlap)
         if result is None or num_filled != result.numel():
             raise DamagedCheckpoint(f"{self.folder} lacks part of {key}. Use another checkpoint.")
         return result
 
-    def _load_chunk(self, key: str, index: int) -> Tensor:
-        chunk = self.manifest.chunks[key][index]
-        path = self.folder / chunk.file
-        try:
-            with path.open("rb") as file:
-                file.seek(chunk.offset)
-                content = file.read(chunk.length)
-            # `torch.save` writes a zip archive with checksums, but `torch.load` does not check them.
-            if zipfile.ZipFile(io.BytesIO(content)).testzip():
-                raise ValueError("wrong checksum")
-            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True).view(chunk.shape)
-        except Exception as error:
-            # torch's message for a refused pickle would advise the user to load it unsafely.
-            cause = "it holds more than a tensor" if "weights_only" in str(error) else error
-            raise DamagedCheckpoint(f"{path} is damaged in {key} ({cause}). Use another checkpoint.") from None
+    def _stored_chunk(self, key: str, index: int) -> StoredChunk:
+        """Return the same object for a chunk each time, because it remembers what it has parsed and checked."""
+        new = StoredChunk(self.folder, key, self.manifest.chunks[key][index])
+        return self._stored_chunks.setdefault((key, index), new)
 
 
 def saved_steps(checkpoints: Path) -> list[Path]:

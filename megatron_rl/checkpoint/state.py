@@ -17,8 +17,10 @@ from megatron_rl.training.optim.optimizer import STATES
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.progress import phase
 from megatron_rl.utils.warn_once import WarnOnce
+from model_bridges import slices
 from model_bridges.errors import UserError
-from model_bridges.runtime import distributed
+from model_bridges.hf.tensor_files import CHUNK
+from model_bridges.runtime import distributed, io_threads
 from model_bridges.slices import TensorSlice
 
 JOIN_SECONDS = 30
@@ -57,7 +59,7 @@ class Saver:
 
         if background and self._copy_fits_in_host_memory(shards):
             with phase("Copying the optimizer for a checkpoint", announce=False):
-                copies = [shard._replace(values=_copy_to_host(shard.values)) for shard in shards]
+                copies = _copy_to_host(shards)
             write = functools.partial(self._write, folder, copies, progress, previous)
             self._background_save = distributed.start_thread(write, self.channel)
         else:
@@ -173,5 +175,21 @@ def _check_trains_same_parameters(trainer: Trainer, checkpoint: Checkpoint) -> N
     )
 
 
-def _copy_to_host(values: Tensor) -> Tensor:
-    return torch.empty(values.shape).copy_(values)
+def _copy_to_host(shards: list[Shard]) -> list[Shard]:
+    """Return copies of the shards in new host memory. Most of the time goes to page faults, so threads divide it."""
+    copies = [shard._replace(values=torch.empty(shard.values.shape)) for shard in shards]
+    chunks = []
+    for shard, copy in zip(shards, copies, strict=True):
+        for region in slices.cut(shard.region, CHUNK):
+            index = slices.within(region, shard.region)
+            chunks.append((shard.values[index], copy.values[index]))
+
+    def copy_chunk(chunk: tuple[Tensor, Tensor]) -> None:
+        values, target = chunk
+        if not values.is_cpu:
+            # A GPU copies quickly only to pinned memory.
+            values = io_threads.empty(values.shape, values.dtype).copy_(values)
+        target.copy_(values)
+
+    io_threads.run_each(copy_chunk, chunks)
+    return copies

@@ -1,5 +1,6 @@
 """Write Megatron distributed checkpoints under Hugging Face names and shapes, so that any layout can read them."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +12,11 @@ from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_conf
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from torch import Tensor
-from torch.distributed.checkpoint import CheckpointException, FileSystemReader, save
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, FileSystemWriter, save
+from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX, _StorageInfo
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from megatron_rl.chat.template import write_template
 from megatron_rl.checkpoint import manifest
@@ -22,7 +27,7 @@ from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.lora import Lora
 from model_bridges.hf.tensor_files import CHUNK, write_safetensors
 from model_bridges.mapping import source_shapes
-from model_bridges.runtime import distributed
+from model_bridges.runtime import distributed, io_threads
 from model_bridges.slices import TensorSlice
 
 
@@ -44,6 +49,54 @@ class _CountingPlanner(MCoreSavePlanner):
     def resolve_data(self, write_item: Any) -> Any:
         distributed.writes += 1
         return super().resolve_data(write_item)
+
+
+class _ThreadedWriter(FileSystemWriter):
+    """Writes a rank's chunks to several files at once, in torch's format.
+
+    torch's own `thread_count` would lose the errors of its threads. Its writer also copies each chunk to new host
+    memory, and keeps all of the copies until the file is complete.
+    """
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        # Dealing the items out in the order of their sizes gives files of about the same size.
+        items = sorted(plan.items, key=lambda item: item.tensor_storage_size() or 0)
+        num_files = min(io_threads.count(), len(items))
+
+        def write_share(share: int) -> list[WriteResult]:
+            path = Path(self.path, f"{plan.storage_data.prefix}{share}{DEFAULT_SUFFIX}")
+            return _write_items(path, items[share::num_files], planner)
+
+        results_by_file = io_threads.run_each(write_share, range(num_files))
+        future = Future[list[WriteResult]]()
+        future.set_result([result for results in results_by_file for result in results])
+        return future
+
+
+def _write_items(path: Path, items: list[WriteItem], planner: SavePlanner) -> list[WriteResult]:
+    """Write items one after another to a new file, flush it to the disk, and return where each lies."""
+    results = []
+    with path.open("wb") as file:
+        for item in items:
+            offset = file.tell()
+            content = planner.resolve_data(item)
+            if isinstance(content, io.BytesIO):
+                file.write(content.getbuffer())
+            else:
+                torch.save(_with_own_host_storage(content), file)
+            length = file.tell() - offset
+            results.append(WriteResult(item.index, length, _StorageInfo(path.name, offset, length)))
+        file.flush()
+        os.fsync(file.fileno())
+    return results
+
+
+def _with_own_host_storage(values: Tensor) -> Tensor:
+    """Return the values in a host tensor whose storage holds nothing else, since `torch.save` writes all of that."""
+    if not values.is_cpu or not values.is_contiguous():
+        return io_threads.empty(values.shape, values.dtype).copy_(values)
+    as_bytes = values.reshape(-1).view(torch.uint8).numpy()  # NumPy has no bfloat16.
+    return torch.from_numpy(as_bytes).view(values.dtype).view(values.shape)
 
 
 def write_checkpoint(
@@ -92,7 +145,7 @@ def _to_sharded_tensors(shards: Iterable[Shard], shapes: Mapping[str, tuple[int,
     """Cut shards into chunks that a reader can load one at a time, and describe each chunk to Megatron."""
     for shard in shards:
         for chunk in slices.cut(shard.region, CHUNK):
-            values = _as_base_tensor(shard.values[slices.within(chunk, shard.region)])
+            values = shard.values[slices.within(chunk, shard.region)]
             yield ShardedTensor(
                 key=f"{shard.state}/{shard.name}",
                 data=values,
@@ -102,17 +155,6 @@ def _to_sharded_tensors(shards: Iterable[Shard], shapes: Mapping[str, tuple[int,
                 global_offset=tuple(axis.start for axis in chunk),
                 axis_fragmentations=None,
             )
-
-
-def _as_base_tensor(view: Tensor) -> Tensor:
-    """Return a tensor on the same memory that torch does not know to be a view, where that is possible.
-
-    torch's writer clones each view, and keeps the clones until the save ends.
-    """
-    if not view.is_cpu or not view.is_contiguous():
-        return view
-    as_bytes = view.view(torch.uint8).numpy()  # NumPy has no bfloat16.
-    return torch.from_numpy(as_bytes).view(view.dtype)
 
 
 def _save(tensors: Iterable[ShardedTensor], folder: Path) -> None:
@@ -130,7 +172,7 @@ def _save(tensors: Iterable[ShardedTensor], folder: Path) -> None:
 
     planner = _CountingPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     torch_state_dict = mcore_to_pyt_state_dict(state_dict)
-    save(torch_state_dict, checkpoint_id=folder, planner=planner, process_group=distributed.channel())
+    save(torch_state_dict, storage_writer=_ThreadedWriter(folder), planner=planner, process_group=distributed.channel())
     if distributed.rank() == 0:
         save_config(CheckpointingConfig("torch_dist"), str(folder))
 

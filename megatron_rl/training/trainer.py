@@ -21,7 +21,7 @@ from megatron_rl.training.heads.base import AuxiliaryHead
 from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.optim.groups import POLICY
-from megatron_rl.training.optim.optimizer import Optimizer, Slot
+from megatron_rl.training.optim.optimizer import Optimizer
 from megatron_rl.training.out_of_memory import PassOutOfMemory, run_or_fail_together
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.utils.progress import phase
@@ -76,15 +76,20 @@ class Trainer:
         self.teachers: Scorer | None = None
 
         dtype = getattr(torch, config.model.dtype)
-        self.model = ShardedModel(source, layout, dtype, spec, seed=config.seed, read_adapter=read_adapter)
-        self._reference_adapters = (
-            self.model.copy_adapters() if read_adapter and self._reference_shares_weights else None
+        self.model = ShardedModel(
+            source, layout, dtype, spec, seed=config.seed, read_adapter=read_adapter, defer_rounded=True
         )
         choose_linear_layers(self.model, config.model)
         self.heads = [head for head in spec.heads if isinstance(head, AuxiliaryHead) and head.is_trained]
         """The auxiliary heads that are trained."""
         self.optimizer = Optimizer(self.model, config.optimizer, [head.param_group for head in self.heads])
-        self.optimizer.load("weights", self.model.read_initial, wanted=self._has_lost_precision)
+        # Megatron has made the master weights from the parameters, which is exact for all but the deferred ones.
+        deferred = self.model.deferred
+        if distributed.any_rank(deferred):
+            self.optimizer.load_weights(self.model.read_initial, wanted=lambda slot: slot.shard.parameter in deferred)
+        self._reference_adapters = (
+            self.model.copy_adapters() if read_adapter and self._reference_shares_weights else None
+        )
         self.weights = ShardedWeights(self.model)
 
         pp_rank = self.model.groups.pp.rank()
@@ -250,13 +255,6 @@ class Trainer:
         batches = [packing.pack([], multiple=1)]
         auxiliary_losses = [head.loss_for(self.model, batches, scale=0) for head in self.heads]
         passes.run(self.model, batches, self.config.temperature, _sum_of_logprobs, recomputation, auxiliary_losses)
-
-    def _has_lost_precision(self, slot: Slot) -> bool:
-        """Return whether a parameter is a rounded copy of its source. Megatron made the master weights from it."""
-        piece = slot.shard.pieces[0]
-        first_element = tuple(side[:1] for side in piece.region)
-        stored_dtype = self.model.read_initial(piece.name, first_element).dtype
-        return slot.parameter.dtype not in (stored_dtype, torch.float32)
 
 
 def _sum_of_logprobs(_index: int, head: OutputHead) -> tuple[Tensor, Tensor]:

@@ -7,13 +7,13 @@ The weight tables expect two tensors per layer: `experts.gate_up_proj` `[experts
 import re
 from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
 from model_bridges import slices
 from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import Tensors, TensorSpec
 from model_bridges.mapping import Piece
+from model_bridges.runtime import io_threads
 from model_bridges.slices import TensorSlice
 
 _EXPERT_MATRIX = re.compile(r"(?P<prefix>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>gate|up|down)_proj\.weight")
@@ -79,7 +79,8 @@ class FusedExpertTensors:
             values = self._stored.read(stored_name, slices.carry(common, piece.region, piece.local))
             if result is None:
                 # The dtype that is read may differ from the spec's.
-                result = torch.empty(slices.shape_of(region), dtype=values.dtype)
+                result = io_threads.empty(slices.shape_of(region), values.dtype)
             result[slices.within(common, region)] = values
+            del values  # The next matrix can then reuse its memory.
         assert result is not None
         return result

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from model_bridges import slices
 from model_bridges.errors import UserError
+from model_bridges.runtime import io_threads
 from model_bridges.slices import TensorSlice
 
 INDEX = "model.safetensors.index.json"
@@ -23,10 +24,12 @@ SPEC_FILES = ("config.json", "processor_config.json", "preprocessor_config.json"
 """The only files of a folder that an `HFModelConfig` reads."""
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "I64": torch.int64}
 CHUNK = 1 << 24
-"""The most elements that are in memory at once when tensors are streamed."""
+"""The most elements that are in memory at once, per thread, when tensors are streamed."""
+_CONVERTED_ELEMENTS = 1 << 21
+"""The most elements that are converted to a file's dtype at once."""
 
 type Reader = Callable[[str, TensorSlice], torch.Tensor]
-"""Returns the values in a region of the tensor with a given name."""
+"""Returns the values in a region of the tensor with a given name. Several threads may call it at once."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,11 @@ class SafetensorsFolder:
                 raise UserError(f"{folder / INDEX} lists {name}, but {file} does not hold it. Download it again.")
 
     def read(self, name: str, region: TensorSlice) -> torch.Tensor:
-        """Return a region of a tensor, backed by a private memory map of its file."""
+        """Return a region of a tensor. It is backed by a private memory map, or by a streaming thread's buffer."""
         spec = self.specs[name]
+        has_whole_rows = bool(region) and region[1:] == slices.whole(spec.shape[1:])
+        if has_whole_rows and io_threads.has_buffers():
+            return self._read_rows(name, region[0])
         dtype = DTYPES[spec.dtype]
         start = self._offsets[name]
         # The file is mapped for each read, so that its pages do not pile up in the process's memory. `safe_open`
@@ -97,6 +103,18 @@ class SafetensorsFolder:
             # The format allows unaligned tensors, which torch cannot view in place.
             stored = stored.clone()
         return stored.view(dtype).view(spec.shape)[slices.slices(region)]
+
+    def _read_rows(self, name: str, rows: range) -> torch.Tensor:
+        """Copy rows of a tensor from its file. Into a reused buffer, that is faster than a map's page faults."""
+        spec = self.specs[name]
+        values = io_threads.empty((len(rows), *spec.shape[1:]), DTYPES[spec.dtype])
+        row_bytes = math.prod(spec.shape[1:]) * values.itemsize
+        path = self.folder / spec.file
+        with path.open("rb") as file:
+            file.seek(self._offsets[name] + rows.start * row_bytes)
+            if file.readinto(_as_bytes(values)) != values.nbytes:
+                raise UserError(f"{path} ends within {name}. Download it again.")
+        return values
 
     def _read_index(self) -> dict[str, str]:
         """Return the file of each tensor, or nothing if the model is a single file."""
@@ -161,15 +179,43 @@ def write_safetensors(
 
 def _write_file(path: Path, specs: Mapping[str, TensorSpec], read: Reader) -> None:
     """Write one safetensors file, with the tensors in the order of `specs`, and flush it to disk."""
-    with path.open("wb") as file:
-        file.write(_encode_header(specs))
-        for name, spec in specs.items():
-            is_scalar = not spec.shape
-            chunks = [()] if is_scalar else slices.cut(slices.whole(spec.shape), CHUNK)
-            for chunk in chunks:
-                file.write(_as_bytes(read(name, chunk).to(DTYPES[spec.dtype])))
-        file.flush()
+    header = _encode_header(specs)
+    chunks: list[tuple[str, TensorSlice, int]] = []  # Each has its position in the file.
+    position = len(header)
+    for name, spec in specs.items():
+        is_scalar = not spec.shape
+        for region in [()] if is_scalar else slices.cut(slices.whole(spec.shape), CHUNK):
+            chunks.append((name, region, position))
+            position += slices.volume(region) * DTYPES[spec.dtype].itemsize
+
+    with path.open("wb", buffering=0) as file:
+
+        def write_chunk(chunk: tuple[str, TensorSlice, int]) -> None:
+            name, region, start = chunk
+            _write_values(file.fileno(), read(name, region), DTYPES[specs[name].dtype], start)
+
+        _write_at(file.fileno(), memoryview(header), position=0)
+        io_threads.run_each(write_chunk, chunks)
         os.fsync(file.fileno())
+
+
+def _write_values(descriptor: int, values: torch.Tensor, dtype: torch.dtype, position: int) -> None:
+    """Write values as `dtype` into an open file, from the byte `position` on."""
+    if values.dtype == dtype:
+        _write_at(descriptor, _as_bytes(values), position)
+        return
+    buffer = io_threads.empty([_CONVERTED_ELEMENTS], dtype)
+    for part in values.reshape(-1).split(_CONVERTED_ELEMENTS):
+        converted = buffer[: len(part)].copy_(part)
+        _write_at(descriptor, _as_bytes(converted), position)
+        position += converted.nbytes
+
+
+def _write_at(descriptor: int, content: memoryview, position: int) -> None:
+    """Write all of `content`. Several threads may do that at once, since the file's own position is not used."""
+    written = 0
+    while written < len(content):
+        written += os.pwrite(descriptor, content[written:], position + written)
 
 
 def _encode_header(specs: Mapping[str, TensorSpec]) -> bytes:

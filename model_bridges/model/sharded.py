@@ -1,9 +1,10 @@
 """One rank's part of a model, in which each parameter knows the Hugging Face tensors that it holds."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +18,31 @@ from model_bridges.mapping import ExpertParallel, Piece, Rule, source_shapes
 from model_bridges.model.layers.base import Adaptable
 from model_bridges.model.layout import Layout
 from model_bridges.model.stages import Stage, build_stages
-from model_bridges.runtime import distributed
+from model_bridges.runtime import distributed, io_threads
 from model_bridges.slices import TensorSlice
 from model_bridges.spec import ModelSpec
 
 LANGUAGE_MODEL_ONLY = ModelSpec()
+
+
+class Destination(NamedTuple):
+    """A chunk of a Hugging Face tensor, and the views that are to get its values."""
+
+    name: str
+    region: TensorSlice
+    views: list[Tensor]
+
+
+def fill(destinations: Sequence[Destination], read: Reader) -> None:
+    """Load the destinations with the values that `read` returns, on several threads."""
+
+    def fill_one(destination: Destination) -> None:
+        values = read(destination.name, destination.region)
+        for view in destination.views:
+            # On its own, `copy_` would convert the dtype on the host, in new memory.
+            view.copy_(values.to(view.device))
+
+    io_threads.run_each(fill_one, destinations)
 
 
 @dataclass(frozen=True)
@@ -53,13 +74,22 @@ class Shard:
                     view = values[slices.within(common, local)].view(slices.shape_of(region))
                     yield piece.name, region, view
 
-    def fill(self, flat: Tensor, read: Reader, start: int = 0) -> None:
-        """Load `flat` with the values that `read` returns. `flat` and `start` are as for `views`."""
-        # Padding belongs to no piece, and stays zero.
-        flat.zero_()
-        for name, region, view in self.views(flat, start):
+    def prepare_fill(self, flats: Sequence[Tensor], start: int = 0) -> list[Destination]:
+        """Return the destinations that give each of `flats` the same values, after zeroing any padding.
+
+        Each of `flats`, and `start`, are as for `views`.
+        """
+        destinations = []
+        for parts in zip(*(self.views(flat, start) for flat in flats), strict=True):
+            name, region, _ = parts[0]
             for chunk in slices.cut(region, CHUNK):
-                view[slices.within(chunk, region)].copy_(read(name, chunk))
+                views = [view[slices.within(chunk, region)] for _, _, view in parts]
+                destinations.append(Destination(name, chunk, views))
+        # Padding belongs to no piece.
+        if sum(slices.volume(destination.region) for destination in destinations) < len(flats[0]):
+            for flat in flats:
+                flat.zero_()
+        return destinations
 
 
 class ShardedModel:
@@ -67,6 +97,9 @@ class ShardedModel:
 
     The constructor is collective, and `arrange_ranks` must have been called for the layout. LoRA adapters
     start from `read_adapter`, or without it from `seed`.
+
+    With `defer_rounded`, the trained parameters that would be rounded copies of their source are not loaded. The caller
+    loads those together with their master weights, so that the source is read only once.
     """
 
     def __init__(
@@ -78,6 +111,7 @@ class ShardedModel:
         *,
         seed: int = 0,
         read_adapter: Reader | None = None,
+        defer_rounded: bool = False,
     ) -> None:
         source = spec.parts_of(source)
         self.source = source
@@ -113,8 +147,14 @@ class ShardedModel:
                     "A pipeline stage has no layer with an adapter. Lower parallel.pp or parallel.interleave, or adapt "
                     "more modules."
                 )
+        self.deferred = self._rounded_parameters() if defer_rounded else set()
+        """The parameters that `defer_rounded` has left to the caller."""
+        with distributed.raise_on_all_ranks():
+            destinations = []
             for shard in self.shards:
-                shard.fill(shard.parameter.detach().view(-1), self.read_initial)
+                if shard.parameter not in self.deferred:
+                    destinations += shard.prepare_fill([shard.parameter.detach().view(-1)])
+            fill(destinations, self.read_initial)
 
     def read_initial(self, name: str, region: TensorSlice) -> Tensor:
         """Return a region of the weights that training starts from: the checkpoint's, or an adapter's."""
@@ -153,6 +193,26 @@ class ShardedModel:
         finally:
             for parameter, view in current.items():
                 parameter.data = view
+
+    def _rounded_parameters(self) -> set[nn.Parameter]:
+        """Return the trained parameters that would be rounded copies of their source. This is collective."""
+        trained = [shard for shard in self.shards if shard.parameter.requires_grad]
+        # Reading one element may check a whole chunk of a checkpoint, so the data-parallel ranks divide the work.
+        replicas = self.groups.dp_cp
+        share = trained[replicas.rank() :: replicas.size()]
+        with distributed.raise_on_all_ranks():
+            are_rounded = io_threads.run_each(self._is_rounded, share)
+        local_names = [shard.name for shard in itertools.compress(share, are_rounded)]
+        names = set(itertools.chain(*distributed.gather(local_names)))
+        return {shard.parameter for shard in trained if shard.name in names}
+
+    def _is_rounded(self, shard: Shard) -> bool:
+        """Return whether a parameter's dtype may not hold the values of its source exactly."""
+        if shard.parameter.dtype == torch.float32:
+            return False
+        piece = shard.pieces[0]
+        first_element = tuple(side[:1] for side in piece.region)
+        return self.read_initial(piece.name, first_element).dtype != shard.parameter.dtype
 
     def _trained_rules(self, adapter_rules: list[Rule]) -> list[Rule]:
         """Return the rules of the adapters or else the language model, and of any other part that is trained."""

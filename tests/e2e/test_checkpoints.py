@@ -1,22 +1,25 @@
 import io
 import json
+import math
 import os
 import pickle
 import resource
 import shutil
 import signal
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from benchmarks.models import write_config
-from support import models, runs
+from support import models, runs, trainers
 from support.ranks import ROOT, cli, program, read_lines
 from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import Checkpoint
 from model_bridges import slices
 from model_bridges.hf.random_weights import RandomTensors
+from model_bridges.runtime import distributed
 
 
 def assert_same_files(folder, source):
@@ -91,6 +94,31 @@ def test_bf16_resumes_exactly_since_master_weights_are_kept(tmp_path, trained):
     assert any((tensor != tensor.bfloat16()).any() for key, tensor in own.items() if "weights/" in key and "mlp" in key)
 
 
+def elements_read_for_a_bf16_trainer(folder):
+    read = Checkpoint.read
+    volumes = []
+
+    def counting(checkpoint, name, region, state="weights"):
+        volumes.append(slices.volume(region))
+        return read(checkpoint, name, region, state)
+
+    with mock.patch.object(Checkpoint, "read", counting):
+        model = trainers.make_trainer(folder, "model.dtype=bfloat16").model
+    return distributed.all_sum(sum(volumes)), sum(map(math.prod, model.trained_shapes.values()))
+
+
+def test_data_parallel_ranks_together_read_the_weights_once(trained, on_ranks):
+    read, weights = on_ranks(2, elements_read_for_a_bf16_trainer, trained.parent / "run")
+    assert weights <= read < 1.5 * weights
+
+
+def test_the_checkpoint_benchmark_runs(tmp_path):
+    out = tmp_path / "figures.json"
+    program(sys.executable, "tools/benchmark.py", "checkpoint", "--tiny", "--repeats=1", f"--out={out}").succeeded()
+    figures = json.loads(out.read_text())["ours"]
+    assert figures.keys() >= {"save_seconds", "background_save_seconds", "resume_seconds", "export_seconds"}
+
+
 def test_an_export_is_like_its_source(trained, model_folder):
     source, export = model_folder("released"), trained.parent / "run" / "hf"
     assert_same_files(export, source)
@@ -128,7 +156,7 @@ def test_an_imported_model_trains_as_its_source_does(tmp_path, trained, model_fo
 def load_with_megatron(folder):
     from megatron.core import dist_checkpointing
 
-    from model_bridges.runtime import cpu_support, distributed
+    from model_bridges.runtime import cpu_support
 
     distributed.join()
     with cpu_support.constructing():

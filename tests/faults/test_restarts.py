@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import threading
 import time
 
 import pytest
@@ -81,9 +82,11 @@ def test_a_resume_is_exact_where_the_ranks_do_not_divide_the_prompts(tmp_path):
 def slow_the_disk():
     resolve = writer._CountingPlanner.resolve_data
     pieces = iter(range(16 if os.environ["RANK"] == "1" else 0))
+    disk = threading.Lock()
 
     def slowly(planner, item):
-        time.sleep(next(pieces, None) is not None)
+        with disk:
+            time.sleep(next(pieces, None) is not None)
         return resolve(planner, item)
 
     writer._CountingPlanner.resolve_data = slowly

@@ -17,7 +17,7 @@ from megatron_rl.training.optim import adamw
 from megatron_rl.training.optim.groups import POLICY, ParamGroup
 from megatron_rl.training.optim.overlap import OverlappedGather, OverlappedReduce
 from model_bridges.hf.tensor_files import CHUNK, Reader
-from model_bridges.model.sharded import Shard, ShardedModel
+from model_bridges.model.sharded import Shard, ShardedModel, fill
 from model_bridges.runtime import cpu_support, distributed
 from model_bridges.slices import TensorSlice
 
@@ -101,15 +101,11 @@ class Optimizer:
 
     def load(self, state: str, read: Reader, wanted: Callable[[Slot], bool] = lambda _: True) -> None:
         """Fill one of `STATES` from `read`, in the slots that are `wanted`."""
-        with distributed.raise_on_all_ranks():
-            for slot in filter(wanted, self.slots):
-                slot.shard.fill(slot.state[state], read, slot.start)
+        self._load(read, wanted, targets=lambda slot: [slot.state[state]])
 
-    def load_weights(self, read: Reader) -> None:
-        """Load the master weights from `read`, and copy them into the model."""
-        self.load("weights", read)
-        for slot in self.slots:
-            slot.parameter.copy_(slot.state["weights"])
+    def load_weights(self, read: Reader, wanted: Callable[[Slot], bool] = lambda _: True) -> None:
+        """Load the master weights and the model's parameters from `read`, in the slots that are `wanted`."""
+        self._load(read, wanted, targets=lambda slot: [slot.state["weights"], slot.parameter])
         self._gather_parameters()
 
     def zero_gradients(self) -> None:
@@ -187,6 +183,14 @@ class Optimizer:
             self._gather.finish()
         else:
             self._gather_parameters()
+
+    def _load(self, read: Reader, wanted: Callable[[Slot], bool], targets: Callable[[Slot], list[Tensor]]) -> None:
+        """Fill the `targets` of each slot that is `wanted`. This is collective."""
+        destinations = []
+        for slot in filter(wanted, self.slots):
+            destinations += slot.shard.prepare_fill(targets(slot), slot.start)
+        with distributed.raise_on_all_ranks():
+            fill(destinations, read)
 
     def _next_step(self, group: ParamGroup, lr: float, gradient_norm: float) -> adamw.Step:
         grad_scale = max(1.0, (gradient_norm + 1e-6) / group.clip_grad) if group.clip_grad else 1.0
