@@ -29,6 +29,8 @@ BLOCK_BYTES = 1 << 20
 """Values are read and checked in blocks of this size, which stay in the CPU's cache between the two."""
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a record in a zip archive. It ends with the lengths of two more fields, which follow it."""
+_UNPICKLING = threading.Lock()
+"""`torch.load` has global state and lazy imports. A race in those must not make a sound checkpoint look damaged."""
 
 
 class _Record(NamedTuple):
@@ -144,8 +146,9 @@ def _parse_archive(file: BinaryIO, shape: list[int]) -> _Record:
             raise ValueError("wrong checksum") from None
 
     file.seek(0)
-    # On the meta device, torch reads only the pickle.
-    tensor = torch.load(file, map_location="meta", weights_only=True).view(shape)
+    with _UNPICKLING:
+        # On the meta device, torch reads only the pickle.
+        tensor = torch.load(file, map_location="meta", weights_only=True).view(shape)
     if [entry.file_size for entry in storages] != [tensor.nbytes] or not tensor.is_contiguous():
         raise ValueError("its values are not those of one contiguous tensor")
 
