@@ -37,8 +37,8 @@ def run_each[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     results: dict[int, R] = {}
     errors: dict[int, BaseException] = {}
     lock = threading.Lock()
-    # An export on the CPU must not start to use a GPU.
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    # The threads use the caller's GPU and stream. An export on the CPU must not start to use a GPU.
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def take_index() -> int | None:
         with lock:
@@ -48,8 +48,9 @@ def run_each[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         _thread_state.spare_buffers = []
         while (index := take_index()) is not None:
             try:
-                if gpu is not None:
-                    torch.cuda.set_device(gpu)
+                if stream is not None:
+                    torch.cuda.set_device(stream.device)
+                    torch.cuda.set_stream(stream)
                 results[index] = work(items[index])
             except BaseException as error:
                 errors[index] = error
