@@ -62,6 +62,9 @@ class Weights(Protocol):
     def read(self, name: str, region: TensorSlice) -> Tensor:
         """Return the values in `region` on this rank's device. The region must lie within one of `parts`."""
 
+    def finish_reading(self) -> None:
+        """Free what `read` has left on the device. A sync calls this before the engines allocate their cache."""
+
 
 class StoredWeights:
     """The `Weights` of a checkpoint on disk. Every rank can read all of them."""
@@ -84,6 +87,9 @@ class StoredWeights:
             values[slices.within(chunk, region)].copy_(self._source.tensors.read(name, chunk))
         return values
 
+    def finish_reading(self) -> None:
+        """Do nothing, since no memory was planned to be free."""
+
 
 class ShardedWeights:
     """The `Weights` of a model in training. The constructor is collective.
@@ -99,7 +105,7 @@ class ShardedWeights:
         self._parts: dict[str, list[TensorSlice]] = {}
         local_dtypes = {}
         for shard in model.shards:
-            for name, region, view in shard.views(shard.parameter.detach().view(-1)):
+            for name, region, view in shard.views(self._values(shard.parameter).view(-1)):
                 # The first view wins: a rank that holds a tied embedding and its copy reads the embedding.
                 self._views.setdefault(name, {}).setdefault(region, view)
                 if shard.primary and name in self.shapes:
@@ -130,6 +136,13 @@ class ShardedWeights:
             index = slices.within(chunk, region)
             merged[index] = self._lora.merge(name, chunk, base[index], a, b, base.dtype)
         return merged
+
+    def finish_reading(self) -> None:
+        """Do nothing. The trainer uses the memory of the merged copies again."""
+
+    def _values(self, parameter: Tensor) -> Tensor:
+        """Return the tensor from which a parameter's values are read."""
+        return parameter.detach()
 
     def _view(self, name: str, region: TensorSlice) -> Tensor:
         """Return a view of the parameter that holds this region of a tensor."""

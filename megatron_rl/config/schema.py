@@ -168,6 +168,10 @@ class TrainConfig(Section):
     offload_reference: bool | Auto = "auto"
     """Keep the reference model in host memory between its forward passes. `auto` does so if the run fits only then, or
     is faster with the memory that this frees."""
+    offload_weights: bool | Auto = "auto"
+    """Keep the trainer's weights in host memory while the engine samples, so that the GPU holds only one copy of the
+    model. The engine then sleeps during the update. `auto` does so if the run fits only then, or is clearly faster with
+    the larger cache."""
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -179,6 +183,11 @@ class TrainConfig(Section):
     def is_reference_offloaded(self) -> bool:
         """Whether the reference waits in host memory. An `auto` that no plan has replaced means no."""
         return self.offload_reference is True
+
+    @property
+    def are_weights_offloaded(self) -> bool:
+        """Whether the weights wait in host memory during sampling. An `auto` that no plan has replaced means no."""
+        return self.offload_weights is True
 
 
 class SftConfig(Section):
@@ -335,6 +344,12 @@ class Config(Section):
         return self.train.stream_groups
 
     @property
+    def can_offload_weights(self) -> bool:
+        """Whether the trainer shares its GPUs with an engine that may sleep, and so can take turns with it."""
+        is_colocated = self.rollout.engine not in ("remote", "replay")
+        return is_colocated and self.rollout.sleep is not False and self.train.stream_groups is not True
+
+    @property
     def _can_stream(self) -> bool:
         rollout = self.rollout
         is_on_policy = self.train.updates_per_step == 1 and not rollout.max_staleness
@@ -402,6 +417,11 @@ class Config(Section):
                 "train.stream_groups needs an engine that samples and stays awake, one update per step, and neither "
                 "rollout.max_staleness nor an algorithm that looks at the whole batch (dynamic_sampling, "
                 "top_entropy_quantile, a whitened advantage or your own advantage function)"
+            )
+        if self.train.are_weights_offloaded and not self.can_offload_weights:
+            raise ValueError(
+                "train.offload_weights needs an engine that shares the trainer's GPUs and may sleep; remove it, or "
+                "remove rollout.sleep=false, train.stream_groups=true and a remote or replay rollout.engine"
             )
         if algorithm.discount < 1 and algorithm.step_advantage != "per_step":
             raise ValueError("algorithm.discount only has an effect with algorithm.step_advantage=per_step")

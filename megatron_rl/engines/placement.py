@@ -162,7 +162,8 @@ def _place_vllm(
         # Given the cache's size, vLLM uses this only to check that as much is free.
         "gpu_memory_utilization": 0.01,
         "enable_prefix_caching": caches_prefixes(model, demand),
-        "enable_sleep_mode": memory.sleeps,
+        # On a CPU, a sleeping vLLM pauses and drops its cache, but frees no memory.
+        "enable_sleep_mode": memory.sleeps and on_gpu,
     }
     if model.delta_net:
         options["mamba_ssm_cache_dtype"] = rollout.state_dtype

@@ -109,10 +109,10 @@ def engine_memory(
     if memory:
         free = USABLE * memory - processes * (weights + PROCESS_BYTES + communicators)
         sleeps = _sleeps(rollout, both_fit=free - trainer.peak >= processes * wanted_cache)
-        free -= trainer.idle if sleeps else trainer.min_peak
+        free -= trainer.while_sampling if sleeps else trainer.min_peak
     else:
         free = processes * float(GIB)
-        sleeps = False
+        sleeps = _sleeps(rollout, both_fit=True)
     cache = rollout.vllm.get("kv_cache_memory_bytes") or max(min_cache, min(wanted_cache, free // processes))
 
     # vLLM refuses to run more sequences at once than it has recurrent states for.

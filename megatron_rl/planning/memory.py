@@ -192,11 +192,25 @@ class Footprint:
     """With the most recomputation that the config allows."""
     offloaded_model: float = 0
     """The largest offloaded frozen model. It is on the GPU for its forward pass, while there are no activations."""
+    offloaded_weights: float = 0
+    """The part of `weights` that waits in host memory while the engines sample."""
+    downloaded: float = 0
+    """The part of that which is trained. It is copied to the host once per step."""
+    staging_reused: float = 0
+    """The part of `staging` that holds offloaded weights during training."""
+    streaming: float = 0
+    """The temporary tensors through which a sync reads offloaded weights, while the engines have no cache."""
 
     @property
     def idle(self) -> float:
-        """The bytes that stay allocated while the engines have the GPU."""
-        return self.weights + self.optimizer + self.reference + self.teachers + self.staging + self.communicators
+        """The bytes that stay allocated between the trainer's passes."""
+        staging = self.staging - self.staging_reused
+        return self.weights + self.optimizer + self.reference + self.teachers + staging + self.communicators
+
+    @property
+    def while_sampling(self) -> float:
+        """The bytes that stay allocated while engines that sleep have the GPU."""
+        return self.idle + self.staging_reused - self.offloaded_weights
 
     @property
     def min_peak(self) -> float:

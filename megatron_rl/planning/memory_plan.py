@@ -71,7 +71,12 @@ class Plan:
     @property
     def sampling(self) -> float:
         """The peak bytes during sampling."""
-        return self.trainer.idle + self.engine.total + self._gradients_while_sampling
+        return self.trainer.while_sampling + self.engine.total + self._gradients_while_sampling
+
+    @property
+    def syncing(self) -> float:
+        """The peak bytes while a sync streams offloaded weights. The engines allocate their cache only after that."""
+        return self.sampling - self.engine.processes * self.engine.cache + self.trainer.streaming
 
     @property
     def _gradients_while_sampling(self) -> float:
@@ -80,8 +85,8 @@ class Plan:
 
     @property
     def peak(self) -> float:
-        """The bytes that the fuller of the two phases takes."""
-        return max(self.training, self.sampling)
+        """The bytes that the fullest phase takes."""
+        return max(self.training, self.sampling, self.syncing)
 
     @property
     def host_bytes(self) -> float:
@@ -177,6 +182,11 @@ class Plan:
                 f"An offloaded model takes {trainer.offloaded_model / GIB:.1f} GiB during its forward pass, while "
                 "there are no activations."
             )
+        if trainer.offloaded_weights:
+            lines.append(
+                f"The trainer's weights wait in host memory while the engine samples. The sync between the two phases "
+                f"takes {self.syncing / GIB:.1f} GiB."
+            )
         if trainer.on_host and self.host_bytes > self.host_memory:
             lines.append(
                 f"With what is offloaded, a rank takes {self.host_bytes / GIB:.1f} GiB of host memory, and has "
@@ -188,7 +198,7 @@ class Plan:
         trainer = self.trainer
         engine = self.engine
         rows = [
-            _Row("weights", trainer.weights, trainer.weights),
+            _Row("weights", trainer.weights, trainer.weights - trainer.offloaded_weights),
             _Row("gradients", trainer.gradients, self._gradients_while_sampling),
             _Row("optimizer", trainer.optimizer, trainer.optimizer),
         ]
@@ -197,7 +207,7 @@ class Plan:
         if not self.sft:
             if trainer.teachers:
                 rows.append(_Row("teachers", trainer.teachers, trainer.teachers))
-            rows.append(_Row("sync buffer", trainer.staging, trainer.staging))
+            rows.append(_Row("sync buffer", trainer.staging - trainer.staging_reused, trainer.staging))
         rows.append(_Row("NCCL", trainer.communicators, trainer.communicators))
 
         if self._activations >= trainer.offloaded_model:

@@ -16,6 +16,7 @@ from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memo
 from megatron_rl.planning.layouts import NODE, layout_problem
 from megatron_rl.planning.memory import USABLE, Footprint, FrozenModel, footprint
 from megatron_rl.planning.memory_plan import Plan
+from megatron_rl.planning.weight_offload import with_offloaded_weights
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.model.layout import Layout
@@ -246,7 +247,7 @@ class Planner:
         return self.prompt_tokens + self._sequences_per_sample * self.length(config)
 
     def _combinations(self, config: Config) -> Iterator[dict[str, Any]]:
-        return choices.combinations(config, sample_tokens=self._sample_tokens(config))
+        return choices.combinations(config, sample_tokens=self._sample_tokens(config), has_engine=self._has_engine(config))
 
     def _drafts_are_faster(self, plan: Plan) -> bool:
         """Return whether speculative decoding is known to help.
@@ -281,6 +282,8 @@ class Planner:
             frozen=self._frozen_models(config),
             frees_gradients=self._has_engine(config) and rollout.sleep is not False,
         )
+        if config.train.are_weights_offloaded and config.can_offload_weights:
+            trainer = with_offloaded_weights(trainer, config, self.model, layout)
         engine = self._engine(config, trainer)
         return Plan(
             config=config,
@@ -400,5 +403,7 @@ def _slowdown(plan: Plan) -> float:
     slowdown += 0.05 * len(offloaded_teachers)
     if config.optimizer.is_offloaded:
         slowdown += 0.15
+    if config.train.are_weights_offloaded:
+        slowdown += 0.05
     # An engine whose cache cannot hold all of its sequences has to queue some.
     return slowdown + 0.3 * (1 - plan.engine.cache_share)

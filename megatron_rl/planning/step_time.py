@@ -78,7 +78,8 @@ def step_seconds(plan: Plan) -> dict[str, float]:
         )
     else:
         parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
-    update = sum(parts.values()) + plan.trainer.uploaded / projection.UPLOAD_BYTES_PER_SECOND
+    trainer = plan.trainer
+    update = sum(parts.values()) + (trainer.uploaded + trainer.offloaded_weights) / projection.UPLOAD_BYTES_PER_SECOND
 
     engines = engines_of(plan)
     if engines is None or not engines.full_sequences:
@@ -87,4 +88,6 @@ def step_seconds(plan: Plan) -> dict[str, float]:
     sampling = projection.sampling(config, model, engines.gpus, prompt=prompt, response=length, at_once=at_once)
     rollout = config.rollout
     sync = projection.sync(model, workers=rollout.tp, link=link, is_remote=rollout.engine == "remote")
+    # Offloaded weights come up once for the sync, and once more for the update.
+    sync += (trainer.downloaded + trainer.offloaded_weights) / projection.UPLOAD_BYTES_PER_SECOND
     return {"sampling": sampling, "update": update, "sync": sync}

@@ -24,6 +24,7 @@ from megatron_rl.run.batch_source import (
 )
 from megatron_rl.run.engine_manager import EngineManager
 from megatron_rl.run.evaluation import HeldOutSampler, load_prompts
+from megatron_rl.run.offloading_engines import OffloadingEngineManager
 from megatron_rl.run.prompt_stream import DrawnPrompt, PromptStream
 from megatron_rl.utils.clock import Stopwatch
 from megatron_rl.utils.progress import phase
@@ -61,7 +62,8 @@ class RolloutManager(BatchSource):
         placement = place(plan.config.rollout, context.model, config.model.dtype, demand, plan.trainer)
         if config.streams_groups and placement.sleeps:
             raise UserError("train.stream_groups needs engines that stay awake. Set rollout.sleep=false, or remove it.")
-        engines = EngineManager(config, placement, starts_first=placement.sleeps and not plan.starts_together)
+        manager_class = OffloadingEngineManager if plan.config.train.are_weights_offloaded else EngineManager
+        engines = manager_class(config, placement, starts_first=placement.sleeps and not plan.starts_together)
         self._held_out = HeldOutSampler(config, self._collector, engines)
 
         rows = sum(len(data_set.tasks) for data_set in self._collector.sets["train"])

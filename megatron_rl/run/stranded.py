@@ -46,6 +46,8 @@ def _explain(run: Run, error: torch.OutOfMemoryError) -> str:
     remedies.append(f"train.max_tokens_per_microbatch={max(1, run.trainer.limits.micro_batch_tokens // 2)}")
     if not run.trainer.config.optimizer.is_offloaded:
         remedies.append("optimizer.offload=true")
+    if run.config.can_offload_weights and run.source.engines and not train.are_weights_offloaded:
+        remedies.append("train.offload_weights=true")
     torch_says = str(error).partition("\n")[0]
     return (
         f"Rank {distributed.rank()} ran out of GPU memory, where the work cannot be repeated safely. Check that no "

@@ -1,5 +1,6 @@
 """This module keeps tensors in host memory while they are not needed."""
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model_bridges.runtime import distributed
+from model_bridges.weights import ALIGNMENT
 
 
 def host_zeros(count: int, dtype: torch.dtype) -> Tensor:
@@ -25,25 +27,43 @@ def host_zeros(count: int, dtype: torch.dtype) -> Tensor:
 
 
 class HostWeights:
-    """Keeps frozen parameters in host memory. Outside of `on_device`, the parameters themselves are empty."""
+    """Keeps frozen parameters in host memory. Until `upload` or outside of `on_device`, the parameters are empty."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._copies = {}
+        self.copies: dict[Tensor, Tensor] = {}
+        """Each parameter's values in host memory."""
         for parameter in parameters:
             copy = host_zeros(parameter.numel(), parameter.dtype).view(parameter.shape)
-            self._copies[parameter] = copy.copy_(parameter.detach())
-        self._release()
+            self.copies[parameter] = copy.copy_(parameter.detach())
+        self.release()
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
         """Give the parameters their values for the duration of the block."""
         try:
-            for parameter, copy in self._copies.items():
-                parameter.data = copy.to(distributed.device(), non_blocking=True)
+            self.upload()
             yield
         finally:
-            self._release()
+            self.release()
 
-    def _release(self) -> None:
-        for parameter in self._copies:
+    def upload(self, spare: Tensor | None = None) -> None:
+        """Give the parameters their values. Those that fit into the uint8 tensor `spare` take no new memory."""
+        if spare is not None:
+            self._upload_into(spare)
+        for parameter, copy in self.copies.items():
+            if not parameter.numel():
+                parameter.data = copy.to(distributed.device(), non_blocking=True)
+
+    def release(self) -> None:
+        """Empty the parameters, which frees their memory on the device."""
+        for parameter in self.copies:
             parameter.data = parameter.new_empty(0)
+
+    def _upload_into(self, spare: Tensor) -> None:
+        """Fill `spare` with parameters. The largest go first, which leaves the least of it unused."""
+        for parameter in sorted(self.copies, key=lambda parameter: -self.copies[parameter].nbytes):
+            copy = self.copies[parameter]
+            if copy.nbytes <= len(spare):
+                place = spare[: copy.nbytes].view(copy.dtype).view(copy.shape)
+                parameter.data = place.copy_(copy, non_blocking=True)
+                spare = spare[ALIGNMENT * math.ceil(copy.nbytes / ALIGNMENT) :]

@@ -20,6 +20,7 @@ from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_line
 from megatron_rl.training.heads.base import AuxiliaryHead
 from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
+from megatron_rl.training.offloaded_weights import OffloadedWeights
 from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.optim.optimizer import Optimizer, Slot
 from megatron_rl.training.out_of_memory import PassOutOfMemory, run_or_fail_together
@@ -85,7 +86,8 @@ class Trainer:
         """The auxiliary heads that are trained."""
         self.optimizer = Optimizer(self.model, config.optimizer, [head.param_group for head in self.heads])
         self.optimizer.load("weights", self.model.read_initial, wanted=self._has_lost_precision)
-        self.weights = ShardedWeights(self.model)
+        offloads = config.train.are_weights_offloaded
+        self.weights = OffloadedWeights(self.model, self.optimizer) if offloads else ShardedWeights(self.model)
 
         pp_rank = self.model.groups.pp.rank()
         train_mtp = config.train.mtp_weight > 0

@@ -48,6 +48,9 @@ class OneTensor:
     def read(self, name, region):
         return torch.full(slices.shape_of(region), self.value)
 
+    def finish_reading(self):
+        pass
+
 
 class FakeProcess:
     """A client's connection to an engine that answers commands at once, and requests when the test says so."""
