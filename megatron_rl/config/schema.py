@@ -152,7 +152,7 @@ class TrainConfig(Section):
     """Compute a prefix that several samples have in common, such as a group's prompt, only once."""
     recompute: bool | Auto = "auto"
     """Save memory by recomputing activations in the backward pass (activation checkpointing). `auto` recomputes only as
-    much as memory requires: first the cheap operations, and then whole layers."""
+    much as memory requires: first the cheap operations, then whole layers, and last of all each layer twice."""
     replay_routes: bool = False
     """Router replay: the trainer sends each token to the experts that vLLM chose for it. If unset, it is on for an MoE
     model that samples with vLLM and without speculative decoding."""

@@ -74,6 +74,8 @@ def choose(plans: Iterable[Plan]) -> Plan:
     fitting = [plan for plan in candidates if plan.fits]
     if not fitting:
         return min(candidates, key=lambda plan: (plan.exceeds_host, plan.peak))
+    # Nested checkpoints are a last resort.
+    fitting = [plan for plan in fitting if not plan.nests] or fitting
 
     with_one_copy = [plan for plan in fitting if plan.config.train.are_weights_offloaded]
     with_two_copies = [plan for plan in fitting if not plan.config.train.are_weights_offloaded]

@@ -3,6 +3,7 @@
 Sizes are in bytes on one GPU, unless a name or a docstring says weights or elements.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs
 from model_bridges.architecture import Architecture
 from model_bridges.kernels import GPU_SCORES, SCORED_HEAD_DIM, chunk_rows
-from model_bridges.model.layers.recomputation import KEEP_ALL, KEEP_STATES_TOO, Recomputation
+from model_bridges.model.layers.recomputation import KEEP_ALL, KEEP_STATES_TOO, Recomputation, nested_span
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
@@ -52,24 +53,25 @@ class Activations:
 
         `context` is the number of keys that attention gathers per token. It is above 1 when prefixes are shared.
         """
-        elements = self._saved_elements(tokens, context, recomputation) + self._temporary_elements(tokens, context)
-        return elements * _itemsize(self.config)
+        saved = self._saved_elements(tokens, context, recomputation)
+        temporary = self._temporary_elements(tokens, context, recomputation)
+        return (saved + temporary) * _itemsize(self.config)
 
     @property
     def most_recomputation(self) -> Recomputation:
-        """The recomputation that saves the most memory."""
+        """The recomputation that saves the most memory for one more forward pass."""
         most_blocks = max(len(blocks) for blocks in self.layout.stages(self.model.blocks))
         return Recomputation(selective=True, layers=2 * most_blocks)  # Each block is two layers.
 
     def recomputation(self, tokens: int, context: float, available: float) -> Recomputation:
-        """Return the least recomputation that fits into `available` bytes, or the most if none fits."""
+        """Return the least recomputation that fits into `available` bytes, or nested checkpoints if none fits."""
         most_layers = self.most_recomputation.layers
         choices = [KEEP_STATES_TOO, KEEP_ALL]
         choices += [Recomputation(selective=True, layers=layers) for layers in range(most_layers + 1)]
         for choice in choices:
             if SLACK * self.bytes(tokens, context, choice) <= available:
                 return choice
-        return choices[-1]
+        return self.most_recomputation._replace(nested=True)
 
     def _saved_elements(self, tokens: int, context: float, recomputation: Recomputation) -> float:
         """Count the elements that stay allocated from the forward passes until their backward passes."""
@@ -87,7 +89,10 @@ class Activations:
         # A layer that is recomputed whole saves only its input.
         hidden_state = costs.hidden_state_size(model, layout)
         recomputed_layers = min(recomputation.layers, len(per_layer))
-        stage_per_token = sum(per_layer[recomputed_layers:]) + hidden_state * recomputed_layers
+        saved_inputs = recomputed_layers
+        if recomputation.nested:
+            saved_inputs = math.ceil(recomputed_layers / nested_span(recomputed_layers))
+        stage_per_token = sum(per_layer[recomputed_layers:]) + hidden_state * saved_inputs
         in_flight = self._micro_batches_in_flight()
         saved = in_flight * tokens * stage_per_token
 
@@ -106,7 +111,7 @@ class Activations:
             saved += tokens * (block + 6 * hidden_state + model.hidden)
         return saved
 
-    def _temporary_elements(self, tokens: int, context: float) -> float:
+    def _temporary_elements(self, tokens: int, context: float, recomputation: Recomputation) -> float:
         """Count the elements of the largest temporary allocation. Only one of these exists at a time."""
         model = self.model
         layout = self.layout
@@ -117,6 +122,10 @@ class Activations:
             # At this head size, attention's kernel holds a bounded block of the scores.
             scores = min(GPU_SCORES, tokens**2 * model.attention.heads / layout.tp / layout.cp)
             peaks.append(scores + tokens * largest_layer)
+        if recomputation.nested:
+            # The inputs of the other layers in that layer's span have been recomputed too.
+            span_inputs = nested_span(recomputation.layers) * tokens * costs.hidden_state_size(model, layout)
+            peaks = [peak + span_inputs for peak in peaks]
         if self.config.train_vision and model.vision and self.pp_rank == 0:
             # The encoder recomputes one block at a time.
             peaks.append(self._patches(tokens) * (24 * model.vision.hidden + 4 * model.vision.mlp))
@@ -189,7 +198,9 @@ class Footprint:
     activations: float = 0
     """With the least recomputation that the config allows."""
     min_activations: float = 0
-    """With the most recomputation that the config allows."""
+    """With the most recomputation that the config allows, short of nested checkpoints."""
+    saved_by_nesting: float = 0
+    """How much less than that they take with nested checkpoints, if the config allows those."""
     offloaded_model: float = 0
     """The largest offloaded frozen model. It is on the GPU for its forward pass, while there are no activations."""
     offloaded_weights: float = 0
@@ -216,6 +227,11 @@ class Footprint:
     def min_peak(self) -> float:
         """The peak bytes during training, with the most recomputation."""
         return self.idle + self.gradients + max(self.min_activations, self.offloaded_model)
+
+    @property
+    def nested_peak(self) -> float:
+        """The peak bytes during training, with nested checkpoints."""
+        return self.idle + self.gradients + max(self.min_activations - self.saved_by_nesting, self.offloaded_model)
 
     @property
     def peak(self) -> float:
@@ -287,7 +303,7 @@ def footprint(
             # Otherwise the copy of the policy comes up into the room that the gradients have left.
             offloaded.append(offloaded_copy)
 
-        min_activations, activations = _activation_range(config, model, layout, pp_rank, tokens)
+        nested_activations, min_activations, activations = _activation_range(config, model, layout, pp_rank, tokens)
         return Footprint(
             weights=weight_bytes,
             gradients=GRADIENT_BYTES * weights.trained,
@@ -300,6 +316,7 @@ def footprint(
             uploaded=uploaded,
             activations=activations,
             min_activations=min_activations,
+            saved_by_nesting=max(0, min_activations - nested_activations),
             offloaded_model=max(offloaded, default=0),
         )
 
@@ -356,13 +373,15 @@ def _policy_weights(
 
 def _activation_range(
     config: TrainerSettings, model: Architecture, layout: Layout, pp_rank: int, tokens: int
-) -> tuple[float, float]:
-    """Return the bytes of activations with the most and with the least recomputation that `train.recompute` allows."""
+) -> tuple[float, float, float]:
+    """Return the bytes of activations with nesting, the most and the least recomputation, as the config allows them."""
     activations = Activations(config.model, model, layout, pp_rank, train_mtp=config.train.mtp_weight > 0)
     recompute_all = Recomputation(selective=True, layers=len(_rank_layers(model, layout, pp_rank)))
     most = KEEP_ALL if config.train.recompute is False else recompute_all
     least = recompute_all if config.train.recompute is True else KEEP_ALL
+    nested = most._replace(nested=config.train.recompute == "auto")
     return (
+        SLACK * activations.bytes(tokens, PLANNED_CONTEXT, nested),
         SLACK * activations.bytes(tokens, PLANNED_CONTEXT, most),
         SLACK * activations.bytes(tokens, PLANNED_CONTEXT, least),
     )

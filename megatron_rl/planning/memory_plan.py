@@ -65,8 +65,15 @@ class Plan:
 
     @property
     def training(self) -> float:
-        """The peak bytes during training, with as much recomputation as the config allows."""
-        return self.trainer.min_peak + self.engine.while_training
+        """The peak bytes during training, with as much recomputation as the config allows. Nesting is a last resort."""
+        trainer_peak = self.trainer.nested_peak if self.nests else self.trainer.min_peak
+        return trainer_peak + self.engine.while_training
+
+    @property
+    def nests(self) -> bool:
+        """Whether recomputing every layer is not enough, so that the checkpoints are nested too."""
+        trainer = self.trainer
+        return trainer.min_peak + self.engine.while_training > self.usable and trainer.nested_peak < trainer.min_peak
 
     @property
     def sampling(self) -> float:
@@ -125,6 +132,8 @@ class Plan:
         trainer = self.trainer
         if self.config.train.recompute != "auto":
             return float(self.config.train.recompute)
+        if self.nests:
+            return 2
         missing = trainer.activations - self._activations
         if missing <= 0:
             return 0
@@ -134,6 +143,8 @@ class Plan:
     def _activations(self) -> float:
         """The bytes of activations. The trainer recomputes only as much as it must, so they fill what is left."""
         trainer = self.trainer
+        if self.nests:
+            return trainer.min_activations - trainer.saved_by_nesting
         free = self.usable - trainer.idle - trainer.gradients - self.engine.while_training
         return max(trainer.min_activations, min(trainer.activations, free))
 
@@ -161,7 +172,8 @@ class Plan:
             values["rollout.sleep"] = self.engine.sleeps
         phrases = [f"{key}={str(value).lower()}" for key, value in values.items()]
         if self.config.train.recompute == "auto":
-            phrases.append("recomputation as needed" if self.recomputes else "no recomputation")
+            as_needed = "nested recomputation" if self.nests else "recomputation as needed"
+            phrases.append(as_needed if self.recomputes else "no recomputation")
         listed = ", ".join(phrases) or "nothing, since the config sets all memory keys"
         return f"Chosen for {self.memory / GIB:.0f} GiB per GPU: {listed}."
 
@@ -175,8 +187,10 @@ class Plan:
         if self.recomputes:
             lines.append(
                 f"Activations are recomputed: they take {trainer.activations / GIB:.1f} GiB without recomputation, "
-                f"and {trainer.min_activations / GIB:.1f} GiB with the most."
+                f"and {trainer.min_activations / GIB:.1f} GiB with that of every layer."
             )
+        if self.nests:
+            lines.append("That is too much, so checkpoints are nested, and each layer is recomputed twice.")
         if trainer.offloaded_model:
             lines.append(
                 f"An offloaded model takes {trainer.offloaded_model / GIB:.1f} GiB during its forward pass, while "

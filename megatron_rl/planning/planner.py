@@ -93,6 +93,7 @@ class Planner:
             with_drafts.engine.cache_share == 1
             and with_drafts.engine.sleeps == plan.engine.sleeps
             and with_drafts.recomputes == plan.recomputes
+            and with_drafts.nests == plan.nests
         )
         return with_drafts if with_drafts.fits and costs_nothing else plan
 
@@ -132,7 +133,7 @@ class Planner:
         for layout in Layout().alternatives(self.gpus):
             if layout.tp > NODE or layout_problem(layout, self.model, self.frozen, self.gpus):
                 continue
-            if self._estimate(most_frugal, layout, most_saving).trainer.min_peak > USABLE * self.memory:
+            if self._estimate(most_frugal, layout, most_saving).trainer.nested_peak > USABLE * self.memory:
                 continue
             plans = (self.estimate(variant, layout) for variant in variants)
             yield from (plan for plan in plans if plan.fits)
@@ -247,7 +248,9 @@ class Planner:
         return self.prompt_tokens + self._sequences_per_sample * self.length(config)
 
     def _combinations(self, config: Config) -> Iterator[dict[str, Any]]:
-        return choices.combinations(config, sample_tokens=self._sample_tokens(config), has_engine=self._has_engine(config))
+        return choices.combinations(
+            config, sample_tokens=self._sample_tokens(config), has_engine=self._has_engine(config)
+        )
 
     def _drafts_are_faster(self, plan: Plan) -> bool:
         """Return whether speculative decoding is known to help.
@@ -399,6 +402,8 @@ def _slowdown(plan: Plan) -> float:
     slowdown = sum(cost * (size - 1) ** 0.7 for size, cost in parallelism)
     if plan.recomputes:
         slowdown += 0.25
+    if plan.nests:
+        slowdown += 0.5
     offloaded_teachers = [teacher for teacher in config.teachers.values() if teacher.offload]
     slowdown += 0.05 * len(offloaded_teachers)
     if config.optimizer.is_offloaded:

@@ -40,15 +40,20 @@ class MemoryLimits:
         if not self._recompute:
             return KEEP_ALL
         activations = self._activations
-        available = min(memory.available_bytes(), self._max_activation_bytes) if self._recompute == "auto" else 0
         sizes = [(len(batch.tokens), batch.context) for batch in batches]
-        needed = max(activations.recomputation(tokens, context, available) for tokens, context in sizes)
+        if self._recompute == "auto":
+            available = min(memory.available_bytes(), self._max_activation_bytes)
+            needed = max(activations.recomputation(tokens, context, available) for tokens, context in sizes)
+        else:
+            needed = activations.most_recomputation
         # The ranks of a pipeline stage exchange activations, so they must recompute the same layers.
         by_rank = distributed.gather((activations.pp_rank, needed))
         chosen = max(their_need for their_stage, their_need in by_rank if their_stage == activations.pp_rank)
         if self._recompute == "auto" and chosen.selective and not self.recomputed.selective:
             layers = f" and {chosen.layers} whole layers" if chosen.layers else ""
             logger.info("Recomputing cheap activations%s, so that a micro-batch fits in memory.", layers)
+        if chosen.nested and not self.recomputed.nested:
+            logger.info("Recomputing every layer twice, with nested checkpoints, so that a micro-batch fits in memory.")
         self.recomputed = chosen
         self._last_activation_bytes = memory.SLACK * max(activations.bytes(*size, chosen) for size in sizes)
         return chosen
@@ -59,15 +64,21 @@ class MemoryLimits:
             try:
                 return work()
             except PassOutOfMemory as error:
-                if has_backward and self._can_recompute_more:
+                if has_backward and self._should_recompute_more(error):
                     change = self._recompute_more()
                 else:
                     change = self._halve_micro_batches(error)
                 logger.warning("%s The pass is repeated with %s, which does not change the gradient.", error, change)
 
-    @property
-    def _can_recompute_more(self) -> bool:
-        return self._recompute == "auto" and self.recomputed < self._activations.most_recomputation
+    def _should_recompute_more(self, error: PassOutOfMemory) -> bool:
+        """Return whether more recomputation comes next. Nested checkpoints cost more than smaller micro-batches."""
+        if self._recompute != "auto" or self.recomputed.nested:
+            return False
+        return self.recomputed < self._activations.most_recomputation or not self._can_divide(error)
+
+    def _can_divide(self, error: PassOutOfMemory) -> bool:
+        """Return whether the micro-batch that failed can be divided. Only one sample or unit can exceed the limit."""
+        return 1 < error.tokens <= self.micro_batch_tokens
 
     def _recompute_more(self) -> str:
         self._max_activation_bytes = ACTIVATIONS_AFTER_FAILURE * distributed.all_max(self._last_activation_bytes)
@@ -75,8 +86,7 @@ class MemoryLimits:
 
     def _halve_micro_batches(self, error: PassOutOfMemory) -> str:
         """Halve the size of the micro-batch that failed, or raise a `RunError` if it cannot be divided."""
-        # Only a single sample or unit can exceed the limit.
-        if error.tokens > self.micro_batch_tokens or error.tokens == 1:
+        if not self._can_divide(error):
             remedies = "shorter samples, optimizer.offload=true, model.lora_rank or more GPUs"
             if self._recompute is False:
                 remedies = f"train.recompute=auto, {remedies}"

@@ -1,4 +1,4 @@
-"""Selective recomputation frees what it marks, and changes no gradient."""
+"""Selective and nested recomputation free what they should, and change no gradient."""
 
 from unittest import mock
 
@@ -11,13 +11,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from megatron_rl.planning.memory import Activations
 from megatron_rl.training import passes
 from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
+from model_bridges.model.layers.stack import Layer
 
 
-def parity(folder, settings):
-    with mock.patch.object(Activations, "recomputation", return_value=Recomputation(selective=True, layers=1)):
+def parity(folder, settings, recomputation):
+    with mock.patch.object(Activations, "recomputation", return_value=recomputation):
         return trainers.parity(folder, settings)
 
 
+@pytest.mark.parametrize(
+    "recomputation", [Recomputation(True, layers=1), Recomputation(True, layers=8, nested=True)], ids=["some", "nested"]
+)
 @pytest.mark.parametrize(
     ("ranks", "model", "settings"),
     [
@@ -26,8 +30,8 @@ def parity(folder, settings):
         (4, "tied", "parallel.tp=2 parallel.pp=2"),
     ],
 )
-def test_gradients_match_transformers(on_ranks, model_folder, ranks, model, settings):
-    logprob_error, tensor, gradient_error, _ = on_ranks(ranks, parity, model_folder(model), settings)
+def test_gradients_match_transformers(on_ranks, model_folder, ranks, model, settings, recomputation):
+    logprob_error, tensor, gradient_error, _ = on_ranks(ranks, parity, model_folder(model), settings, recomputation)
     assert logprob_error < 1e-4
     assert gradient_error < 1e-3, tensor
 
@@ -57,4 +61,31 @@ def test_marked_tensors_are_gone_before_the_backward_pass(on_ranks, model_folder
         on_ranks(1, kept_at_the_head, model_folder("untied"), own) for own in (Recomputation(selective=True), KEEP_ALL)
     )
     assert marked == 8 + 2 * 4 + 2 * 2 and alive == [0] and alive_without[0] >= 8 + 2 + 2
+    assert (gradient == plain_gradient).all()
+
+
+def inputs_kept_at_the_head(folder, settings, nested):
+    """How many of the eight layers' inputs live when the forward pass ends, and the gradient."""
+    trainer = trainers.make_trainer(folder, settings)
+    inputs = []
+    alive = []
+    for layer in trainer.model.stages[0].modules():
+        if isinstance(layer, Layer):
+            layer.register_forward_pre_hook(lambda _, args: inputs.append(StorageWeakRef(args[0].untyped_storage())))
+
+    def finish(_, head):
+        alive.append(sum(not storage.expired() for storage in inputs))
+        return head.loss(lambda _, logprobs, __: logprobs.sum()), torch.zeros(1)
+
+    recomputation = Recomputation(selective=True, layers=8, nested=nested)
+    passes.run(trainer.model, trainer.prepare(awkward_samples()).batches, 1.0, finish, recomputation)
+    return alive, torch.cat([slot.gradient for slot in trainer.optimizer.slots]).numpy()
+
+
+@pytest.mark.parametrize("settings", ["", "model.lora_rank=4 model.dtype=bfloat16"])
+def test_nested_checkpoints_keep_one_input_per_span(on_ranks, model_folder, settings):
+    alive, gradient = on_ranks(1, inputs_kept_at_the_head, model_folder("untied"), settings, True)
+    alive_without, plain_gradient = on_ranks(1, inputs_kept_at_the_head, model_folder("untied"), settings, False)
+    assert (alive, alive_without) == ([4], [8])
+    assert gradient.any()
     assert (gradient == plain_gradient).all()

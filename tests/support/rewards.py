@@ -4,11 +4,17 @@ import asyncio
 import os
 import random
 import time
+import zlib
 from pathlib import Path
 
 
 async def noise(response):
     return random.random()
+
+
+async def checksum(response):
+    """Like `noise`, but the same in every run."""
+    return zlib.crc32(response.encode()) / 2**32
 
 
 async def letters(response):

@@ -5,6 +5,7 @@ a recipe to a tensor, and inside `Recomputation.saving` autograd saves that reci
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ class Recomputation(NamedTuple):
     """Recompute the first N layers of each stage entirely, and keep only their inputs."""
     states: bool = True
     """Recompute the delta rule's state before each chunk. These states are kept only when there is memory to spare."""
+    nested: bool = False
+    """Of those layers' inputs, keep only the first of each `nested_span`. That costs yet another forward pass."""
 
     def saving(self) -> AbstractContextManager[Any]:
         """Return a context in which autograd saves recipes instead of the tensors that `cheap` has marked."""
@@ -47,6 +50,14 @@ class Recomputation(NamedTuple):
 KEEP_ALL = Recomputation()
 """Keeps every layer's activations, and recomputes only the delta rule's states."""
 KEEP_STATES_TOO = Recomputation(states=False)
+
+
+def nested_span(layers: int) -> int:
+    """Return how many consecutive layers, of `layers` that are recomputed, share an outer checkpoint.
+
+    The backward pass holds one input per span and those of one span's layers, which is least at the square root.
+    """
+    return max(1, math.isqrt(layers))
 
 
 def _as_sequence(result: Tensor | tuple[Tensor, ...]) -> Sequence[Tensor]:

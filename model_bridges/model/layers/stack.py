@@ -4,7 +4,9 @@ A layer does not add its output to the stream. It returns both, and the next lay
 which saves reading and writing the stream once per layer.
 """
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from megatron.core.models.hybrid.hybrid_block import HybridStack
@@ -13,7 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from model_bridges.model.layers.base import Batch, Build
 from model_bridges.model.layers.norm import StreamNorm
-from model_bridges.model.layers.recomputation import KEEP_ALL
+from model_bridges.model.layers.recomputation import KEEP_ALL, nested_span
+
+_checkpoint = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Layer(nn.Module):
@@ -50,18 +54,32 @@ class Stack(HybridStack):
         # A layer that is recomputed entirely needs no selective recomputation inside.
         checkpointed_batch = replace(batch, recomputation=KEEP_ALL)
         update = None
-        for index, layer in enumerate(self.layers):
-            if index < batch.recomputation.layers:
-                # Adding first leaves the checkpoint one input to keep instead of two.
-                if update is not None:
-                    stream = stream + update
-                _, update = checkpoint(
-                    layer, stream, None, checkpointed_batch, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                with batch.recomputation.saving():
-                    stream, update = layer(stream, update, batch)
+        layers = list(self.layers)
+        recomputed = layers[: batch.recomputation.layers]
+        if batch.recomputation.nested:
+            for span in itertools.batched(recomputed, nested_span(len(recomputed))):
+                stream = _added(stream, update)
+                stream, update = _checkpoint(_run_checkpointed, span, stream, checkpointed_batch)
+        else:
+            stream, update = _run_checkpointed(recomputed, stream, checkpointed_batch)
+        for layer in layers[len(recomputed) :]:
+            with batch.recomputation.saving():
+                stream, update = layer(stream, update, batch)
         assert update is not None
         if self.post_process:
             return self.final_norm(stream, update)[0]
         return stream + update
+
+
+def _run_checkpointed(layers: Sequence[nn.Module], stream: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """Run layers that each keep only their input. Return the stream, and the last layer's update if there is one."""
+    update = None
+    for layer in layers:
+        stream = _added(stream, update)
+        _, update = _checkpoint(layer, stream, None, batch)
+    return stream, update
+
+
+def _added(stream: Tensor, update: Tensor | None) -> Tensor:
+    """Return the stream with `update` added. That leaves a checkpoint one input to keep instead of two."""
+    return stream if update is None else stream + update

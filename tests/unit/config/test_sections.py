@@ -10,6 +10,7 @@ WHOLE = {
     "planning/planner.py",  # It proposes other configs, and each plan holds its own.
     "planning/memory_plan.py",
     "planning/choices.py",
+    "planning/weight_offload.py",
     "planning/projection.py",  # A step's time depends on most sections.
     "planning/disk.py",  # These two describe a whole run.
     "checkpoint/card.py",

@@ -34,7 +34,7 @@ def test_the_4b_with_three_keys_fits_one_80_gb_card(gib):
 
 def test_nothing_is_saved_where_there_is_room():
     plan = planned("0.8B", "algorithm.kl_coef=0.1", gib=139)
-    assert list(plan.chosen.values()) == [False, False, 16384]
+    assert list(plan.chosen.values()) == [False, False, False, 16384]
     assert not plan.engine.sleeps
     assert not plan.recomputes
 
@@ -49,6 +49,7 @@ def test_nothing_is_saved_where_there_is_room():
     ],
 )
 def test_no_setting_by_hand_is_more_than_2_percent_faster(size, settings, gib, sft):
+    settings += " train.offload_weights=false"  # That is chosen only for a greater gain.
     planner, config = make_planner(three_keys(size, settings), gpus=1, gpu_gib=gib, command="sft" if sft else "train")
     keys = "optimizer.offload", "train.offload_reference", "train.max_tokens_per_microbatch", "train.recompute"
     by_hand = itertools.product((False, True), (False, True), (1024, 2048, 4096, 8192, 16384), (False, True, "auto"))
@@ -90,3 +91,48 @@ def test_a_run_that_lacks_host_memory_is_told_how_much(settings):
     assert plan.fits
     # 4.2 billion weights have 12 bytes of state each.
     assert plan.trainer.on_host == pytest.approx(47 * GIB, rel=0.01)
+
+
+def seconds(plan):
+    return sum(step_seconds(plan).values())
+
+
+@pytest.mark.parametrize("gib", [40, 48, 64, 80, 139])
+def test_the_weights_are_offloaded_only_if_that_is_needed_or_clearly_faster(gib):
+    planner, config = make_planner(three_keys("9B", "model.lora_rank=16"), gpus=1, gpu_gib=gib)
+    two, one = (
+        planner.estimate(with_values(config, {"train.offload_weights": each}), Layout()) for each in (False, True)
+    )
+    is_called_for = not two.fits or seconds(two) >= 1.1 * seconds(one)
+    assert planner.estimate(config, Layout()).config.train.offload_weights == is_called_for == (gib <= 64)
+
+
+@pytest.mark.parametrize(("settings", "crossings"), [("model.lora_rank=16", 2), ("", 3)], ids=["lora", "full"])
+def test_offloaded_weights_take_host_memory_and_time_in_place_of_gpu_memory(settings, crossings):
+    settings += " rollout.sleep=true rollout.prompts_per_step=1 optimizer.offload=true train.recompute=true"
+    two, one = (planned("4B", f"{settings} train.offload_weights={each}") for each in (False, True))
+    weights = 2 * 4.2e9
+    assert two.sampling - one.sampling == pytest.approx(weights, rel=0.02)
+    assert one.host_bytes - two.host_bytes == pytest.approx(weights, rel=0.02)
+    assert seconds(one) - seconds(two) == pytest.approx(crossings * weights / 40e9, rel=0.02)
+    # With LoRA, the embedding spends the update in the sync's buffer.
+    assert two.training - one.training == pytest.approx(2 * 248320 * 2560 if "lora" in settings else 0)
+
+
+def test_one_copy_is_not_chosen_without_host_memory_or_an_engine_that_sleeps():
+    assert planned("27B", "model.lora_rank=16").config.train.offload_weights
+    with pytest.raises(UserError, match="GiB of free host memory"):
+        planned("27B", "model.lora_rank=16", host_gib=40)
+    with pytest.raises(UserError, match=r"rollout\.sleep=auto"):
+        planned("27B", "model.lora_rank=16 rollout.sleep=false")
+    assert not planned("27B", "model.lora_rank=16 rollout.engine=remote").trainer.offloaded_weights
+    sft = planned("2B", "train.offload_weights=true", command="sft")
+    assert not sft.config.train.are_weights_offloaded
+
+
+def test_checkpoints_are_nested_only_where_nothing_else_fits():
+    settings = "model.lora_rank=16 rollout.max_new_tokens=16384"
+    assert planned("27B", settings).nests
+    assert not planned("27B", settings, gib=96).nests
+    with pytest.raises(UserError, match=r"train\.recompute=auto"):
+        planned("27B", f"{settings} train.recompute=true")

@@ -82,8 +82,8 @@ def test_a_cache_too_small_for_one_sequence_is_named_and_limits_the_longest_resp
 @pytest.mark.parametrize(
     ("size", "settings", "options"),
     [
-        ("2B", "", {}),
-        ("2B", "rollout.max_new_tokens=200000", {}),
+        ("2B", "", {"gib": 48}),
+        ("2B", "rollout.max_new_tokens=250000", {"gib": 48}),
         ("4B", "model.lora_rank=16", {"gib": 24}),
         ("9B", "parallel.tp=2 rollout.prompts_per_step=8", {"gpus": 8}),
         ("2B", "rollout.engine=remote", {"gib": 48}),
@@ -117,12 +117,12 @@ def test_the_longest_response_stays_in_the_models_context():
 @pytest.mark.parametrize(
     ("size", "settings", "options", "shortens"),
     [
-        ("27B", "model.lora_rank=16", {}, False),
-        ("9B", "", {"gib": 24}, False),
+        ("27B", "model.lora_rank=16", {"gib": 48}, False),
+        ("27B", "", {"gib": 24}, False),
         ("9B", "", {"gib": 48}, False),
-        ("4B", "model.lora_rank=16 rollout.max_new_tokens=32768", {"gib": 24}, True),
-        ("4B", "rollout.max_new_tokens=16384", {"gib": 24}, True),
-        ("27B", "model.lora_rank=16", {"sft": True}, True),
+        ("4B", "model.lora_rank=16 rollout.max_new_tokens=131072", {"gib": 24}, True),
+        ("4B", "rollout.max_new_tokens=131072", {"gib": 24}, True),
+        ("27B", "model.lora_rank=16 sft.max_tokens=65536", {"sft": True}, True),
     ],
 )
 def test_every_remedy_fits_and_lengths_are_cut_only_where_that_helps(size, settings, options, shortens):

@@ -8,6 +8,7 @@ import transformers
 from support.models import shared
 from support.ranks import ROOT
 
+from megatron_rl.cli.plan import make_planner
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs, memory, projection
@@ -34,7 +35,7 @@ GPUS_OF_RECIPES = dict(RECIPES) | {
 RL_RECIPES_FOR_QWEN = sorted(
     path.stem
     for path in (ROOT / "configs").glob("*.yaml")
-    if not any(word in path.stem for word in ("quickstart", "smollm2", "sft"))
+    if not any(word in path.stem for word in ("quickstart", "smollm2", "sft", "one_gpu"))
 )
 HEADROOM = 8 * costs.GIB
 
@@ -63,6 +64,25 @@ def test_each_recipe_has_headroom_and_a_cache_that_holds_its_sequences(name):
     assert plan.fits
     assert plan.peak <= card - HEADROOM
     assert plan.engine.cache_share == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "needs_one_copy"),
+    [
+        ("one_gpu_4b_lora", 24, True),
+        ("one_gpu_9b_lora", 24, True),
+        ("one_gpu_4b", 79, False),
+        ("one_gpu_27b_lora", 79, True),
+        ("one_gpu_35b_a3b_lora", 139, True),
+    ],
+)
+def test_each_recipe_for_one_gpu_fits_its_card_and_a_host_of_128_gib(name, gib, needs_one_copy):
+    size = load_config(ROOT / "configs" / f"{name}.yaml").model.path.removeprefix("Qwen/")
+    config = load_config(ROOT / "configs" / f"{name}.yaml", [f"model.path={shared(f'qwen35/{size}')}"])
+    planner, config = make_planner(config, gpus=1, gpu_gib=gib, host_gib=128)
+    plan = planner.estimate(config, Layout())
+    assert plan.fits
+    assert plan.config.train.offload_weights == needs_one_copy
 
 
 @pytest.mark.parametrize(
@@ -205,7 +225,7 @@ def test_cheap_operations_are_recomputed_before_whole_layers():
     activations = memory.Activations(config.model, model, Layout(), 0)
     whole = memory.SLACK * activations.bytes(24576, 1, Recomputation())
     chosen = [activations.recomputation(24576, 1, share * whole) for share in (1, 0.8, 0.4, 0)]
-    assert chosen[:2] == [Recomputation(), Recomputation(True)] and chosen[3] == Recomputation(True, 64)
+    assert chosen[:2] == [Recomputation(), Recomputation(True)] and chosen[3] == Recomputation(True, 64, nested=True)
     # 24 layers have 32 heads, each with a key of 128 and a 64th of a state of 128 x 128, in two bytes.
     spare = memory.SLACK * 24576 * 24 * 32 * (128 + 256) * 2
     kept = [activations.recomputation(24576, 1, whole + share * spare) for share in (1.01, 0.99)]
