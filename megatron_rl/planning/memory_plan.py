@@ -65,13 +65,25 @@ class Plan:
 
     @property
     def training(self) -> float:
-        """The peak bytes during training, with as much recomputation as the config allows."""
-        return self.trainer.min_peak + self.engine.while_training
+        """The peak bytes during training, with as much recomputation as the config allows. Nesting is a last resort."""
+        trainer_peak = self.trainer.nested_peak if self.nests else self.trainer.min_peak
+        return trainer_peak + self.engine.while_training
+
+    @property
+    def nests(self) -> bool:
+        """Whether recomputing every layer is not enough, so that the checkpoints are nested too."""
+        trainer = self.trainer
+        return trainer.min_peak + self.engine.while_training > self.usable and trainer.nested_peak < trainer.min_peak
 
     @property
     def sampling(self) -> float:
         """The peak bytes during sampling."""
-        return self.trainer.idle + self.engine.total + self._gradients_while_sampling
+        return self.trainer.while_sampling + self.engine.total + self._gradients_while_sampling
+
+    @property
+    def syncing(self) -> float:
+        """The peak bytes while a sync streams offloaded weights. The engines allocate their cache only after that."""
+        return self.sampling - self.engine.processes * self.engine.cache + self.trainer.streaming
 
     @property
     def _gradients_while_sampling(self) -> float:
@@ -80,8 +92,8 @@ class Plan:
 
     @property
     def peak(self) -> float:
-        """The bytes that the fuller of the two phases takes."""
-        return max(self.training, self.sampling)
+        """The bytes that the fullest phase takes."""
+        return max(self.training, self.sampling, self.syncing)
 
     @property
     def host_bytes(self) -> float:
@@ -120,6 +132,8 @@ class Plan:
         trainer = self.trainer
         if self.config.train.recompute != "auto":
             return float(self.config.train.recompute)
+        if self.nests:
+            return 2
         missing = trainer.activations - self._activations
         if missing <= 0:
             return 0
@@ -129,6 +143,8 @@ class Plan:
     def _activations(self) -> float:
         """The bytes of activations. The trainer recomputes only as much as it must, so they fill what is left."""
         trainer = self.trainer
+        if self.nests:
+            return trainer.min_activations - trainer.saved_by_nesting
         free = self.usable - trainer.idle - trainer.gradients - self.engine.while_training
         return max(trainer.min_activations, min(trainer.activations, free))
 
@@ -156,7 +172,8 @@ class Plan:
             values["rollout.sleep"] = self.engine.sleeps
         phrases = [f"{key}={str(value).lower()}" for key, value in values.items()]
         if self.config.train.recompute == "auto":
-            phrases.append("recomputation as needed" if self.recomputes else "no recomputation")
+            as_needed = "nested recomputation" if self.nests else "recomputation as needed"
+            phrases.append(as_needed if self.recomputes else "no recomputation")
         listed = ", ".join(phrases) or "nothing, since the config sets all memory keys"
         return f"Chosen for {self.memory / GIB:.0f} GiB per GPU: {listed}."
 
@@ -170,12 +187,19 @@ class Plan:
         if self.recomputes:
             lines.append(
                 f"Activations are recomputed: they take {trainer.activations / GIB:.1f} GiB without recomputation, "
-                f"and {trainer.min_activations / GIB:.1f} GiB with the most."
+                f"and {trainer.min_activations / GIB:.1f} GiB with that of every layer."
             )
+        if self.nests:
+            lines.append("That is too much, so checkpoints are nested, and each layer is recomputed twice.")
         if trainer.offloaded_model:
             lines.append(
                 f"An offloaded model takes {trainer.offloaded_model / GIB:.1f} GiB during its forward pass, while "
                 "there are no activations."
+            )
+        if trainer.offloaded_weights:
+            lines.append(
+                f"The trainer's weights wait in host memory while the engine samples. The sync between the two phases "
+                f"takes {self.syncing / GIB:.1f} GiB."
             )
         if trainer.on_host and self.host_bytes > self.host_memory:
             lines.append(
@@ -188,7 +212,7 @@ class Plan:
         trainer = self.trainer
         engine = self.engine
         rows = [
-            _Row("weights", trainer.weights, trainer.weights),
+            _Row("weights", trainer.weights, trainer.weights - trainer.offloaded_weights),
             _Row("gradients", trainer.gradients, self._gradients_while_sampling),
             _Row("optimizer", trainer.optimizer, trainer.optimizer),
         ]
@@ -197,7 +221,7 @@ class Plan:
         if not self.sft:
             if trainer.teachers:
                 rows.append(_Row("teachers", trainer.teachers, trainer.teachers))
-            rows.append(_Row("sync buffer", trainer.staging, trainer.staging))
+            rows.append(_Row("sync buffer", trainer.staging - trainer.staging_reused, trainer.staging))
         rows.append(_Row("NCCL", trainer.communicators, trainer.communicators))
 
         if self._activations >= trainer.offloaded_model:

@@ -20,6 +20,7 @@ from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_line
 from megatron_rl.training.heads.base import AuxiliaryHead
 from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
+from megatron_rl.training.offloaded_weights import OffloadedWeights
 from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.optim.optimizer import Optimizer
 from megatron_rl.training.out_of_memory import PassOutOfMemory, run_or_fail_together
@@ -90,7 +91,8 @@ class Trainer:
         self._reference_adapters = (
             self.model.copy_adapters() if read_adapter and self._reference_shares_weights else None
         )
-        self.weights = ShardedWeights(self.model)
+        offloads = config.train.are_weights_offloaded
+        self.weights = OffloadedWeights(self.model, self.optimizer) if offloads else ShardedWeights(self.model)
 
         pp_rank = self.model.groups.pp.rank()
         train_mtp = config.train.mtp_weight > 0
