@@ -105,6 +105,16 @@ class EngineSpan(NamedTuple):
     stop: int
 
 
+class TrainedTurn(NamedTuple):
+    """One reply that carries a loss in a trajectory."""
+
+    number: int
+    """An episode's turns are numbered in the order in which they start, over all of its branches."""
+    tokens: int
+    reward: float
+    """What the environment gave this reply. The episode's final score is not in it."""
+
+
 @dataclass
 class Trajectory:
     """One sequence, as the ids that the engine read and sampled. The arrays are all `[tokens]`."""
@@ -150,6 +160,8 @@ class Trajectory:
     """The `reward_parts` that are rewards, as opposed to numbers that are only logged. `env` is the environment's."""
     sft_row: dict[str, Any] | None = None
     """Its `messages` and `tools` as `sft` reads them. Only `generate` asks for this."""
+    trained_turns: tuple[TrainedTurn, ...] = ()
+    """The replies that make up its sampled tokens, in order, where those are known."""
 
     @property
     def tokens(self) -> int:

@@ -1,6 +1,7 @@
 """This module applies an advantage estimator to a step's groups, and so turns their trajectories into samples."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,19 +10,32 @@ import numpy as np
 
 from megatron_rl.algorithms.estimators import ESTIMATORS
 from megatron_rl.algorithms.functions import Function, Spec
+from megatron_rl.algorithms.returns import Values, generalized_advantages, sampling_order, token_rewards
 from megatron_rl.algorithms.samples import Advantage, Sample
 from megatron_rl.config import AlgorithmConfig
 from megatron_rl.config.algorithm import WHITENED
 from megatron_rl.records import EpisodeResult, Group, Task, Trajectory
 from model_bridges.errors import UserError
 
-INPUTS = ("rewards", "trajectories", "task", "batch_rewards", "reward_weights", "step")
+INPUTS = (
+    "rewards",
+    "trajectories",
+    "task",
+    "batch_rewards",
+    "reward_weights",
+    "step",
+    "values",
+    "token_rewards",
+    "sampling_order",
+)
 """The parameters that an estimator may have."""
 
 type Providers = Mapping[str, Callable[[], Any]]
 """For each input, a function that makes its value."""
 type MapOnOwners = Callable[[Sequence[Group], Callable[[int], list[Advantage]]], list[list[Advantage]]]
 """Calls a function with each group's index, on the rank that has that group in full."""
+type GroupValues = Sequence[Sequence[Values]]
+"""A critic's values, `[sampled tokens]`, for each trajectory of each group."""
 
 
 class Advantages:
@@ -32,6 +46,7 @@ class Advantages:
         reward_weights: Each data set's reward weights, by the rewards' names in `Trajectory.reward_parts`.
         function: An estimator that replaces `algorithm.advantage`.
         map_on_owners: Needed on several ranks, for a user's estimator that reads whole trajectories.
+        target_lambda: GAE's lambda for the returns that a critic learns.
     """
 
     def __init__(
@@ -41,35 +56,60 @@ class Advantages:
         reward_weights: Mapping[str, Mapping[str, float]] | None = None,
         function: Spec | None = None,
         map_on_owners: MapOnOwners | None = None,
+        *,
+        target_lambda: float = 1.0,
     ) -> None:
         self._config = config
         self._max_new_tokens = max_new_tokens
         self._reward_weights = reward_weights or {}
         self._spec = function or config.advantage
         self._map_on_owners = map_on_owners
-        self.function = Function(self._spec, "advantage", ESTIMATORS, INPUTS, config.options)
+        self._target_lambda = target_lambda
+        settings = config.model_dump(include={"discount", "gae_lambda", "gae_alpha"})
+        self.function = Function(self._spec, "advantage", ESTIMATORS, INPUTS, config.options, settings)
+        if "values" in self.function.inputs and config.step_advantage == "per_step":
+            raise UserError(
+                f"{self.function.title} has a critic, which gives each token its own baseline. Remove "
+                "algorithm.step_advantage=per_step."
+            )
         # The built-in estimators read only a trajectory's metadata, which every rank has.
         self._reads_trajectories = "trajectories" in self.function.inputs and not self.function.is_built_in
 
-    def samples(self, groups: Sequence[Group], step: int = 1) -> tuple[list[Sample], list[bool]]:
+    def samples(
+        self, groups: Sequence[Group], step: int = 1, values: GroupValues | None = None
+    ) -> tuple[list[Sample], list[bool]]:
         """Return the samples to train on, and for each group whether all of its advantages are 0.
 
-        A trajectory that `mask_truncated` masks counts in the baseline, and gives no sample.
+        A trajectory that `mask_truncated` masks counts in the baseline, and gives no sample. With a critic's `values`,
+        the samples also have the returns that it should learn.
         """
-        estimates = self.estimate(groups, step)
+        estimates = self.estimate(groups, step, values)
+        values_of = _by_trajectory_id(groups, values)
+        returns_of = self._value_targets(groups, values_of) if values_of else {}
         samples = []
         for index, (group, advantages) in enumerate(zip(groups, estimates, strict=True)):
             trajectories = [trajectory for episode in self._episodes(group) for trajectory in episode.steps]
             for trajectory, advantage in zip(trajectories, advantages, strict=True):
                 is_masked = self._config.mask_truncated and trajectory.truncated
                 if trajectory.sampled_tokens and not is_masked:
-                    samples.append(Sample(trajectory, advantage, index, group.data_set))
+                    its_values = values_of.get(id(trajectory))
+                    returns = returns_of.get(id(trajectory))
+                    sample = Sample(trajectory, advantage, index, group.data_set, values=its_values, returns=returns)
+                    samples.append(sample)
         if self._spec in WHITENED:
             samples = _whitened(samples)
         return samples, [not any(map(np.any, advantages)) for advantages in estimates]
 
-    def estimate(self, groups: Sequence[Group], step: int = 1) -> list[list[Advantage]]:
+    def estimate(
+        self, groups: Sequence[Group], step: int = 1, values: GroupValues | None = None
+    ) -> list[list[Advantage]]:
         """Return for each group the advantage of each trajectory of its scored episodes."""
+        if values is None and "values" in self.function.inputs:
+            raise UserError(
+                f"{self.function.title} needs a critic's values. Set algorithm.preset=ppo, and call "
+                "`run.advantages(groups, values=await run.values(groups))`."
+            )
+        values_of = _by_trajectory_id(groups, values)
         # Indexed by group, episode and turn.
         returns = [[self._returns(episode) for episode in self._episodes(group)] for group in groups]
 
@@ -78,6 +118,9 @@ class Advantages:
 
         def estimate_group(index: int) -> list[Advantage]:
             providers: Providers = {"batch_rewards": batch_rewards, "step": lambda: step}
+            if values_of:
+                episodes = self._episodes(groups[index])
+                providers = {**providers, "values": lambda: [_joined_values(each, values_of) for each in episodes]}
             return self._estimate_group(groups[index], returns[index], providers)
 
         if self._reads_trajectories and self._map_on_owners:
@@ -91,7 +134,8 @@ class Advantages:
             return
         mask = np.arange(self._max_new_tokens + 1) > 0
         made_up = [Trajectory(mask.astype(np.int32), mask, reward=1 - n / group_size) for n in range(group_size)]
-        self.estimate([Group("", made_up, origin="a made-up group")])
+        values = [np.linspace(0, 1, self._max_new_tokens)] * group_size
+        self.estimate([Group("", made_up, origin="a made-up group")], values=[values])
 
     def _episodes(self, group: Group) -> list[EpisodeResult]:
         """Return the episodes that are trained. Without an estimator, an episode needs no score."""
@@ -100,14 +144,40 @@ class Advantages:
     def _returns(self, episode: EpisodeResult) -> list[float]:
         """Return the discounted reward from each turn on. The overlong penalty goes to the last turn."""
         rewards = [float(trajectory.reward) for trajectory in episode.steps]
-        buffer = self._config.overlong_buffer
-        if buffer:
-            length = max(trajectory.sampled_tokens + trajectory.observed_tokens for trajectory in episode.steps)
-            excess = length - (self._max_new_tokens - buffer)
-            rewards[-1] += min(0, -self._config.overlong_factor * excess / buffer)
+        rewards[-1] += self._overlong_penalty(episode)
+        # With a critic, the discount is per token and does not apply here.
+        discount = self._config.discount if self._config.step_advantage == "per_step" else 1.0
         for turn in reversed(range(len(rewards) - 1)):
-            rewards[turn] += self._config.discount * rewards[turn + 1]
+            rewards[turn] += discount * rewards[turn + 1]
         return rewards
+
+    def _overlong_penalty(self, episode: EpisodeResult) -> float:
+        """Return what DAPO's length penalty adds to an episode's reward, which is 0 or less."""
+        buffer = self._config.overlong_buffer
+        if not buffer:
+            return 0.0
+        length = max(trajectory.sampled_tokens + trajectory.observed_tokens for trajectory in episode.steps)
+        excess = length - (self._max_new_tokens - buffer)
+        return min(0, -self._config.overlong_factor * excess / buffer)
+
+    def _token_rewards(self, episode: EpisodeResult) -> Values:
+        return token_rewards(episode, self._overlong_penalty(episode))
+
+    def _value_targets(self, groups: Sequence[Group], values_of: Mapping[int, Values]) -> dict[int, Values]:
+        """Return the returns that the critic should learn, by the `id` of each trajectory."""
+        targets = {}
+        for episode in (episode for group in groups for episode in self._episodes(group)):
+            values = _joined_values(episode, values_of)
+            advantages = generalized_advantages(
+                self._token_rewards(episode),
+                values,
+                sampling_order(episode),
+                discount=self._config.discount,
+                gae_lambda=self._target_lambda,
+            )
+            for trajectory, returns in zip(episode.steps, _split(values + advantages, episode), strict=True):
+                targets[id(trajectory)] = returns
+        return targets
 
     def _estimate_group(self, group: Group, returns: list[list[float]], providers: Providers) -> list[Advantage]:
         """Compare whole episodes, or with `step_advantage: per_step` their turns of the same number."""
@@ -136,6 +206,8 @@ class Advantages:
             "trajectories": lambda: [_joined(episode) for episode in episodes],
             "task": functools.partial(_task, group),
             "reward_weights": lambda: dict(self._reward_weights.get(group.data_set, {})),
+            "token_rewards": lambda: [self._token_rewards(episode) for episode in episodes],
+            "sampling_order": lambda: [sampling_order(episode) for episode in episodes],
         }
         result = _as_python(self.function({**providers, **of_group}))
         is_list = isinstance(result, list | tuple)
@@ -156,7 +228,7 @@ class Advantages:
         """
         counts = [trajectory.sampled_tokens for trajectory in episode.steps]
         try:
-            values = np.array(_as_python(value), dtype=np.float64)
+            values = np.array(value if isinstance(value, np.ndarray) else _as_python(value), dtype=np.float64)
         except (TypeError, ValueError):
             values = np.array(np.nan)
         if not self.function.is_built_in and not np.isfinite(values).all():
@@ -172,7 +244,28 @@ class Advantages:
                 f"{self.function.title} returned the shape {list(values.shape)} for a trajectory {where}. Return one "
                 f"number for it, or one for each of its {sum(counts)} sampled tokens."
             )
-        return list(np.split(values, np.cumsum(counts[:-1], dtype=int)))
+        return list(_split(values, episode))
+
+
+def _split(values: Values, episode: EpisodeResult) -> list[Values]:
+    """Divide an array over an episode's sampled tokens among its trajectories."""
+    counts = [trajectory.sampled_tokens for trajectory in episode.steps]
+    return np.split(values, np.cumsum(counts[:-1], dtype=int))
+
+
+def _by_trajectory_id(groups: Sequence[Group], values: GroupValues | None) -> dict[int, Values]:
+    """Return a critic's values by the `id` of their trajectory. Without a critic, the result is empty."""
+    if values is None:
+        return {}
+    expected = [[trajectory.sampled_tokens for trajectory in group.trajectories] for group in groups]
+    if [list(map(len, of_group)) for of_group in values] != expected:
+        raise UserError("`values` belong to other groups. Pass the same groups to `run.values` and `run.advantages`.")
+    trajectories = (trajectory for group in groups for trajectory in group.trajectories)
+    return dict(zip(map(id, trajectories), itertools.chain(*values), strict=True))
+
+
+def _joined_values(episode: EpisodeResult, values_of: Mapping[int, Values]) -> Values:
+    return np.concatenate([values_of[id(trajectory)] for trajectory in episode.steps])
 
 
 def _as_python(value: Any) -> Any:
@@ -195,6 +288,7 @@ def _joined(episode: EpisodeResult) -> Trajectory:
         versions=None,
         routes=None,
         images=(),
+        trained_turns=tuple(turn for step in steps for turn in step.trained_turns),
     )
 
 

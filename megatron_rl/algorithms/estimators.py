@@ -1,13 +1,13 @@
-"""The built-in advantage estimators are written as a user's would be. Each compares the episodes of one group."""
+"""The built-in advantage estimators are written as a user's would be. Each gets the episodes of one group."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_rl.algorithms.returns import Values, generalized_advantages, lambda_for
 from megatron_rl.records import CRASH_NOTE, Trajectory
-
-type Values = NDArray[np.float64]
 
 
 def dr_grpo(rewards: Sequence[float]) -> Values:
@@ -71,13 +71,29 @@ def _normalised(values: Values, crashed: NDArray[np.bool_]) -> Values:
     return advantages
 
 
+def gae(
+    values: Sequence[Values],
+    token_rewards: Sequence[Values],
+    sampling_order: Sequence[NDArray[np.int64]],
+    discount: float,
+    gae_lambda: float | Literal["adaptive"],
+    gae_alpha: float,
+) -> list[Values]:
+    """Return each token's generalized advantage estimate. Its baseline is the critic, and not the other episodes."""
+    advantages = []
+    for its_values, rewards, order in zip(values, token_rewards, sampling_order, strict=True):
+        its_lambda = lambda_for(len(order), gae_lambda, gae_alpha)
+        advantages.append(generalized_advantages(rewards, its_values, order, discount=discount, gae_lambda=its_lambda))
+    return advantages
+
+
 def none(rewards: Sequence[float]) -> Values:
     """Return no advantages, for a run that learns only from a teacher."""
     return np.zeros(len(rewards))
 
 
-ESTIMATORS: dict[str, Callable[..., Values]] = {
-    **{function.__name__: function for function in (grpo, dr_grpo, rloo, maxrl, gdpo, none)},
+ESTIMATORS: dict[str, Callable[..., Values | list[Values]]] = {
+    **{function.__name__: function for function in (grpo, dr_grpo, rloo, maxrl, gdpo, gae, none)},
     "reinforce_pp_baseline": dr_grpo,
 }
 """By `algorithm.advantage`. Those in `config.algorithm.WHITENED` are then whitened over the step's tokens."""

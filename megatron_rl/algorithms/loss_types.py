@@ -37,6 +37,9 @@ class LossInputs:
     """Whether the token is within `algorithm.top_entropy_quantile`."""
     unit_ids: Tensor | None = None
     """The index of each token's `Sample.unit` in its micro-batch, if all of the samples have one."""
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+    """For a critic, these two are its samples' `values` and `returns`."""
     step: int = 1
 
     def __getitem__(self, rows: slice) -> Self:

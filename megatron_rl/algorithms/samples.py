@@ -24,6 +24,10 @@ class Sample:
     """Its name in `data.mix`, which chooses its teacher."""
     unit: int | None = None
     """Samples of one group that have the same number here stay in one micro-batch, so that a loss can compare them."""
+    values: NDArray[np.float64] | None = None
+    """`[sampled tokens]`: the critic's values at the start of the step."""
+    returns: NDArray[np.float64] | None = None
+    """`[sampled tokens]`: the values that the critic should learn."""
 
     @classmethod
     def of(cls, trajectory: Trajectory, group: int = 0) -> Self:

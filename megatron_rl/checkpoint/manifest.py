@@ -23,6 +23,8 @@ FORMAT = 1
 """The newest version of the format that this code reads."""
 SOURCE = "source"
 """The folder with the source model's config, tokenizer and untrained tensors."""
+CRITIC = "critic"
+"""The folder with the checkpoint of the run's critic, if it has one."""
 STARTING_MODEL = "starting model"
 """The key in `Progress.fingerprints` for the weights that the run began with."""
 STARTING_ADAPTER = "model.adapter"

@@ -38,6 +38,11 @@ class Checkpoint:
         """Return the saved model, without its LoRA adapters."""
         return HFCheckpoint(self.folder / manifest.SOURCE, self)
 
+    def critic(self) -> "Checkpoint | None":
+        """Open the critic that was saved with this model, if there is one."""
+        has_critic = f"{manifest.CRITIC}/{manifest.NAME}" in self.manifest.sizes
+        return Checkpoint(self.folder / manifest.CRITIC) if has_critic else None
+
     def has_trained_encoder(self) -> bool:
         """Return whether the run trained the vision encoder."""
         model = HFModelConfig.read(self.folder / manifest.SOURCE)

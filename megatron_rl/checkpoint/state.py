@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_rl.checkpoint.manifest import Progress
+from megatron_rl.checkpoint.manifest import CRITIC, Progress
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.writer import Shard, write_checkpoint
 from megatron_rl.training.optim.groups import POLICY
@@ -32,11 +32,15 @@ logger = logging.getLogger(__name__)
 class Saver:
     """Writes a trainer's checkpoints, one at a time. The constructor and the methods are collective.
 
-    `after_save` runs once a checkpoint is complete, on the thread that wrote it.
+    `after_save` runs once a checkpoint is complete, on the thread that wrote it. A `critic`'s trainer is saved as a
+    checkpoint inside the policy's, so that both appear together.
     """
 
-    def __init__(self, trainer: Trainer, after_save: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, trainer: Trainer, after_save: Callable[[], None] = lambda: None, critic: Trainer | None = None
+    ) -> None:
         self._trainer = trainer
+        self._critic = critic
         self._after_save = after_save
         self.channel = distributed.new_channel()
         """A separate process group, so that a background save's collectives do not mix with those of training."""
@@ -51,17 +55,22 @@ class Saver:
         """
         self.wait()
         progress = progress.with_updates(self._trainer.optimizer.updates_by_group)
-        shards = self._local_shards()
+        shards = self._local_shards(self._trainer)
+        critic_shards = self._local_shards(self._critic) if self._critic else []
+        critic_progress = progress.with_updates(self._critic.optimizer.updates_by_group if self._critic else {})
         if self._has_outdated_source(previous):
             previous = None
 
-        if background and self._copy_fits_in_host_memory(shards):
+        if background and self._copy_fits_in_host_memory(shards + critic_shards):
             with phase("Copying the optimizer for a checkpoint", announce=False):
                 copies = [shard._replace(values=_copy_to_host(shard.values)) for shard in shards]
-            write = functools.partial(self._write, folder, copies, progress, previous)
+                critic_copies = [shard._replace(values=_copy_to_host(shard.values)) for shard in critic_shards]
+            write_critic = functools.partial(self._write_critic, critic_copies, critic_progress, previous)
+            write = functools.partial(self._write, folder, copies, progress, previous, write_critic)
             self._background_save = distributed.start_thread(write, self.channel)
         else:
-            self._write(folder, shards, progress, previous)
+            write_critic = functools.partial(self._write_critic, critic_shards, critic_progress, previous)
+            self._write(folder, shards, progress, previous, write_critic)
 
     def check(self) -> None:
         """Raise the error of a background save that has failed, without waiting for one that is still running."""
@@ -89,10 +98,10 @@ class Saver:
         self.wait()
         return distributed.barrier_with_timeout(self.channel, JOIN_SECONDS)
 
-    def _local_shards(self) -> list[Shard]:
+    def _local_shards(self, trainer: Trainer) -> list[Shard]:
         """Return views of what this rank writes. Of a parameter that several ranks hold, only one writes it."""
         shards = []
-        for slot in self._trainer.optimizer.slots:
+        for slot in trainer.optimizer.slots:
             if not slot.shard.primary:
                 continue
             for state in STATES:
@@ -121,11 +130,25 @@ class Saver:
             self._warn_once("Host memory cannot hold a copy of the optimizer, so training waits for each checkpoint.")
         return fits_everywhere
 
-    def _write(self, folder: Path, shards: list[Shard], progress: Progress, previous: Path | None) -> None:
+    def _write(
+        self,
+        folder: Path,
+        shards: list[Shard],
+        progress: Progress,
+        previous: Path | None,
+        add_files: Callable[[Path], None],
+    ) -> None:
         model = self._trainer.model
         with phase(f"Saving step {progress.step}"):
-            write_checkpoint(folder, model.source, shards, progress, previous, model.spec.lora)
+            write_checkpoint(folder, model.source, shards, progress, previous, model.spec.lora, add_files)
             self._after_save()
+
+    def _write_critic(self, shards: list[Shard], progress: Progress, previous: Path | None, folder: Path) -> None:
+        """Write the critic's checkpoint, if there is a critic. `folder` and `previous` are the policy's."""
+        if self._critic:
+            model = self._critic.model
+            its_previous = previous / CRITIC if previous else None
+            write_checkpoint(folder / CRITIC, model.source, shards, progress, its_previous, model.spec.lora)
 
 
 def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,17 +53,19 @@ def write_checkpoint(
     progress: Progress,
     previous: Path | None = None,
     lora: Lora | None = None,
+    add_files: Callable[[Path], None] = lambda _folder: None,
 ) -> None:
     """Write a checkpoint atomically. This is collective.
 
     Each rank passes its own `shards`, and together they must hold each trained element exactly once. `source` gives the
     config, the tokenizer and the untrained tensors. If `previous` is a checkpoint of the same source, those files are
-    linked from it.
+    linked from it. All ranks call `add_files` with the unfinished folder, and what it writes is part of the checkpoint.
     """
     shapes = dict(source.shapes)
     if lora:
         shapes |= source_shapes(lora.table(source.table))
     with building(folder) as partial:
+        add_files(partial)
         try:
             _save(_to_sharded_tensors(shards, shapes), partial)
         except CheckpointException as error:

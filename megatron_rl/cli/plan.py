@@ -13,7 +13,7 @@ from megatron_rl.planning.planner import Planner
 from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.command_configs import for_command
 from megatron_rl.run.defaults import METHODS, PAIR_COMMANDS, Command, with_defaults
-from megatron_rl.run.starting import frozen_architectures, read_architecture
+from megatron_rl.run.starting import other_architectures, read_architecture
 from model_bridges.errors import UserError
 
 
@@ -32,7 +32,7 @@ def make_planner(
         gpus=gpus,
         memory=gpu_gib * GIB,
         prompt_tokens=0 if sft else config.data.max_prompt_tokens,
-        frozen=frozen_architectures(config),
+        frozen=other_architectures(config),
         # No weights are read, so a Qwen3.5 is assumed to have an MTP layer, as all released ones do.
         has_mtp=model.delta_net is not None,
         sft=sft,
@@ -94,7 +94,7 @@ def _describe(planner: Planner, plan: Plan, asked: Config) -> str:
         lines.append(_describe_longest(planner, longest))
     lines.append(_describe_step_time(planner, plan))
 
-    disk_needs = disk.estimate(plan.config, planner.model)
+    disk_needs = disk.estimate(plan.config, planner.model, plan.critic)
     if plan.sft:
         disk_needs = dataclasses.replace(disk_needs, rollouts=0, rollout_steps=None)
     ranks_per_node = min(planner.gpus, NODE)

@@ -15,7 +15,7 @@ from megatron_rl.planning.planner import Planner
 from megatron_rl.rewards import reward_model
 from megatron_rl.run import plugin_files, tiny
 from megatron_rl.run.defaults import Command, with_defaults
-from megatron_rl.run.starting import checked_layout, data_sources, frozen_architectures, frozen_paths, read_architecture
+from megatron_rl.run.starting import checked_layout, data_sources, frozen_paths, other_architectures, read_architecture
 from megatron_rl.utils import plugins
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import is_hub_id
@@ -59,7 +59,7 @@ def check_models(
         return
     config = with_defaults(config, command, on_gpus=True)
     model = read_architecture(config.model.path)
-    frozen = frozen_architectures(config)
+    frozen = other_architectures(config)
     layout = checked_layout(config, model, ranks, frozen)
     if config.rollout.tp > 1:
         problem = engine_tp_problem(config.rollout.tp, model, local_ranks=ranks_per_node, ranks=ranks)

@@ -16,6 +16,7 @@ from pydantic import (
 from megatron_rl.config.section import Probability, Section
 
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+Preset = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "dppo", "sapo", "gmpo", "ppo", "distill"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -33,10 +34,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "sapo": {"loss": "sapo", "aggregation": "seq-mean-token-mean"},
     "gmpo": {"loss": "gmpo", "clip_low": 0.4, "clip_high": 0.4, "aggregation": "seq-mean-token-mean"},
+    "ppo": {"advantage": "gae"},
     "distill": {"advantage": "none", "teacher_coef": 1.0},
 }
 """The keys that each `algorithm.preset` changes. `grpo` changes none, because the defaults are GRPO's."""
-WHITENED = ("reinforce_pp_baseline", "gdpo")
+WHITENED = ("reinforce_pp_baseline", "gdpo", "gae")
 """The advantages that are whitened over all of a step's tokens."""
 BUILT_IN = {
     "advantage": ("grpo", "dr_grpo", "rloo", "maxrl", *WHITENED, "none"),
@@ -53,12 +55,13 @@ def with_preset(values: dict[str, Any]) -> dict[str, Any]:
 class AlgorithmConfig(Section):
     """The RL objective. "The ratio" is a token's probability under the current policy over that under the old one."""
 
-    preset: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "dppo", "sapo", "gmpo", "distill"] = "grpo"
+    preset: Preset = "grpo"
     """Sets the defaults of the other keys in this section to those of a published algorithm. A key that you set
     overrides the preset."""
     advantage: str = "grpo"
     """The estimator that turns a group's rewards into advantages. Use `grpo`, `dr_grpo`, `rloo`, `maxrl`,
-    `reinforce_pp_baseline`, `gdpo` or `none`, or name your own function as `file.py:name` or `module:name`."""
+    `reinforce_pp_baseline`, `gdpo`, `gae` or `none`, or name your own function as `file.py:name` or
+    `module:name`."""
     loss: str = "clip"
     """The policy loss. Use `clip`, `gspo`, `cispo`, `dppo_tv`, `dppo_kl`, `sapo` or `gmpo`, or name your own function
     as `file.py:name` or `module:name`."""
@@ -120,7 +123,13 @@ class AlgorithmConfig(Section):
     """How the turns of a multi-turn episode get their advantages. `broadcast` gives every turn the episode's advantage.
     `per_step` compares the discounted returns of a group's first turns, then those of its second turns, and so on."""
     discount: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """For `step_advantage: per_step`, the factor by which a later reward is discounted per turn."""
+    """The factor by which a later reward is discounted, also called gamma. With a critic it applies per sampled token,
+    and with `step_advantage: per_step` per turn."""
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] | Literal["adaptive"] = 0.95
+    """For `advantage: gae`, how much an advantage relies on the later rewards (1) rather than on the critic (0).
+    `adaptive` is `1 - 1 / (gae_alpha * tokens)` for an episode with that many sampled tokens, and at least 0."""
+    gae_alpha: PositiveFloat = 0.05
+    """With `gae_lambda: adaptive`, the share of an episode's tokens that an advantage looks ahead over."""
     dynamic_sampling: bool = False
     """DAPO's dynamic sampling. Drop the groups whose responses all have the same outcome, and sample more prompts to
     replace them."""

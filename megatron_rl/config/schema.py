@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from megatron_rl.config.algorithm import AlgorithmConfig, with_preset
+from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.data import DataConfig
 from megatron_rl.config.endpoint import EndpointConfig
 from megatron_rl.config.preference import PreferenceConfig
@@ -277,6 +278,7 @@ class Config(Section):
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = Field(default=AlgorithmConfig(), validate_default=True)
+    critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig = TeacherConfig()
     reference: ReferenceConfig = ReferenceConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -296,6 +298,14 @@ class Config(Section):
         if ":" not in self.algorithm.loss:
             return False
         return "reference_logprobs" in plugins.parameters(plugins.resolve(self.algorithm.loss, "loss", {}))
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether the advantage needs a critic. A user's advantage is imported, to see what it asks for."""
+        advantage = self.algorithm.advantage
+        if ":" not in advantage:
+            return advantage == "gae"
+        return "values" in plugins.parameters(plugins.resolve(advantage, "advantage", {}))
 
     @property
     def output_head(self) -> OutputHeadKind:
@@ -403,8 +413,8 @@ class Config(Section):
                 "rollout.max_staleness nor an algorithm that looks at the whole batch (dynamic_sampling, "
                 "top_entropy_quantile, a whitened advantage or your own advantage function)"
             )
-        if algorithm.discount < 1 and algorithm.step_advantage != "per_step":
-            raise ValueError("algorithm.discount only has an effect with algorithm.step_advantage=per_step")
+        if algorithm.discount < 1 and algorithm.step_advantage != "per_step" and not self.has_critic:
+            raise ValueError("algorithm.discount only has an effect with a critic or algorithm.step_advantage=per_step")
         # An unset limit depends on the model's chat template, so it is chosen and checked later.
         if "max_new_tokens" in rollout.model_fields_set and algorithm.overlong_buffer > rollout.max_new_tokens:
             raise ValueError("algorithm.overlong_buffer exceeds rollout.max_new_tokens; lower it")

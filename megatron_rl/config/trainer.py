@@ -1,6 +1,6 @@
 """The part of the config that the trainer reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from megatron_rl.config.algorithm import AlgorithmConfig
@@ -51,4 +51,13 @@ class TrainerSettings:
             max_logprob_gap=None if rollout.engine == "replay" else rollout.max_logprob_gap,
             starts_as_reference=config.needs_reference and config.reference.path is None,
             output_head=config.output_head,
+        )
+
+    @classmethod
+    def of_critic(cls, config: Config) -> Self:
+        """Return the settings of the critic's trainer. They are the policy's, without what only a policy has."""
+        updates = config.critic.updates_per_step or config.train.updates_per_step
+        train = config.train.model_copy(update={"updates_per_step": updates, "mtp_weight": 0.0, "replay_routes": False})
+        return replace(
+            cls.of(config), train=train, max_logprob_gap=None, starts_as_reference=False, output_head="scalar"
         )

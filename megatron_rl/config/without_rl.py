@@ -1,6 +1,7 @@
 """The config of a command that does not sample, such as `sft`."""
 
 from megatron_rl.config.algorithm import AlgorithmConfig
+from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.schema import Config
 from megatron_rl.config.teacher import ReferenceConfig, TeacherConfig
 
@@ -8,7 +9,12 @@ from megatron_rl.config.teacher import ReferenceConfig, TeacherConfig
 def without_rl(config: Config) -> Config:
     """Reset RL's models, temperature and aggregation, so that one file can serve both commands."""
     rollout = config.rollout.model_copy(update={"temperature": 1.0, "max_staleness": 0})
-    defaults = {"algorithm": AlgorithmConfig(), "teacher": TeacherConfig(), "reference": ReferenceConfig()}
+    defaults = {
+        "algorithm": AlgorithmConfig(),
+        "critic": CriticConfig(),
+        "teacher": TeacherConfig(),
+        "reference": ReferenceConfig(),
+    }
     data = config.data
     if data.mix:
         mix = {name: entry.model_copy(update={"teacher": None, "rewards": None}) for name, entry in data.mix.items()}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.turns import Turn
 from megatron_rl.envs.sft_rows import to_sft_row
-from megatron_rl.records import EngineSpan, Message, Trajectory
+from megatron_rl.records import EngineSpan, Message, TrainedTurn, Trajectory
 
 
 def to_trajectories(
@@ -100,6 +100,7 @@ def _build_trajectory(
         versions=versions,
         reply=last.reply,
         engine_spans=trained_spans,
+        trained_turns=tuple(TrainedTurn(turn.number, len(turn.generation.token_ids), turn.reward) for turn in trained),
     )
 
 

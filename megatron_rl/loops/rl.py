@@ -37,7 +37,7 @@ async def take_step(run: Run, idle: IdleSteps | None = None) -> None:
         groups = await sample_while_training(run)
     else:
         groups = await sample_then_train(run)
-    if idle:
+    if idle and run.trains_policy:
         idle.observe(run.metrics(), groups)
         if idle.is_solved:
             run.end_with_this_step()
@@ -48,9 +48,11 @@ async def take_step(run: Run, idle: IdleSteps | None = None) -> None:
 
 async def sample_then_train(run: Run) -> list[Group]:
     groups = await run.sample(whole=False)
-    for mini_batch in await run.prepare(run.advantages(groups)):
+    samples = run.advantages(groups, values=await run.values(groups))
+    for mini_batch in await run.prepare(samples):
         await run.forward_backward(mini_batch, is_last=True)
         await run.step()
+    await run.update_critic(samples)
     return groups
 
 

@@ -27,6 +27,7 @@ _STEP_METRICS = {
     "margin": "margin",
     "pair accuracy": "pair_accuracy",
     "grad norm": "grad_norm",
+    "explained variance": "explained_variance",
     "length": "response_tokens_mean",
 }
 """The metrics on a step's line, by their label there."""

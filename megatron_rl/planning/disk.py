@@ -6,6 +6,7 @@ from megatron_rl.config import Config
 from megatron_rl.planning.costs import GIB, all_layers, layer_weights, parameters
 from model_bridges.architecture import Architecture
 
+BF16_BYTES = 2
 STATE_BYTES = 12
 """Per trained weight in a checkpoint: the float32 master weight and Adam's two moments."""
 ROLLOUT_BUDGET = 4 * GIB
@@ -52,21 +53,22 @@ class DiskNeeds:
         )
 
 
-def estimate(config: Config, model: Architecture) -> DiskNeeds:
+def estimate(config: Config, model: Architecture, critic: Architecture | None = None) -> DiskNeeds:
     """Estimate the disk space of a run from its config, with every sample at full length."""
-    model_bytes = 2 * parameters(model)  # In bf16.
+    saved_models = [model, critic] if critic else [model]
+    saved_weights = sum(map(parameters, saved_models))
     lora_rank = config.model.lora_rank
-    trained_weights = parameters(model)
+    trained_weights: float = saved_weights
     if lora_rank:
-        trained_weights = layer_weights(model, all_layers(model), lora_rank=lora_rank).total
+        trained_weights = sum(layer_weights(each, all_layers(each), lora_rank=lora_rank).total for each in saved_models)
     best_checkpoints = 0 if config.checkpoint.keep_best is None else 1
     steps = config.train.steps or 100
     rollouts_are_unbounded = config.train.steps is None and config.logging.rollouts_every not in ("auto", 0)
     return DiskNeeds(
         checkpoint=STATE_BYTES * trained_weights,
         keep=config.checkpoint.keep + best_checkpoints if config.checkpoint.keep else 0,
-        frozen=model_bytes if lora_rank else 0,
-        exports=model_bytes * (1 + best_checkpoints),
+        frozen=BF16_BYTES * saved_weights if lora_rank else 0,
+        exports=BF16_BYTES * parameters(model) * (1 + best_checkpoints),
         rollouts=_rollout_bytes(config, steps),
         rollout_steps=steps if rollouts_are_unbounded else None,
     )

@@ -4,7 +4,7 @@ Sizes are in bytes on one GPU, unless a name or a docstring says weights or elem
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -178,6 +178,8 @@ class Footprint:
     optimizer: float = 0
     reference: float = 0
     teachers: float = 0
+    critic: float = 0
+    """Its weights and optimizer state."""
     staging: float = 0
     """The buffers of the weight sync."""
     communicators: float = 0
@@ -196,7 +198,8 @@ class Footprint:
     @property
     def idle(self) -> float:
         """The bytes that stay allocated while the engines have the GPU."""
-        return self.weights + self.optimizer + self.reference + self.teachers + self.staging + self.communicators
+        other_models = self.reference + self.teachers + self.critic
+        return self.weights + self.optimizer + other_models + self.staging + self.communicators
 
     @property
     def min_peak(self) -> float:
@@ -207,6 +210,17 @@ class Footprint:
     def peak(self) -> float:
         """The peak bytes during training, with the least recomputation."""
         return self.idle + self.gradients + max(self.activations, self.offloaded_model)
+
+    def with_critic(self, critic: "Footprint") -> "Footprint":
+        """Add the footprint of a critic's trainer. The two take turns, so they share gradients and activations."""
+        return replace(
+            self,
+            critic=critic.weights + critic.optimizer,
+            gradients=max(self.gradients, critic.gradients),
+            on_host=self.on_host + critic.on_host,
+            activations=max(self.activations, critic.activations),
+            min_activations=max(self.min_activations, critic.min_activations),
+        )
 
 
 def footprint(

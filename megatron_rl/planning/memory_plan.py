@@ -41,6 +41,7 @@ class Plan:
     """The memory keys that the user has set, and that must be `auto` for this plan."""
     layout: Layout
     model: Architecture
+    critic: Architecture | None = None
     gpus: int
     demand: Demand
     length: int
@@ -195,6 +196,8 @@ class Plan:
         if not self.sft:
             if trainer.teachers:
                 rows.append(_Row("teachers", trainer.teachers, trainer.teachers))
+            if trainer.critic:
+                rows.append(_Row("critic", trainer.critic, trainer.critic))
             rows.append(_Row("sync buffer", trainer.staging, trainer.staging))
         rows.append(_Row("NCCL", trainer.communicators, trainer.communicators))
 

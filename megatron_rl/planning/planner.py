@@ -46,7 +46,7 @@ class Planner:
     images: bool = False
     """Whether the run needs the vision encoder."""
     frozen: Mapping[str, Architecture] = field(default_factory=dict)
-    """The teachers and the model at `reference.path` that share the trainer's ranks, by their paths."""
+    """The teachers and the models at `reference.path` and `critic.path` on the trainer's ranks, by their paths."""
     has_mtp: bool = False
     """Whether the model has an MTP layer, which speculative decoding needs."""
     sft: bool = False
@@ -281,12 +281,18 @@ class Planner:
             frozen=self._frozen_models(config),
             frees_gradients=self._has_engine(config) and rollout.sleep is not False,
         )
+        critic = critic_architecture(config, self.model, self.frozen)
+        if critic:
+            settings = TrainerSettings.of_critic(config)
+            of_critic = footprint(settings, critic, layout.beside(critic), self.gpus, micro_batch_tokens, self.images)
+            trainer = trainer.with_critic(of_critic)
         engine = self._engine(config, trainer)
         return Plan(
             config=config,
             chosen=chosen,
             layout=layout,
             model=self.model,
+            critic=critic,
             gpus=self.gpus,
             demand=self.demand(config),
             length=self.length(config),
@@ -343,6 +349,15 @@ class Planner:
             if alone.total <= USABLE * self.memory:
                 tps.append(tp)
         return tps
+
+
+def critic_architecture(
+    config: Config, policy: Architecture, others: Mapping[str, Architecture]
+) -> Architecture | None:
+    """Return the architecture of the run's critic, if it has one. `others` has that of `critic.path`."""
+    if not config.has_critic:
+        return None
+    return others[config.critic.path] if config.critic.path else policy
 
 
 def _set_memory_keys(config: Config) -> list[str]:

@@ -7,8 +7,9 @@ another node. docs/benchmarks.md says where each rate comes from.
 import math
 from typing import NamedTuple
 
-from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config import AlgorithmConfig, Config, RolloutConfig
 from megatron_rl.config.schema import AUTO_MICRO_BATCH_TOKENS
+from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import replayssm_length
 from megatron_rl.planning.layouts import NODE
@@ -136,6 +137,19 @@ def update(
     trees = rollout.prompts_per_step * rollout.group_size / per_tree
     updates = config.train.updates_per_step
     return _training(config, model, tree, trees=trees, updates=updates, gpus=gpus, link=link, recomputed=recomputed)
+
+
+def critic_update(
+    config: Config, critic: Architecture, gpus: int, *, prompt: int, response: int, link: float, recomputed: float
+) -> float:
+    """Return the seconds that a critic takes in one step: a forward pass for its values, and then its updates."""
+    # The critic has no reference model, and its own number of updates.
+    its_config = config.model_copy(
+        update={"algorithm": AlgorithmConfig(), "train": TrainerSettings.of_critic(config).train}
+    )
+    parts = update(its_config, critic, gpus, prompt, response, link, recomputed=recomputed)
+    forward_pass = parts["passes"] / (3 + recomputed)
+    return forward_pass + config.critic.epochs * sum(parts.values())
 
 
 def sft_update(

@@ -75,6 +75,10 @@ def step_seconds(plan: Plan) -> dict[str, float]:
     else:
         parts = projection.update(config, model, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed)
     update = sum(parts.values()) + plan.trainer.uploaded / projection.UPLOAD_BYTES_PER_SECOND
+    if plan.critic:
+        update += projection.critic_update(
+            config, plan.critic, gpus, prompt=prompt, response=length, link=link, recomputed=recomputed
+        )
 
     engines = engines_of(plan)
     if engines is None or not engines.full_sequences:

@@ -90,6 +90,8 @@ def _lines(
                 line["advantage"] = advantages.get(id(trajectory))
             if with_tokens:
                 line |= _tokens(trajectory, previous, step)
+                if trajectory.trained_turns and (len(episode.steps) > 1 or len(trajectory.trained_turns) > 1):
+                    line["trained_turns"] = [turn._asdict() for turn in trajectory.trained_turns]
             else:
                 line["tokens"] = trajectory.sampled_tokens
             if trajectory.images:

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from megatron_rl.data.readers import read_table
-from megatron_rl.records import CRASH_NOTE, Group, Trajectory
+from megatron_rl.records import CRASH_NOTE, Group, TrainedTurn, Trajectory
 from megatron_rl.rewards.scores import MAX_REWARD
 from megatron_rl.rollout.image_files import ImageLine, ImageReader
 from model_bridges.errors import UserError
@@ -22,6 +22,14 @@ def _not_too_large(reward: float) -> float:
 
 
 Reward = Annotated[FiniteFloat, AfterValidator(_not_too_large)]
+
+
+class _TurnLine(BaseModel):
+    """An entry of a line's `trained_turns`."""
+
+    number: Annotated[int, Field(ge=0, lt=2**31)]
+    tokens: NonNegativeInt
+    reward: Reward = 0.0
 
 
 class Line(BaseModel):
@@ -45,6 +53,7 @@ class Line(BaseModel):
     observed_tokens: NonNegativeInt = 0
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     images: list[ImageLine] = []
+    trained_turns: list[_TurnLine] = []
     earlier_tokens: NonNegativeInt = 0
     """The number of tokens of the previous line that come first. They carry no loss here."""
 
@@ -136,6 +145,12 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         raise UserError(f"{origin} has the token {max(line.token_ids)}, but the model's vocabulary has {vocab}.")
     if line.loss_mask[0]:
         raise UserError(f"{origin}: loss_mask starts with 1, but nothing predicts the first token. Make it 0.")
+    turn_tokens = sum(turn.tokens for turn in line.trained_turns)
+    if line.trained_turns and turn_tokens != sum(line.loss_mask):
+        raise UserError(
+            f"{origin}: `trained_turns` has {turn_tokens} tokens, and loss_mask marks {sum(line.loss_mask)}. Align "
+            "them, or remove `trained_turns`."
+        )
 
     loss_mask = np.array(line.loss_mask, dtype=bool)
     logprobs = None
@@ -161,4 +176,5 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         observed_tokens=line.observed_tokens,
         share=line.share,
         notes=notes,
+        trained_turns=tuple(TrainedTurn(turn.number, turn.tokens, turn.reward) for turn in line.trained_turns),
     )

@@ -32,7 +32,7 @@ class SourceContext:
     progress: Progress = field(default_factory=Progress)
     """That of the checkpoint which the run resumes. It holds what the source's `state_dict` returned then."""
     frozen_models: Mapping[str, Architecture] = field(default_factory=dict)
-    """The teachers and the reference that share the trainer's GPUs, by their paths."""
+    """The teachers, the reference and the critic that share the trainer's GPUs, by their paths."""
     hardware: Hardware = field(default_factory=Hardware)
 
     def plan_memory(self, config: Config | None = None, **work: Any) -> Plan:

@@ -35,6 +35,7 @@ LEARNING_RATES = {
     "a reward model": 1e-5,
     "a reward model with LoRA": 1e-4,
 }
+CRITIC_LR_WITH_LORA = 1e-4
 METHODS = {"train": "RL", "sft": "SFT", "dpo": "DPO", "reward-model": "a reward model"}
 """How messages name what each command trains."""
 PAIR_COMMANDS = ("dpo", "reward-model")
@@ -168,6 +169,8 @@ class _Choices:
         has_lora = self._config.model.lora_rank or self._config.model.adapter
         mode = f"{method} with LoRA" if has_lora else method
         self._choose("optimizer.lr", LEARNING_RATES[mode], f"the rate for {mode}")
+        if has_lora and self._config.has_critic:
+            self._choose("critic.lr", CRITIC_LR_WITH_LORA, "the rate for a critic with LoRA")
 
     def choose_response_limit(self) -> None:
         """Choose by whether the model thinks, within the positions that the longest prompt leaves."""

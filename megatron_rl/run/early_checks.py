@@ -11,8 +11,8 @@ from megatron_rl.run.collecting import make_collector, make_renderer_without_wei
 from megatron_rl.run.fitting import Hardware
 from megatron_rl.run.starting import (
     checked_layout,
-    frozen_architectures,
-    frozen_paths,
+    other_architectures,
+    other_paths,
     read_architecture,
     without_weights,
 )
@@ -47,7 +47,7 @@ def check_training(config: Config, hardware: Hardware, *, samples: bool, replays
     whether it trains on preference pairs. If all models are local, nothing is checked here, since the run soon makes
     the same checks with the opened models.
     """
-    paths = [config.model.path, *frozen_paths(config)]
+    paths = [config.model.path, *other_paths(config)]
     if any(is_hub_id(path) and path not in tiny.WRITERS for path in paths):
         distributed.from_node_leader(
             lambda: _check_training(config, hardware, samples=samples, replays=replays, pairs=pairs)
@@ -56,7 +56,7 @@ def check_training(config: Config, hardware: Hardware, *, samples: bool, replays
 
 def _check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool, pairs: bool) -> None:
     model = read_architecture(config.model.path)
-    frozen = frozen_architectures(config)
+    frozen = other_architectures(config)
     layout = checked_layout(config, model, distributed.size(), frozen)
     if samples and config.rollout.engine != "remote" and _runs_vllm(config.rollout):
         _check_engine_size(config.rollout.tp, model, distributed.local_size(), distributed.size())

@@ -60,7 +60,8 @@ class RunFolder:
             try:
                 with phase(f"Checking {path}", announce=False), distributed.raise_on_all_ranks():
                     checkpoint = Checkpoint(path)
-                    checkpoint.verify(distributed.rank(), distributed.size())
+                    for part in filter(None, (checkpoint, checkpoint.critic())):
+                        part.verify(distributed.rank(), distributed.size())
             except DamagedCheckpoint as error:
                 damaged[path] = error
                 continue

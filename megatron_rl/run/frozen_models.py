@@ -32,11 +32,9 @@ class FrozenModels:
         self._config = config
         self._policy = policy
         keys = {teacher.path: teacher_key(name) for name, teacher in config.teachers.items()}
-        with distributed.raise_on_all_ranks():
-            for path, key in (keys | {config.reference.path: "reference"}).items():
-                if path and distributed.rank() == 0:
-                    with without_weights(path) as folder:
-                        self._check_vocabulary(f"{key}.path, {path},", folder)
+        for path, key in (keys | {config.reference.path: "reference"}).items():
+            if path:
+                self.check_vocabulary(f"{key}.path", path)
         self._adopt_end_tokens()
         self.named = {path: starting_model(config, path) for path in frozen_paths(config)}
         self.architectures = {path: model.architecture for path, model in self.named.items()}
@@ -52,13 +50,24 @@ class FrozenModels:
         models[record.REFERENCE] = named.get(self._config.reference.path or "", self.reference)
         return {key: record.weights_fingerprint(model) for key, model in models.items() if model}
 
+    def check_vocabulary(self, key: str, path: str) -> None:
+        """Refuse the model that `key` names, if it cannot read the policy's token ids. This is collective."""
+        with distributed.raise_on_all_ranks():
+            if distributed.rank() == 0:
+                with without_weights(path) as folder:
+                    self._check_vocabulary(f"{key}, {path},", folder)
+
     def check_images(self) -> None:
+        """Refuse a frozen model that cannot take the policy's images."""
+        for path, model in self.named.items():
+            self.check_images_of(path, model)
+
+    def check_images_of(self, path: str, model: HFCheckpoint) -> None:
         """Refuse a model that cannot take the policy's images."""
         reason = "The run has images"
         cell = self._policy.image_format(reason).shape.cell
-        for path, model in self.named.items():
-            if model.with_parts(vision=True).image_format(reason).shape.cell != cell:
-                raise UserError(f"{path} cuts an image into other tokens than the policy does. Name another model.")
+        if model.with_parts(vision=True).image_format(reason).shape.cell != cell:
+            raise UserError(f"{path} cuts an image into other tokens than the policy does. Name another model.")
 
     def load_teachers(self, policy: ShardedModel) -> Teachers | None:
         """Load the teachers, if there are any. A model that teaches several sets is loaded once."""

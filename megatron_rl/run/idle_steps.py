@@ -23,6 +23,7 @@ class IdleSteps:
         self._updates_per_step = config.train.updates_per_step
         # A KL loss is not among these, as it only pulls back towards the reference.
         self._learns_without_advantage = bool(algorithm.entropy_coef or algorithm.teacher_coef or ":" in algorithm.loss)
+        self._compares_with_critic = algorithm.advantage == "gae" and algorithm.discount == 1
         self._steps = 0
         self._useful_steps = 0
         self._causes: list[str] = []
@@ -75,6 +76,11 @@ class IdleSteps:
             return "Every response was truncated, and algorithm.mask_truncated leaves those out. " + self._truncation()
         if cause == "no gradient":
             return "Their gradients were 0, although rewards differed. Check the loss and its masks."
+        if cause == "one reward":
+            return (
+                "All episodes of a step got the same reward, so the advantages were only the critic's errors. Read "
+                "some in rollouts/, and check that `rewards` tells better responses from worse ones."
+            )
         if cause == "right":
             return "Each group's responses got the same reward, and most were right. Use harder data.train."
         explanation = f"No group had an advantage. {diagnosis.NO_ADVANTAGE[cause]}"
@@ -95,6 +101,8 @@ class IdleSteps:
     def _idle_cause(self, metrics: Metrics, groups: Sequence[Group]) -> str | None:
         if (metrics.get("skipped_updates") or 0) >= self._updates_per_step:
             return "not finite"
+        if self._compares_with_critic and not self._learns_without_advantage and _have_one_reward(groups):
+            return "one reward"
         has_gradient = metrics.get("grad_norm") != 0
         has_advantage = metrics.get("zero_advantage_frac") != 1
         if has_gradient and (has_advantage or self._learns_without_advantage):
@@ -115,3 +123,9 @@ class IdleSteps:
                 if has_failed and notes:
                     return f"\nThe latest was on {group.origin}. {notes[:QUOTED_CHARS]}"
         return ""
+
+
+def _have_one_reward(groups: Sequence[Group]) -> bool:
+    """Return whether there are several scored episodes, and all have the same reward."""
+    rewards = [episode.reward for group in groups for episode in group.scored_attempts]
+    return len(rewards) > 1 and len(set(rewards)) == 1

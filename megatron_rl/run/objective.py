@@ -15,7 +15,14 @@ from model_bridges.runtime import distributed
 def make_advantages(config: Config, function: Spec | None = None) -> Advantages:
     sets = SetConfig(config.data, config.env, config.rewards).members()
     weights = {member.name: _by_part(member.rewards) for member in sets}
-    return Advantages(config.algorithm, config.rollout.max_new_tokens, weights, function, metadata.map_on_owners)
+    return Advantages(
+        config.algorithm,
+        config.rollout.max_new_tokens,
+        weights,
+        function,
+        metadata.map_on_owners,
+        target_lambda=config.critic.target_lambda,
+    )
 
 
 def check_objective(config: Config) -> None:
@@ -32,6 +39,8 @@ def check_objective(config: Config) -> None:
         )
     if config.reference.path and not loss.needs.reference:
         raise UserError("reference.path is set, and nothing uses it. Set algorithm.kl_coef, or remove it.")
+    if config.critic.path and not config.has_critic:
+        raise UserError("critic.path is set, and nothing uses it. Set algorithm.preset=ppo, or remove it.")
     if config.algorithm.advantage == "none" and not loss.needs.every_sample:
         raise UserError("With algorithm.advantage=none and no teacher, this loss has nothing to learn from.")
     loss.try_out(distributed.device())

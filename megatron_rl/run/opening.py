@@ -14,6 +14,7 @@ from megatron_rl.monitor import Monitor
 from megatron_rl.run import defaults, early_checks, ending, exports, fitting, lora, resuming
 from megatron_rl.run.batch_source import BatchSource, SourceContext
 from megatron_rl.run.checkpoint_manager import CheckpointManager
+from megatron_rl.run.critic_source import open_critic
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.frozen_models import FrozenModels
 from megatron_rl.run.objective import check_objective
@@ -80,23 +81,27 @@ async def open_run(
         with distributed.raise_on_all_ranks():
             adapter = lora.adapter_for_run(config, model, checkpoint.progress if checkpoint else None)
         frozen = FrozenModels(config, model)
+        critic_source = open_critic(config, model, frozen, checkpoint)
+        other_models = frozen.architectures | (critic_source.architectures if critic_source else {})
 
         # Read the data, and plan the memory.
         with phase("Reading the data"), distributed.raise_on_all_ranks():
             fetch_data(config, () if replays else ("train", "eval"))
-            layout = checked_layout(config, model.architecture, distributed.size(), frozen.architectures)
+            layout = checked_layout(config, model.architecture, distributed.size(), other_models)
             context = SourceContext(
                 config=config,
                 model=model,
                 layout=layout,
                 progress=checkpoint.progress if checkpoint else Progress(),
-                frozen_models=frozen.architectures,
+                frozen_models=other_models,
                 hardware=hardware,
             )
             source = make_source(context)
             spec = _resolve_model_spec(config, model, source)
             if spec.vision:
                 frozen.check_images()
+            if critic_source:
+                critic_source.check(frozen, has_images=spec.vision, steps=source.steps)
         config = defaults.with_system_prompts(config, source.system_prompts)
         folder.config = config
         if not config.has_held_out and not replays:
@@ -109,7 +114,14 @@ async def open_run(
             fingerprints[STARTING_ADAPTER] = adapter.fingerprint()
         fingerprints |= exports.use_chat_template(config, model)
         progress = resuming.starting_progress(
-            config, folder, checkpoint, model, command=command, steps=source.steps, fingerprints=fingerprints
+            config,
+            folder,
+            checkpoint,
+            model,
+            command=command,
+            steps=source.steps,
+            fingerprints=fingerprints,
+            other_models=other_models,
         )
 
         # The engines start while the trainer loads, unless there is no room for both.
@@ -119,13 +131,15 @@ async def open_run(
             await engines.router.sleep()
         fitted = fitting.with_choices(config, source.plan)
         trainer = _load_trainer(fitted, layout, model, spec, frozen=frozen, adapter=adapter, checkpoint=checkpoint)
+        critic = critic_source.load(fitted, trainer, adapter) if critic_source else None
         _log_setup(config, layout, trainer, source)
         trainer.warm_up()
         if engines and not engines.starts_first:
             await engines.router.started()
 
         monitor = stack.enter_context(Monitor(config, source.steps, progress.step)) if distributed.rank() == 0 else None
-        saver = stack.enter_context(contextlib.closing(state.Saver(trainer, folder.prune)))
+        saver = state.Saver(trainer, folder.prune, critic.trainer if critic else None)
+        stack.callback(saver.close)
         checkpoints = CheckpointManager(
             config.checkpoint,
             folder,
@@ -137,12 +151,13 @@ async def open_run(
             config=config,
             folder=folder,
             trainer=trainer,
+            critic=critic,
             source=source,
             checkpoints=checkpoints,
             step_logger=StepLogger(config, monitor, first_step=progress.step + 1, last_step=source.steps),
             on_step=on_step,
         )
-        for stage in trainer.model.stages:
+        for stage in (*trainer.model.stages, *(critic.trainer.model.stages if critic else ())):
             stage.register_forward_pre_hook(watchdog.count_pass)
         with ending.saving_at_the_end(run, watchdog):
             yield run

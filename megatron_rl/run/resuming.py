@@ -13,9 +13,11 @@ from megatron_rl.checkpoint.reader import Checkpoint, open_model
 from megatron_rl.config import Config
 from megatron_rl.planning import disk
 from megatron_rl.planning.costs import GIB
+from megatron_rl.planning.planner import critic_architecture
 from megatron_rl.run import record, retention, tiny
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.starting import read_architecture
+from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.runtime import distributed
@@ -46,10 +48,12 @@ def starting_progress(
     command: str,
     steps: int,
     fingerprints: Mapping[str, str],
+    other_models: Mapping[str, Architecture],
 ) -> Progress:
     """Make the last checks before the weights load, and return the progress to go on from. This is collective.
 
-    `fingerprints` are those of the run's data, frozen models and plugins as they are now.
+    `fingerprints` are those of the run's data, frozen models and plugins as they are now. `other_models` are
+    those that share the policy's ranks, by their paths.
     """
     if checkpoint:
         _check_resume(config, folder, checkpoint, steps, fingerprints)
@@ -59,7 +63,7 @@ def starting_progress(
     if before.step < steps:
         with distributed.raise_on_all_ranks():
             if distributed.rank() == 0:
-                _check_disk(config, model, command, resumes=checkpoint is not None)
+                _check_disk(config, model, other_models, command, resumes=checkpoint is not None)
     if checkpoint is None:
         folder.record_config()
     folder.retention = retention.rule_for(config, fingerprints, before)
@@ -148,9 +152,11 @@ def _another_model(config: Config, progress: Progress) -> UserError:
     )
 
 
-def _check_disk(config: Config, model: HFCheckpoint, command: str, *, resumes: bool) -> None:
+def _check_disk(
+    config: Config, model: HFCheckpoint, other_models: Mapping[str, Architecture], command: str, *, resumes: bool
+) -> None:
     """Refuse a run whose first checkpoint cannot fit, and warn of one that will fill the disk later."""
-    needs = disk.estimate(config, model.architecture)
+    needs = disk.estimate(config, model.architecture, critic_architecture(config, model.architecture, other_models))
     if command != "train":
         needs = dataclasses.replace(needs, rollouts=0)
     free = shutil.disk_usage(config.output_dir).free

@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_rl.algorithms.advantages import GroupValues
 from megatron_rl.algorithms.functions import Spec
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.algorithms.loss_types import Loss
@@ -27,6 +28,7 @@ from megatron_rl.run.objective import make_advantages
 from megatron_rl.run.step_logger import StepLogger
 from megatron_rl.run.step_state import StepState
 from megatron_rl.training import mismatch
+from megatron_rl.training.critic import Critic, check_has_returns
 from megatron_rl.training.minibatch import MiniBatch
 from megatron_rl.training.optim.groups import learning_rate
 from megatron_rl.training.trainer import Trainer
@@ -66,11 +68,13 @@ class Run:
         source: BatchSource,
         checkpoints: CheckpointManager,
         step_logger: StepLogger,
+        critic: Critic | None = None,
         on_step: OnStep | None = None,
     ) -> None:
         self.config = config
         self.folder = folder
         self.trainer = trainer
+        self.critic = critic
         self.source = source
         self.checkpoints = checkpoints
         self.is_stopping = False
@@ -92,6 +96,11 @@ class Run:
     def has_open_step(self) -> bool:
         """Whether the weights have been updated in a step that is not finished yet."""
         return self._weights_state is not WeightsState.FINISHED
+
+    @property
+    def trains_policy(self) -> bool:
+        """Whether the current step updates the policy. During the critic's warm-up it does not."""
+        return not self._critic_warmup_steps or self._step.number > self._critic_warmup_steps
 
     def remaining_steps(self) -> Iterator[int]:
         """Yield the number of each step, from 1 or from after the checkpoint that the run resumed."""
@@ -131,9 +140,23 @@ class Run:
         step.update.probes = batch.probes
         return groups
 
-    def advantages(self, groups: Sequence[Group], advantage: Spec | None = None) -> list[Sample]:
-        """Return the groups' trajectories with their advantages, by the config's estimator or by `advantage`."""
-        samples, are_zero = make_advantages(self.config, advantage).samples(groups, self._step.number)
+    async def values(self, groups: Sequence[Group]) -> GroupValues | None:
+        """Return the critic's values for the sampled tokens of each group's trajectories, or None without a critic."""
+        critic = self.critic
+        if critic is None:
+            return None
+        await self._sleep_engines()
+        with self._step.timing("time_critic"):
+            return await self._compute("computing values", lambda: critic.values(groups))
+
+    def advantages(
+        self, groups: Sequence[Group], advantage: Spec | None = None, values: GroupValues | None = None
+    ) -> list[Sample]:
+        """Return the groups' trajectories with their advantages, by the config's estimator or by `advantage`.
+
+        With the critic's `values`, the samples can also be passed to `update_critic`.
+        """
+        samples, are_zero = make_advantages(self.config, advantage).samples(groups, self._step.number, values)
         if (advantage or self.config.algorithm.advantage) != "none":
             for group, is_zero in zip(groups, are_zero, strict=True):
                 self._step.has_zero_advantage[group.name] = is_zero
@@ -149,7 +172,7 @@ class Run:
     ) -> list[MiniBatch]:
         """Pack the samples into one mini-batch per update, and return that list `epochs` times over.
 
-        `loss` and `updates` default to the config's.
+        `loss` and `updates` default to the config's. During the critic's warm-up, the list is empty.
         """
         if hasattr(loss, "needs_sequences"):
             full_loss = cast(Loss, loss)
@@ -158,8 +181,9 @@ class Run:
         count = updates or self.config.train.updates_per_step
         self._step.samples += samples
         self._step.values["lr"] = self._scheduled_lr
+        trained = samples if self.trains_policy else []
         await self._sleep_engines()
-        return await self._compute("preparing", lambda: self._step.update.prepare(samples, full_loss, count, epochs))
+        return await self._compute("preparing", lambda: self._step.update.prepare(trained, full_loss, count, epochs))
 
     async def forward_backward(self, mini_batch: MiniBatch, is_last: bool = False) -> None:
         """Add the mini-batch's gradients. The next `step` treats all that were added as one mini-batch.
@@ -185,6 +209,24 @@ class Run:
         rate = self._scheduled_lr if lr is None else lr
         self._step.values["lr"] = rate
         await self._compute("updating the weights", lambda: self._step.update.step(rate))
+
+    async def update_critic(self, samples: Sequence[Sample]) -> None:
+        """Train the critic on the samples' returns. Without a critic, nothing happens.
+
+        Call this after the policy's updates. A step that fails their checks then leaves both models as they were.
+        """
+        critic = self.critic
+        if critic is None:
+            return
+        check_has_returns(samples)
+        if not self.has_open_step:
+            await self._stop_if_interrupted()
+            self._weights_state = WeightsState.UPDATED
+        await self._sleep_engines()
+        if not self._step.update.has_gradients:
+            self.trainer.optimizer.release_gradients()
+        with self._step.timing("time_critic"):
+            self._step.values |= await self._compute("training the critic", lambda: critic.update(samples))
 
     async def sync(self) -> None:
         """Give the engines the trainer's weights."""
@@ -322,7 +364,14 @@ class Run:
 
     @property
     def _scheduled_lr(self) -> float:
-        return learning_rate(self.config.optimizer, self._step.number, self.source.steps)
+        if not self.trains_policy:
+            return 0.0
+        skipped = self._critic_warmup_steps
+        return learning_rate(self.config.optimizer, self._step.number - skipped, self.source.steps - skipped)
+
+    @property
+    def _critic_warmup_steps(self) -> int:
+        return self.config.critic.warmup_steps if self.critic else 0
 
     @property
     def _is_first_step(self) -> bool:

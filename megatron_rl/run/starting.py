@@ -23,7 +23,7 @@ from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
 
-def starting_model(config: Config, path: str | None = None) -> HFCheckpoint:
+def starting_model(config: Config, path: str | None = None, *, needs_lm_head: bool = True) -> HFCheckpoint:
     """Open the model at `path` or `model.path`, after downloading or building it. This is collective."""
     path = path or config.model.path
     if path in tiny.WRITERS:
@@ -38,7 +38,7 @@ def starting_model(config: Config, path: str | None = None) -> HFCheckpoint:
         found = distributed.from_node_leader(lambda: locate_weights(path))
         with distributed.raise_on_all_ranks():
             source = open_model(str(found))
-    if config.output_head == "lm" and not source.has_lm_head:
+    if needs_lm_head and config.output_head == "lm" and not source.has_lm_head:
         raise UserError(
             f"{path} is a sequence classifier, such as a reward model, so it predicts no tokens. Name a language "
             "model. To score replies with this one, use the reward `reward_model`."
@@ -86,9 +86,14 @@ def frozen_paths(config: Config) -> list[str]:
     return list(dict.fromkeys(filter(None, [*teachers, config.reference.path])))
 
 
-def frozen_architectures(config: Config) -> dict[str, Architecture]:
-    """Read the architecture of each of `frozen_paths`."""
-    return {path: read_architecture(path) for path in frozen_paths(config)}
+def other_paths(config: Config) -> list[str]:
+    """Return the paths of all named models that share the policy's ranks: the frozen ones and the critic."""
+    return [*frozen_paths(config), *filter(None, [config.critic.path])]
+
+
+def other_architectures(config: Config) -> dict[str, Architecture]:
+    """Read the architecture of each of `other_paths`."""
+    return {path: read_architecture(path) for path in other_paths(config)}
 
 
 def checked_layout(

@@ -44,7 +44,8 @@ class Trainer:
     """The policy with its heads, optimizer, KL reference and teachers. The constructor and the methods are collective.
 
     Without a `spec`, the policy is built for text, and for engines that do not use speculative decoding.
-    `read_adapter` gives the LoRA adapters that the run began with, if those were not new.
+    `read_adapter` gives the LoRA adapters that the run began with, if those were not new. A second trainer on the same
+    ranks, such as the critic's, `reuses_process_groups` of the first.
     """
 
     def __init__(
@@ -56,10 +57,12 @@ class Trainer:
         *,
         spec: ModelSpec | None = None,
         read_adapter: Reader | None = None,
+        reuses_process_groups: bool = False,
     ) -> None:
         self.config = config
         spec = spec or resolve_model_spec(config, source)
-        arrange_ranks(layout)
+        if not reuses_process_groups:
+            arrange_ranks(layout)
 
         self._reference_shares_weights = config.starts_as_reference and not config.copies_reference
         """Whether the KL reference is the policy, with the LoRA adapters that it began with or with none."""

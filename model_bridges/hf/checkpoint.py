@@ -72,12 +72,17 @@ class HFModelConfig:
         """Whether the model is a sequence classifier, such as a reward model. That has no language-model head."""
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
 
-    def classifier_class(self) -> str:
-        """Return the name of the model's sequence classifier in transformers, or raise a `UserError` if it has none."""
+    def classifier_class(self, default: str | None = None) -> str:
+        """Return the name of the model's sequence classifier in transformers.
+
+        If transformers has none, return `default`, or without one raise a `UserError`.
+        """
         from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
 
         model_type = self.config.model_type
         if model_type not in NAMES:
+            if default:
+                return default
             supported = ", ".join(name for name in FAMILIES if name in NAMES)
             raise UserError(
                 f"transformers has no sequence classifier for the model_type `{model_type}`, so nothing could load "
@@ -222,7 +227,8 @@ class HFCheckpoint:
         model._rebuild_table()
 
         values = read_json(self.folder / "config.json")
-        values["architectures"] = [self._model_config.classifier_class()]
+        # A critic may be of a family for which transformers has no classifier, since only we load it again.
+        values["architectures"] = [self._model_config.classifier_class(default="GenericForSequenceClassification")]
         if self.has_lm_head:
             values.pop("num_labels", None)
             values |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}

@@ -2,6 +2,7 @@
 
 import statistics
 
+import numpy as np
 import torch
 import transformers
 
@@ -87,3 +88,13 @@ def train(folder, rows, config, rates, mini_batches):
             optimizer.step()
         metrics.append(dict(zip(("loss", "grad_norm"), map(statistics.mean, zip(*own, strict=True)), strict=True)))
     return metrics, model.state_dict()
+
+
+def gae(rewards, values, gamma, lam):
+    """One token at a time, from the last. Nothing follows that."""
+    advantages, later_advantage, later_value = np.zeros(len(rewards)), 0.0, 0.0
+    for t in reversed(range(len(rewards))):
+        delta = rewards[t] + gamma * later_value - values[t]
+        advantages[t] = later_advantage = delta + gamma * lam * later_advantage
+        later_value = values[t]
+    return advantages

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from megatron_rl.cli.from_verl import remaining_flags, runtime_flags, task_flags, training_flags
+from megatron_rl.cli.from_verl import critic_flags, remaining_flags, runtime_flags, task_flags, training_flags
 from megatron_rl.cli.from_verl.draft import Draft
 from megatron_rl.cli.from_verl.flags import Flags
 from megatron_rl.config import Config
@@ -19,6 +19,7 @@ _TRANSLATORS = (
     task_flags.translate_tools,
     training_flags.translate_batches,
     training_flags.translate_advantage,
+    critic_flags.translate_critic,
     training_flags.translate_policy_loss,
     training_flags.translate_kl,
     training_flags.translate_correction,

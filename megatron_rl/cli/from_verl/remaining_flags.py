@@ -38,7 +38,10 @@ _HARMLESS = {
     r"|actor\.optim\.override_optimizer_config\.(optimizer_offload_fraction|overlap_\w+|use_precision_aware\w+)": (
         "It tunes speed or memory, which `plan`, train.recompute and optimizer.offload decide here."
     ),
-    r"critic\..*|trainer\.(critic_warmup|max_critic_ckpt_to_keep)|algorithm\.(gamma|lam)": "GRPO has no critic.",
+    r"critic\.(\w*(micro_batch_size|max_token_len)\w*|use_dynamic_bsz|strategy|ulysses\w+|checkpoint\..*"
+    r"|(model\.)?fsdp_config\.(\w+_offload|fsdp_size)|megatron\.(\w+_parallel_size|\w+_offload|use_mbridge)"
+    r"|model\.(use_remove_padding|enable_gradient_checkpointing|enable_activation_offload))"
+    r"|trainer\.max_critic_ckpt_to_keep": "The critic has the policy's layout, memory settings and checkpoints.",
     r"trainer\.(nnodes|n_gpus_per_node|device)": "The launcher decides this; see the commands above.",
     r"trainer\.experiment_name": "A run is named after its output_dir.",
     r"trainer\.resume_mode": "A run resumes by itself here too.",
@@ -58,6 +61,8 @@ _HARMLESS = {
 """Flags that do not change what is learned, such as `rollout.gpu_memory_utilization`, with the reason."""
 _HARMLESS_VALUES = {
     r"actor\.ppo_epochs": ("1",),
+    r"critic\.enable": ("true",),
+    r"critic\.optim\.lr_warmup_steps(_ratio)?": ("0", "0.", "0.0", "-1"),
     r"actor\.shuffle|trainer\.val_only|reward_model\.enable": ("false",),
     r"rllm\.(disable_thinking|.*\.enable|workflow\.use_workflow)": ("false",),
     r"model\.target_modules": ("all-linear",),
@@ -77,6 +82,7 @@ _KNOWN_DIFFERENCES = {
     r"actor\.megatron\..*(loss_coeff|load_balancing_type)": "Experts are trained without an auxiliary loss.",
     r"actor\.megatron\.(use_)?dist_checkpointing\w*": "The run starts from model.path, not from verl's checkpoint.",
     r"model\.(lora\.)?(target|exclude)_modules": "Adapters go on every linear layer. Set model.lora_targets.",
+    r"critic\.optim\.(\w*warmup\w*|lr_\w+|min_lr\w*)": "The critic's learning rate is constant.",
     r"rollout\.multi_turn\..*": "Tools are functions in env.tools, and both Qwen3.5's and Hermes' calls are read.",
     r"rllm\.\w*group_reward\..*": "Write it as a reward that takes `responses`, and so scores a whole group.",
     r"rllm\..*": "It has no key here. What it does belongs in your environment's function.",

@@ -6,6 +6,7 @@ The defaults in this module are verl's.
 import math
 from typing import Any
 
+from megatron_rl.cli.from_verl.critic_flags import has_critic
 from megatron_rl.cli.from_verl.draft import Draft
 from model_bridges.errors import UserError
 
@@ -17,6 +18,7 @@ _ADVANTAGES = {
     "rloo_vectorized": "rloo",
     "reinforce_plus_plus_baseline": "reinforce_pp_baseline",
     "gdpo": "gdpo",
+    "gae": "gae",
 }
 _LOSSES = {
     "vanilla": "clip",
@@ -40,7 +42,7 @@ def translate_batches(draft: Draft) -> None:
     flags = draft.flags
     prompts = draft.copy("rollout.prompts_per_step", "data.train_batch_size", default=1024)
     group_size = draft.copy("rollout.group_size", "rollout.n", default=1)
-    if group_size == 1:
+    if group_size == 1 and not has_critic(draft):
         draft.note_difference(
             "rollout.n", "In a group of one, the advantage is 0 here, and the reward in verl. Raise the group size."
         )
@@ -66,9 +68,9 @@ def translate_advantage(draft: Draft) -> None:
     estimator_flag = "algorithm.adv_estimator"
     if estimator_flag not in draft.flags:
         draft.note_difference(
-            estimator_flag, "It is not set, and verl's default is `gae`, PPO with a critic. This config is GRPO."
+            estimator_flag, "It is not set, so this is verl's default, `gae`. Set it if a config file of the job does."
         )
-    advantage = draft.choose(estimator_flag, _ADVANTAGES, default="grpo")
+    advantage = draft.choose(estimator_flag, _ADVANTAGES, default="gae")
     if advantage == "grpo" and not draft.flags.get(_NORMALIZE_BY_STD, True):
         advantage = "dr_grpo"
     draft.set("algorithm.advantage", advantage, estimator_flag, _NORMALIZE_BY_STD)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_rl.algorithms.aggregation import Normaliser
@@ -191,4 +192,14 @@ def inputs_of(samples: Sequence[Sample]) -> LossInputs:
         sequence_ids=distributed.upload(sequence_ids),
         rollout_logprobs=distributed.upload(rollout_logprobs),
         unit_ids=unit_ids,
+        old_values=_upload_joined([sample.values for sample in samples]),
+        returns=_upload_joined([sample.returns for sample in samples]),
     )
+
+
+def _upload_joined(arrays: Sequence[NDArray[np.float64] | None]) -> Tensor | None:
+    """Return the samples' arrays end to end on this rank's device, or None unless each sample has one."""
+    present = [array for array in arrays if array is not None]
+    if not present or len(present) < len(arrays):
+        return None
+    return distributed.upload(np.concatenate(present, dtype=np.float32))

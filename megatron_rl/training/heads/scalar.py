@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
+from megatron_rl.chat.renderer import TOKENIZER_FILES
 from megatron_rl.chat.tokenizer import load_tokenizer
 from megatron_rl.training.heads.base import HeadContext, OptionalHead
 from model_bridges.errors import UserError
@@ -50,11 +51,13 @@ class ScalarHead(OptionalHead):
         stored = source.stored.specs.get(WEIGHT)
         if stored and stored.shape != shape:
             raise UserError(
-                f"{source.folder} is a classifier with {stored.shape[0]} labels. Set model.path to one with a single "
-                "label, or to a language model."
+                f"{source.folder} is a classifier with {stored.shape[0]} labels. Name one with a single label, or a "
+                "language model."
             )
         # transformers finds the end of each text in a padded batch by this token.
-        pad_token = load_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
+        pad_token = None
+        if any((source.folder / name).exists() for name in TOKENIZER_FILES):
+            pad_token = load_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
         classifier = source.as_classifier(pad_token)
         rule = Replicated.of("weight", Source(WEIGHT, shape))
         values = np.random.default_rng(self._seed).normal(scale=INITIAL_DEVIATION, size=shape)

@@ -49,6 +49,19 @@ def test_a_real_rllm_job(check):
     assert "does not know" not in translate([str(REAL_JOB)])
 
 
+def test_a_ppo_job(check):
+    job = [*GRPO, "algorithm.adv_estimator=gae", f"{ROLLOUT}n=1"]
+    expected = {"has_critic": True, "algorithm.gae_lambda": 1, "algorithm.discount": 1, "critic.warmup_steps": 0}
+    assert check(job, expected | {"critic.path": None, "critic.lr": 1e-5, "critic.clip": 0.5}) == [set(), set()]
+
+    job += ["critic.model.path=rm", "critic.optim.lr=2e-6", "algorithm.lam=0.9", "trainer.critic_warmup=20"]
+    job += ["critic.ppo_mini_batch_size=128", "critic.ppo_micro_batch_size_per_gpu=4", "critic.grad_clip=5"]
+    expected = {"critic.path": "rm", "critic.lr": 2e-6, "critic.warmup_steps": 19, "critic.updates_per_step": 8}
+    expected |= {"algorithm.gae_lambda": 0.9, "critic.target_lambda": 0.9}
+    assert check(job, expected) == [{"critic.grad_clip"}, {"critic.ppo_micro_batch_size_per_gpu"}]
+    assert check([*job, *GRPO], {"has_critic": False, "critic.path": None})[0] == set()
+
+
 def test_verls_defaults_are_written_out(check):
     expected = {"rollout.prompts_per_step": 1024, "train.updates_per_step": 4, "rollout.max_new_tokens": 512}
     expected |= {"data.max_prompt_tokens": 512, "optimizer.weight_decay": 0.01, "train.epochs": 30, "train.steps": None}
@@ -146,7 +159,7 @@ def test_what_cannot_be_the_same_is_never_called_harmless(check, flag):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("algorithm.adv_estimator=gae", "adv_estimator=gae .* grpo"),
+        ("algorithm.adv_estimator=remax", "adv_estimator=remax .* grpo"),
         (f"{ACTOR}policy_loss.loss_mode=kl_cov", "loss_mode=kl_cov .* vanilla"),
         ("data.train_batch_size=many", "train_batch_size=many: .*number"),
         ("data.train_batch_size=${size}", r"train_batch_size=\$\{size\} .*variable"),

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from support.agents import make_config, write_tokenizer
 from support.models import shared
@@ -12,6 +13,7 @@ from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import DataConfig
 from megatron_rl.data.curriculum import Curriculum, StreamPosition
 from megatron_rl.data.holdout import held_out_rows
+from megatron_rl.records import Group, Trajectory
 from megatron_rl.rollout.answer_format import BOXED_PROMPT
 from megatron_rl.run.collecting import make_collector
 from megatron_rl.run.defaults import with_defaults
@@ -242,3 +244,13 @@ def test_a_run_that_is_often_idle_by_chance_waits_longer(history, algorithm, sto
         if idle.is_stuck:
             break
     assert (idle.count if idle.is_stuck else None) == stops_after
+
+
+@pytest.mark.parametrize(("rewards", "is_stuck"), [((0.0, 0.0), True), ((0.0, 0.5), False)])
+def test_with_a_critic_steps_are_idle_if_all_their_rewards_are_equal(rewards, is_stuck):
+    """The critic's errors still give them advantages and a gradient."""
+    idle = IdleSteps(make_config("model", algorithm={"preset": "ppo"}))
+    groups = [Group(str(n), [Trajectory(np.ones(2), np.array([False, True]), reward=r)]) for n, r in enumerate(rewards)]
+    for _ in range(10):
+        idle.observe({"grad_norm": 1.0, "zero_advantage_frac": 0.0}, groups)
+    assert idle.is_stuck == is_stuck

@@ -242,3 +242,21 @@ def test_a_pair_is_planned_as_two_conversations_in_one_micro_batch(command, sett
     assert ("reference" in plan.table()) == has_reference
     slowdown = step_seconds(plan)["update"] / step_seconds(sft_plan)["update"]
     assert slowdown == pytest.approx(4 / 3 if has_reference else 1)
+
+
+def test_a_critic_takes_its_own_weights_state_time_and_disk():
+    fixed = "optimizer.offload=false train.max_tokens_per_microbatch=8192 train.recompute=false"
+    _, without = planned("2B", fixed, gib=140)
+    _, ppo = planned("2B", f"{fixed} algorithm.preset=ppo", gib=140)
+    assert ppo.trainer.critic == without.trainer.weights + without.trainer.optimizer
+    assert ppo.trainer.peak == pytest.approx(without.trainer.peak + ppo.trainer.critic)
+    # It makes the policy's forward and backward passes, and one more forward pass for its values.
+    assert step_seconds(ppo)["update"] / step_seconds(without)["update"] == pytest.approx(7 / 3, rel=0.05)
+    _, smaller = planned("2B", f"{fixed} algorithm.preset=ppo critic.path={released('0.8B')}", gib=140)
+    assert 0.3 < smaller.trainer.critic / ppo.trainer.critic < 0.5
+
+    texts = [printed("2B", settings) for settings in ("", "algorithm.preset=ppo")]
+    assert ["\ncritic " in text for text in texts] == [False, True]
+    alone, both = (float(re.search(r"([\d.]+) GiB per checkpoint", text)[1]) for text in texts)
+    assert both == pytest.approx(2 * alone, abs=0.2)
+    assert "\ncritic " not in printed("2B", "algorithm.preset=ppo", sft=True)
