@@ -106,7 +106,7 @@ class Advantages:
         """Return for each group the advantage of each trajectory of its scored episodes."""
         if values is None and "values" in self.function.inputs:
             raise UserError(
-                f"{self.function.title} needs a critic's values. Set algorithm.preset=ppo, and call "
+                f"{self.function.title} needs a critic's values. Set algorithm.advantage=gae, and call "
                 "`run.advantages(groups, values=await run.values(groups))`."
             )
         values_of = _by_trajectory_id(groups, values)

@@ -40,7 +40,12 @@ def check_objective(config: Config) -> None:
     if config.reference.path and not loss.needs.reference:
         raise UserError("reference.path is set, and nothing uses it. Set algorithm.kl_coef, or remove it.")
     if config.critic.path and not config.has_critic:
-        raise UserError("critic.path is set, and nothing uses it. Set algorithm.preset=ppo, or remove it.")
+        raise UserError("critic.path is set, and nothing uses it. Set algorithm.advantage=gae, or remove it.")
+    if config.algorithm.preset == "ppo" and not config.has_critic:
+        raise UserError(
+            f"algorithm.advantage={config.algorithm.advantage} overrides algorithm.preset=ppo, so the run would have "
+            "no critic. Set algorithm.advantage=gae, or choose another preset."
+        )
     if config.algorithm.advantage == "none" and not loss.needs.every_sample:
         raise UserError("With algorithm.advantage=none and no teacher, this loss has nothing to learn from.")
     loss.try_out(distributed.device())

@@ -208,7 +208,8 @@ def test_a_killed_run_resumes_to_the_same_policy_and_critic(tmp_path, lora):
     process.kill()
     process.join()
     assert not (run / "checkpoints/step_8").exists(), log.read_text()
-    cli(*command, f"output_dir={run}", "algorithm.advantage=grpo").refused("critic", "algorithm.advantage")
+    cli(*command, f"output_dir={run}", "algorithm.preset=grpo").refused("critic", "output_dir")
+    cli(*command, f"output_dir={tmp_path / 'other'}", "algorithm.advantage=grpo").refused("algorithm.preset=ppo")
 
     # The newest critic is damaged, so the run goes back a step.
     file = next(saved_steps(run / "checkpoints")[-1].glob("critic/*.distcp"))
@@ -269,7 +270,7 @@ def test_the_critic_foresees_a_late_reward(tmp_path):
         "    return (first[:1].isdigit() + (digit < '5')) / 2\n"
     )
     task = f"env.name={tmp_path}/game.py:play", "env.max_turn_tokens=2", "data.train=builtin:lookup", "rewards=[]"
-    sizes = "rollout.max_new_tokens=24", "rollout.prompts_per_step=64", "train.steps=50", "data.eval=null"
+    sizes = "rollout.max_new_tokens=24", "rollout.prompts_per_step=64", "train.steps=100", "data.eval=null"
     cli("train", PPO, f"output_dir={tmp_path / 'run'}", *task, *sizes).succeeded()
     explained = [line["explained_variance"] for line in runs.metrics(tmp_path / "run")]
     assert explained[0] < 0.1
