@@ -159,7 +159,7 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
         advice = other_trainers.advice_for(parts[-1])
         if advice:
             return key, f"unknown key; {advice}"
-        nearest = max(fields, key=lambda known_key: _similarity(parts, known_key))
+        nearest = max(_keys_to_suggest(parts, list(fields)), key=lambda known_key: _similarity(parts, known_key))
         return key, f"unknown key; the nearest is {nearest}"
     if detail["type"] == "missing":
         # For a missing section, name the key that it needs: `model.path`, not `model`.
@@ -177,6 +177,15 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
     else:
         problem = detail["msg"].removeprefix("Input ")
     return key, f"{problem} (got {detail['input']!r:.60})"
+
+
+def _keys_to_suggest(unknown_parts: Sequence[str], known_keys: Sequence[str]) -> Sequence[str]:
+    """Return the keys that an unknown one may mean. A name such as `lr` means the policy's, unless it says `critic`."""
+    if difflib.get_close_matches("critic", unknown_parts):
+        return known_keys
+    other_names = {key.rpartition(".")[2] for key in known_keys if not key.startswith("critic.")}
+    repeated = {f"critic.{name}" for name in other_names}
+    return [key for key in known_keys if key not in repeated]
 
 
 def _similarity(unknown_parts: Sequence[str], known_key: str) -> float:

@@ -78,6 +78,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
     [
         (MINIMAL, "rollout.groupsize=4", "rollout.groupsize: .* rollout.group_size$"),
         (MINIMAL, "train.lr=1", "train.lr: .* optimizer.lr$"),
+        (MINIMAL, "critic.optim.lr=1", "critic.optim: .* critic\\."),
         (MINIMAL, "parallel.tp=0", "parallel.tp: .*greater than 0"),
         (MINIMAL, "optimizer.lr=.nan", "optimizer.lr: .*finite"),
         (MINIMAL, "parallel.sequence=maybe", "parallel.sequence: .*, or 'auto'"),
