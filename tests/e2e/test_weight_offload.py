@@ -193,6 +193,17 @@ def test_a_run_with_images_trains_the_same_bits(tmp_path, settings):
     assert_same_training(tmp_path / "one", tmp_path / "two", steps=2)
 
 
+@SLOW
+def test_a_run_with_a_critic_trains_the_same_bits(tmp_path):
+    """The policy is not updated in the first step, which is the critic's warm-up."""
+    common = *LEARNING, "algorithm.preset=ppo", "critic.warmup_steps=1", "train.steps=3"
+    for name, key in (("two", TWO_COPIES), ("one", ONE_COPY)):
+        runs.quickstart(tmp_path / name, *common, key).succeeded()
+    exported, expected = (models.stored_tensors(tmp_path / name / "hf") for name in ("one", "two"))
+    torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+    assert runs.metrics(tmp_path / "one")[-1]["grad_norm"] > 0
+
+
 async def own_loop(folder, *settings):
     """Use the trainer at every moment at which the engines may be awake. Return the log-probs that it gave."""
     small = "train.steps=2", "rollout.prompts_per_step=2", "rollout.group_size=4", "data.eval=null"
