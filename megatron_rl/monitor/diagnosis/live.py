@@ -32,9 +32,9 @@ class LiveDiagnosis:
                 logger.log(level, "At step %d: %s", step, self.describe(step, finding))
 
     def conclude(self, step: int, findings: Sequence[Finding]) -> None:
-        """Log the problems of a run that has ended, with the likeliest cause first."""
+        """Log the problems of a run that has ended, with the likeliest cause first, and then their symptoms."""
         for finding in findings:
-            if finding.is_problem:
+            if finding.is_problem or finding.level == "symptom":
                 logger.warning("%s: %s", finding.level.capitalize(), self.describe(step, finding))
 
     def describe(self, step: int, finding: Finding) -> str:

@@ -51,8 +51,8 @@ class ScalarHead(OptionalHead):
         stored = source.stored.specs.get(WEIGHT)
         if stored and stored.shape != shape:
             raise UserError(
-                f"{source.folder} is a classifier with {stored.shape[0]} labels. Name one with a single label, or a "
-                "language model."
+                f"{source.folder} is a classifier with {stored.shape[0]} labels. Set model.path, or critic.path for a "
+                "critic, to a classifier with a single label or to a language model."
             )
         # transformers finds the end of each text in a padded batch by this token.
         pad_token = None
