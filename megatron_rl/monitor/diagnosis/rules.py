@@ -304,7 +304,11 @@ def _no_advantage(run: Evidence) -> Iterator[Finding]:
     if reason == "truncated":
         advice = run.groups.truncation.advice
     observation = f"{share:.0%} of the groups have no advantage: their responses got the same reward. {why}"
-    yield Finding("no_advantage", "problem", "Most groups teach nothing", observation, advice, _NO_PROGRESS)
+    if reason == "right" and run.reward_rose:
+        # This is where a run that has learned its tasks ends up.
+        yield Finding("no_advantage", "note", "Most tasks are learned", observation, advice)
+    else:
+        yield Finding("no_advantage", "problem", "Most groups teach nothing", observation, advice, _NO_PROGRESS)
 
 
 def _reward_without_accuracy(run: Evidence) -> Iterator[Finding]:
