@@ -63,16 +63,17 @@ class Saver:
         if self._has_outdated_source(previous):
             previous = None
 
-        if background and self._copy_fits_in_host_memory(shards + critic_shards):
+        in_background = background and self._copy_fits_in_host_memory(shards + critic_shards)
+        if in_background:
             with phase("Copying the optimizer for a checkpoint", announce=False):
-                copies = _copy_to_host(shards)
-                critic_copies = _copy_to_host(critic_shards)
-            write_critic = functools.partial(self._write_critic, critic_copies, critic_progress, previous)
-            write = functools.partial(self._write, folder, copies, progress, previous, write_critic)
+                shards = _copy_to_host(shards)
+                critic_shards = _copy_to_host(critic_shards)
+        write_critic = functools.partial(self._write_critic, critic_shards, critic_progress, previous)
+        write = functools.partial(self._write, folder, shards, progress, previous, write_critic)
+        if in_background:
             self._background_save = distributed.start_thread(write, self.channel)
         else:
-            write_critic = functools.partial(self._write_critic, critic_shards, critic_progress, previous)
-            self._write(folder, shards, progress, previous, write_critic)
+            write()
 
     def check(self) -> None:
         """Raise the error of a background save that has failed, without waiting for one that is still running."""

@@ -1,7 +1,6 @@
 """The options of the `judge` reward, and its client for an OpenAI-compatible endpoint."""
 
 import asyncio
-import functools
 import logging
 import os
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from megatron_rl.config.section import Section
 from megatron_rl.records import Message
 from megatron_rl.rewards.verdicts import NoVerdict
 from megatron_rl.utils import openai_errors
-from megatron_rl.utils.shared_context import SharedContext
+from megatron_rl.utils.openai_client import shared_client
 from model_bridges.errors import UserError
 
 KEY_VARIABLE = "JUDGE_API_KEY"
@@ -39,8 +38,6 @@ class JudgeClient:
     """Sends requests to the judge. It asks for structured output unless the endpoint refuses that."""
 
     def __init__(self, options: JudgeOptions) -> None:
-        import openai  # It takes most of a second to import.
-
         self._options = options
         self._key = os.environ.get(options.key_variable, "").strip()
         if not self._key and options.key_variable != KEY_VARIABLE:
@@ -48,15 +45,7 @@ class JudgeClient:
         self._slots = asyncio.Semaphore(options.concurrency)
         # None until the endpoint has answered a request. A `response_format` that the user gives wins over ours.
         self._sends_schema: bool | None = False if "response_format" in options.request else None
-        # The client retries time-outs, 429 and 5xx, after the pause that Retry-After asks for.
-        make_client = functools.partial(
-            openai.AsyncOpenAI,
-            api_key=self._key or "none",
-            base_url=options.url,
-            max_retries=options.retries,
-            timeout=options.seconds,
-        )
-        self._client = SharedContext(make_client)
+        self._client = shared_client(options.url, key=self._key, retries=options.retries, seconds=options.seconds)
 
     async def ask(self, messages: list[Message], schema: dict[str, Any]) -> str:
         """Return the judge's reply. `schema` is the JSON schema of the verdict.

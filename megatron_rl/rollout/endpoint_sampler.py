@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import functools
 import io
 import itertools
 import json
@@ -19,7 +18,7 @@ from megatron_rl.data.messages import tool_call
 from megatron_rl.envs.episode import Crash
 from megatron_rl.records import Message
 from megatron_rl.utils import masking, openai_errors
-from megatron_rl.utils.shared_context import SharedContext
+from megatron_rl.utils.openai_client import shared_client
 from model_bridges.errors import RunError, UserError
 
 _CHECK_TOKENS = 16
@@ -30,8 +29,6 @@ class EndpointSampler(TextSampler):
     """Samples from one endpoint with the temperature and the top-p of `sampling`. `name` stands for it in errors."""
 
     def __init__(self, name: str, config: EndpointConfig, sampling: EvalConfig) -> None:
-        import openai  # It takes most of a second to import.
-
         self._name = name
         self._config = config
         self._sampling = sampling
@@ -42,15 +39,7 @@ class EndpointSampler(TextSampler):
             if not self._key:
                 raise UserError(f"The variable in eval.endpoints.{name}.key_variable is not set. Export it.")
         self._slots = asyncio.Semaphore(config.concurrency)
-        # Without a key of ours, the client would send OPENAI_API_KEY to whichever host the URL names.
-        make_client = functools.partial(
-            openai.AsyncOpenAI,
-            api_key=self._key or "none",
-            base_url=config.url,
-            max_retries=config.retries,
-            timeout=config.seconds,
-        )
-        self._client = SharedContext(make_client)
+        self._client = shared_client(config.url, key=self._key, retries=config.retries, seconds=config.seconds)
 
     def replaced_settings(self, names: Iterable[str]) -> dict[str, float | None]:
         """Return those of these sampling settings that the endpoint's `options` replace or leave out."""
