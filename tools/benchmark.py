@@ -70,6 +70,9 @@ ROWS = {
     "decode-2b": Row(
         Workload("2B", prompts=1, group=1, prompt_tokens=256, new_tokens=512, batches=(1, 8, 64, 256)), "decode"
     ),
+    "draft-4b": Row(
+        Workload("4B", prompts=1, group=1, prompt_tokens=1024, new_tokens=512, batches=(2, 24, 55, 120)), "decode"
+    ),
     "draft-9b": Row(
         Workload("9B", prompts=1, group=1, prompt_tokens=256, new_tokens=512, batches=(1, 8, 32)), "decode"
     ),

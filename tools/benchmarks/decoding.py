@@ -1,4 +1,4 @@
-"""Time the decode steps of one engine, with a run's settings and vLLM's dummy weights, after prompts of 256 tokens."""
+"""Time the decode steps of one engine, with a run's settings and vLLM's dummy weights."""
 
 import dataclasses
 import itertools
@@ -23,9 +23,11 @@ SYNTHETIC = {
     "synthetic_acceptance_length": 3,
 }
 """With random weights no draft token would be accepted, so vLLM is told to accept as many as with a trained layer."""
+DRAFTS = ["rollout.speculative_tokens=3", f"rollout.vllm.speculative_config={SYNTHETIC}"]
 VARIANTS = {
     "decode-2b": {"ours": [], "float16 state": ["rollout.state_dtype=float16"]},
-    "draft-9b": {"ours": ["rollout.speculative_tokens=3", f"rollout.vllm.speculative_config={SYNTHETIC}"], "plain": []},
+    "draft-4b": {"ours": DRAFTS, "plain": []},
+    "draft-9b": {"ours": DRAFTS, "plain": []},
     "fp8-9b": {"ours": ["rollout.quantization=fp8"], "plain": []},
 }
 """The sides of each decode row, and their config overrides."""
