@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -49,6 +50,20 @@ class IpcHandle(Handle, frozen=True):
         return rebuild_cuda_tensor(*layout, torch.cuda.current_device(), *self.arguments)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SharedBuffer:
+    """A rank's uint8 buffer, with the handle by which another process on this machine maps it."""
+
+    tensor: Tensor
+    handle: IpcHandle
+    exported: Tensor | None = None
+    """On a GPU, the same memory as a storage of its own, which keeps the handle valid.
+
+    torch warns at the exit if a storage that it has exported is still alive. `tensor` may well be, since offloaded
+    weights return into it.
+    """
+
+
 class IpcSender(Sender):
     """Shares one buffer per rank with the engines that run on each `tp` consecutive ranks' GPUs.
 
@@ -59,20 +74,20 @@ class IpcSender(Sender):
         self._tp = tp
         self._group = distributed.new_subgroup(tp) if tp > 1 else None
         """The ranks on the engine's GPUs."""
-        self._shared: tuple[Tensor, list[Handle]] | None = None
+        self._buffer: SharedBuffer | None = None
+        self._handles: list[Handle] = []
 
     def share(self, size: int) -> tuple[Tensor, list[Handle]]:
         """Return this rank's buffer, and a handle for each of the engine's workers. Collective.
 
         The first call allocates `size` bytes, and later calls return the same buffer.
         """
-        if self._shared is None:
-            buffer, handle = shared_buffer(size)
-            handles: list[Handle] = [handle] * self._tp
+        if self._buffer is None:
+            self._buffer = shared_buffer(size)
+            self._handles = [self._buffer.handle] * self._tp
             if self._group:
-                dist.all_gather_object(handles, handle, group=self._group)
-            self._shared = (buffer, handles)
-        return self._shared
+                dist.all_gather_object(self._handles, self._buffer.handle, group=self._group)
+        return self._buffer.tensor, self._handles
 
     async def send(self, bucket: Tensor, entries: Sequence[Entry], engines: Engines) -> None:
         # The bucket is already in the shared buffer. No worker may read one that its rank is filling, so the engine's
@@ -84,7 +99,7 @@ class IpcSender(Sender):
             self._barrier()
 
     def close(self) -> None:
-        self._shared = None
+        self._buffer = None
         if self._group:
             distributed.close_channel(self._group)
             self._group = None
@@ -94,30 +109,32 @@ class IpcSender(Sender):
             dist.barrier(self._group)
 
 
-def shared_buffer(size: int) -> tuple[Tensor, IpcHandle]:
-    """Allocate `size` bytes, and return them with the handle by which another process on this machine maps them."""
+def shared_buffer(size: int) -> SharedBuffer:
+    """Allocate a buffer of `size` bytes on this rank's device."""
     if distributed.device().type == "cuda":
         return _cuda_buffer(size)
     return _memory_file_buffer(size)
 
 
-def _cuda_buffer(size: int) -> tuple[Tensor, IpcHandle]:
+def _cuda_buffer(size: int) -> SharedBuffer:
     with _without_expandable_segments():
         buffer = torch.empty(size, dtype=torch.uint8, device=distributed.device())
+    exported = torch.from_dlpack(buffer)
     # These are the arguments of `rebuild_cuda_tensor`. The first seven are the layout and the device's index.
-    _, arguments = reduce_tensor(buffer)
+    _, arguments = reduce_tensor(exported)
     counter_handle, counter_offset = arguments[11:13]
     # Engines are killed, so they never release the buffer, and torch would warn of that at the exit.
     torch.UntypedStorage._release_ipc_counter(counter_handle, counter_offset, device=buffer.device.index)
-    return buffer, IpcHandle(size=size, arguments=arguments[7:], gpu=gpu_uuid())
+    handle = IpcHandle(size=size, arguments=arguments[7:], gpu=gpu_uuid())
+    return SharedBuffer(tensor=buffer, handle=handle, exported=exported)
 
 
-def _memory_file_buffer(size: int) -> tuple[Tensor, IpcHandle]:
+def _memory_file_buffer(size: int) -> SharedBuffer:
     descriptor = os.memfd_create("weights")
     handle = IpcHandle(size=size, arguments=(f"/proc/{os.getpid()}/fd/{descriptor}",), gpu=None)
     buffer = handle.map()
     weakref.finalize(buffer, os.close, descriptor)
-    return buffer, handle
+    return SharedBuffer(tensor=buffer, handle=handle)
 
 
 @contextmanager

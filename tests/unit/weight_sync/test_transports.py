@@ -167,18 +167,19 @@ def test_a_colocated_worker_reads_each_bucket_from_the_one_shared_buffer():
 
 
 def test_with_a_handle_for_each_worker_each_reads_its_own_buffer():
-    buffers, handles = zip(*(ipc.shared_buffer(SIZE) for _ in range(2)), strict=True)
+    buffers = [ipc.shared_buffer(SIZE) for _ in range(2)]
+    handles = [buffer.handle for buffer in buffers]
     assert transports.is_sharded(handles)
     assert not transports.is_sharded(handles[:1])
     for worker, buffer in enumerate(buffers):
-        buffer.copy_(bucket_of(worker))
+        buffer.tensor.copy_(bucket_of(worker))
     received = [transports.open_receiver(handles, worker)(entries_from(0), SIZE).tolist() for worker in range(2)]
     assert received == [bucket_of(0).tolist(), bucket_of(1).tolist()]
 
 
 def test_a_memory_file_is_closed_with_its_buffer():
-    buffer, handle = ipc.shared_buffer(SIZE)
-    descriptor = Path(handle.arguments[0])
+    buffer = ipc.shared_buffer(SIZE)
+    descriptor = Path(buffer.handle.arguments[0])
     assert descriptor.exists()
     del buffer
     gc.collect()
