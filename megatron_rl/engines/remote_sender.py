@@ -82,7 +82,7 @@ class RemoteWeightSender:
         except TransportBroken as error:
             # The servers give up on this sync, and join again for the next attempt.
             for server in self._servers:
-                server.drop(EngineLost(str(error)))
+                server.drop(EngineLost(f"{error} A server that took part must join again."))
             self._sender = None
             self._disconnect()
 
