@@ -35,29 +35,26 @@ async def train(config: Config, on_step: OnStep | None = None) -> None:
 async def take_step(run: Run, idle: IdleSteps | None = None) -> None:
     """Sample, update the weights, sync them to the engines, evaluate and record the step."""
     if run.config.streams_groups:
-        groups = await sample_while_training(run)
+        await sample_while_training(run)
     else:
-        groups = await sample_then_train(run)
-    if idle and run.trains_policy:
-        idle.observe(run.metrics(), groups)
-        if idle.is_solved:
-            run.end_with_this_step()
+        await sample_then_train(run)
+    if idle:
+        run.check_for_idle_step(idle)
     await run.sync()
     await run.evaluate()
     await run.finish_step()
 
 
-async def sample_then_train(run: Run) -> list[Group]:
+async def sample_then_train(run: Run) -> None:
     groups = await run.sample(whole=False)
     samples = run.advantages(groups, values=await run.values(groups))
     for mini_batch in await run.prepare(samples):
         await run.forward_backward(mini_batch, is_last=True)
         await run.step()
     await run.update_critic(samples)
-    return groups
 
 
-async def sample_while_training(run: Run) -> list[Group]:
+async def sample_while_training(run: Run) -> None:
     """Make the same update as `sample_then_train`, but take each group's gradients as soon as it is finished."""
     trained: set[str] = set()
 
@@ -70,7 +67,6 @@ async def sample_while_training(run: Run) -> list[Group]:
     groups = await run.sample(on_early_groups=accumulate, whole=False)
     await accumulate(groups, is_last=True)
     await run.step()
-    return groups
 
 
 def _report_idle_end(idle: IdleSteps) -> None:

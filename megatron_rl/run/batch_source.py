@@ -31,7 +31,7 @@ class SourceContext:
     layout: Layout
     progress: Progress = field(default_factory=Progress)
     """That of the checkpoint which the run resumes. It holds what the source's `state_dict` returned then."""
-    frozen_models: Mapping[str, Architecture] = field(default_factory=dict)
+    other_models: Mapping[str, Architecture] = field(default_factory=dict)
     """The teachers, the reference and the critic that share the trainer's GPUs, by their paths."""
     hardware: Hardware = field(default_factory=Hardware)
 
@@ -40,7 +40,7 @@ class SourceContext:
 
         A source that knows its longest sample passes a `config` with that length as the limit.
         """
-        planner = self.hardware.planner(self.model.architecture, self.frozen_models, **work)
+        planner = self.hardware.planner(self.model.architecture, self.other_models, **work)
         return plan_run(planner, config or self.config, self.layout)
 
 

@@ -93,7 +93,7 @@ async def open_run(
                 model=model,
                 layout=layout,
                 progress=checkpoint.progress if checkpoint else Progress(),
-                frozen_models=other_models,
+                other_models=other_models,
                 hardware=hardware,
             )
             source = make_source(context)

@@ -24,6 +24,7 @@ from megatron_rl.rollout.queue import OnEarlyGroups
 from megatron_rl.run.batch_source import BatchSource
 from megatron_rl.run.checkpoint_manager import CheckpointManager
 from megatron_rl.run.folder import RunFolder
+from megatron_rl.run.idle_steps import IdleSteps
 from megatron_rl.run.objective import make_advantages
 from megatron_rl.run.step_logger import StepLogger
 from megatron_rl.run.step_state import StepState
@@ -97,11 +98,6 @@ class Run:
         """Whether the weights have been updated in a step that is not finished yet."""
         return self._weights_state is not WeightsState.FINISHED
 
-    @property
-    def trains_policy(self) -> bool:
-        """Whether the current step updates the policy. During the critic's warm-up it does not."""
-        return not self._critic_warmup_steps or self._step.number > self._critic_warmup_steps
-
     def remaining_steps(self) -> Iterator[int]:
         """Yield the number of each step, from 1 or from after the checkpoint that the run resumed."""
         while self.finished_steps < self.source.steps and not self.is_stopping:
@@ -110,9 +106,16 @@ class Run:
             if self.finished_steps < self._step.number:
                 raise UserError(f"Step {self._step.number} was not finished. End each with `await run.finish_step()`.")
 
-    def end_with_this_step(self) -> None:
-        """Make the current step the last one, so that it is evaluated, saved and exported."""
-        self.source.steps = self._step.number
+    def check_for_idle_step(self, idle: IdleSteps) -> None:
+        """Let `idle` count the current step, if it was to train the policy. Call this after the step's updates.
+
+        If nothing is left to learn, this step becomes the last one, and so is evaluated, saved and exported.
+        """
+        if not self._trains_policy:
+            return
+        idle.observe(self.metrics(), self._step.groups)
+        if idle.is_solved:
+            self.source.steps = self._step.number
 
     def cause_of_idle_steps(self) -> str | None:
         """Describe what ruined the policy, if the diagnosis finds that anything did. This is collective."""
@@ -185,7 +188,7 @@ class Run:
         count = updates or self.config.train.updates_per_step
         self._step.samples += samples
         self._step.values["lr"] = self._scheduled_lr
-        trained = samples if self.trains_policy else []
+        trained = samples if self._trains_policy else []
         await self._sleep_engines()
         return await self._compute("preparing", lambda: self._step.update.prepare(trained, full_loss, count, epochs))
 
@@ -368,10 +371,15 @@ class Run:
 
     @property
     def _scheduled_lr(self) -> float:
-        if not self.trains_policy:
+        if not self._trains_policy:
             return 0.0
         skipped = self._critic_warmup_steps
         return learning_rate(self.config.optimizer, self._step.number - skipped, self.source.steps - skipped)
+
+    @property
+    def _trains_policy(self) -> bool:
+        """Whether the current step updates the policy. During the critic's warm-up it does not."""
+        return not self._critic_warmup_steps or self._step.number > self._critic_warmup_steps
 
     @property
     def _critic_warmup_steps(self) -> int:
