@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ CRASH_NOTE = "env/crash"
 """The note of an episode whose agent failed. It holds the cause."""
 LIMIT_NOTE = "env/limit"
 """The note of a truncated episode. It names the limit that ended it, such as `env.max_turns`."""
+DEFAULT_AGENT = "policy"
+"""The agent whose reply it is, where an environment names none."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class Trajectory:
     logprobs: NDArray[np.float32] | None = None
     """The engine's log-prob of each sampled token, after temperature and before top-p and top-k."""
     reward: float = 0.0
-    """Earned in this sequence. An episode's reward is the sum over its sequences."""
+    """Earned in this sequence. An agent's reward is the sum over its sequences in the episode."""
     reward_parts: dict[str, float] = field(default_factory=dict)
     truncated: bool = False
     prompt: str = ""
@@ -162,6 +165,10 @@ class Trajectory:
     """Its `messages` and `tools` as `sft` reads them. Only `generate` asks for this."""
     trained_turns: tuple[TrainedTurn, ...] = ()
     """The replies that make up its sampled tokens, in order, where those are known."""
+    agent: str = DEFAULT_AGENT
+    """Whose replies these are. Those of other agents in the same context carry no loss here."""
+    trained: bool = True
+    """False for replies that were sampled with `train=False`. The sequence is then only recorded, and has no loss."""
 
     @property
     def tokens(self) -> int:
@@ -229,12 +236,44 @@ class EpisodeResult:
     steps: list[Trajectory]
 
     @property
+    def by_agent(self) -> "dict[str, EpisodeResult]":
+        """Each trained agent's own part of the episode, by the agent's name."""
+        parts: dict[str, EpisodeResult] = {}
+        for step in self.steps:
+            if step.trained:
+                parts.setdefault(step.agent, EpisodeResult([])).steps.append(step)
+        return parts
+
+    @property
+    def last_steps(self) -> list[Trajectory]:
+        """The last sequence of each trained agent. It holds the agent's final score, reward parts and notes."""
+        return [part.steps[-1] for part in self.by_agent.values()]
+
+    @property
+    def has_named_agents(self) -> bool:
+        """Whether it has anything but the trained replies of the default agent."""
+        return any(step.agent != DEFAULT_AGENT or not step.trained for step in self.steps)
+
+    @property
     def reward(self) -> float:
-        return sum(step.reward for step in self.steps)
+        """The sum of the sequences' rewards. With several trained agents, it is the mean of their sums."""
+        trained = [step for step in self.steps if step.trained]
+        num_agents = len({step.agent for step in trained})
+        return sum(step.reward for step in trained) / max(1, num_agents)
 
     @property
     def reward_parts(self) -> dict[str, float]:
-        return self.steps[-1].reward_parts
+        """The reward parts. With several trained agents, each is the mean of theirs."""
+        last_steps = self.last_steps
+        if len(last_steps) <= 1:
+            return self.steps[-1].reward_parts
+        names = dict.fromkeys(name for step in last_steps for name in step.reward_parts)
+        return {name: fmean(s.reward_parts[name] for s in last_steps if name in s.reward_parts) for name in names}
+
+    @property
+    def truncated(self) -> bool:
+        """Whether a limit ended the episode, or cut off one of its trained replies."""
+        return any(step.truncated for step in self.steps if step.trained)
 
     @property
     def scored(self) -> bool:
@@ -278,6 +317,21 @@ class Group:
     @property
     def scored_attempts(self) -> list[EpisodeResult]:
         return [attempt for attempt in self.attempts if attempt.scored]
+
+    @property
+    def rewards_differ(self) -> bool:
+        """Whether some agent earned more in one of the scored episodes than in another."""
+        of_agents = split_by_agent(self.scored_attempts).values()
+        return any(len({part.reward for part in parts}) > 1 for parts in of_agents)
+
+
+def split_by_agent(episodes: Iterable[EpisodeResult]) -> dict[str, list[EpisodeResult]]:
+    """Return for each trained agent its own part of each episode in which it replied."""
+    parts: dict[str, list[EpisodeResult]] = {}
+    for episode in episodes:
+        for agent, part in episode.by_agent.items():
+            parts.setdefault(agent, []).append(part)
+    return parts
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from megatron_rl.algorithms.returns import Values, generalized_advantages, sampl
 from megatron_rl.algorithms.samples import Advantage, Sample
 from megatron_rl.config import AlgorithmConfig
 from megatron_rl.config.algorithm import WHITENED
-from megatron_rl.records import EpisodeResult, Group, Task, Trajectory
+from megatron_rl.records import EpisodeResult, Group, Task, Trajectory, split_by_agent
 from model_bridges.errors import UserError
 
 INPUTS = (
@@ -40,6 +40,8 @@ type GroupValues = Sequence[Sequence[Values]]
 
 class Advantages:
     """Applies an estimator to groups. An episode may have several trajectories, which share its advantage.
+
+    Agents are treated apart. The estimator is called once for each, with that agent's part of the group's episodes.
 
     Args:
         max_new_tokens: The response limit, for the overlong penalty.
@@ -88,8 +90,7 @@ class Advantages:
         returns_of = self._value_targets(groups, values_of) if values_of else {}
         samples = []
         for index, (group, advantages) in enumerate(zip(groups, estimates, strict=True)):
-            trajectories = [trajectory for episode in self._episodes(group) for trajectory in episode.steps]
-            for trajectory, advantage in zip(trajectories, advantages, strict=True):
+            for trajectory, advantage in zip(self._trajectories(group), advantages, strict=True):
                 is_masked = self._config.mask_truncated and trajectory.truncated
                 if trajectory.sampled_tokens and not is_masked:
                     its_values = values_of.get(id(trajectory))
@@ -103,25 +104,32 @@ class Advantages:
     def estimate(
         self, groups: Sequence[Group], step: int = 1, values: GroupValues | None = None
     ) -> list[list[Advantage]]:
-        """Return for each group the advantage of each trajectory of its scored episodes."""
+        """Return for each group the advantage of each trained trajectory of its scored episodes."""
         if values is None and "values" in self.function.inputs:
             raise UserError(
                 f"{self.function.title} needs a critic's values. Set algorithm.advantage=gae, and call "
                 "`run.advantages(groups, values=await run.values(groups))`."
             )
         values_of = _by_trajectory_id(groups, values)
-        # Indexed by group, episode and turn.
-        returns = [[self._returns(episode) for episode in self._episodes(group)] for group in groups]
+        # Indexed by group, agent and episode. The returns then have one number per turn.
+        episodes = [split_by_agent(self._episodes(group)) for group in groups]
+        returns = [{agent: list(map(self._returns, parts)) for agent, parts in each.items()} for each in episodes]
 
-        def batch_rewards() -> list[list[float]]:
-            return [[by_turn[0] for by_turn in of_group] for of_group in returns if of_group]
+        def batch_rewards(agent: str) -> list[list[float]]:
+            return [[by_turn[0] for by_turn in of_group[agent]] for of_group in returns if agent in of_group]
 
         def estimate_group(index: int) -> list[Advantage]:
-            providers: Providers = {"batch_rewards": batch_rewards, "step": lambda: step}
-            if values_of:
-                episodes = self._episodes(groups[index])
-                providers = {**providers, "values": lambda: [_joined_values(each, values_of) for each in episodes]}
-            return self._estimate_group(groups[index], returns[index], providers)
+            advantage_of: dict[int, Advantage] = {}
+            for agent, parts in episodes[index].items():
+                providers: Providers = {
+                    "batch_rewards": functools.partial(batch_rewards, agent),
+                    "step": lambda: step,
+                    "values": functools.partial(_values_of_each, parts, values_of),
+                }
+                advantages = self._estimate_agent(groups[index], parts, returns[index][agent], providers)
+                trajectories = (trajectory for part in parts for trajectory in part.steps)
+                advantage_of.update(zip(map(id, trajectories), advantages, strict=True))
+            return [advantage_of[id(trajectory)] for trajectory in self._trajectories(groups[index])]
 
         if self._reads_trajectories and self._map_on_owners:
             return self._map_on_owners(groups, estimate_group)
@@ -140,6 +148,10 @@ class Advantages:
     def _episodes(self, group: Group) -> list[EpisodeResult]:
         """Return the episodes that are trained. Without an estimator, an episode needs no score."""
         return group.attempts if self._spec == "none" else group.scored_attempts
+
+    def _trajectories(self, group: Group) -> list[Trajectory]:
+        """Return the trajectories that get an advantage."""
+        return [step for episode in self._episodes(group) for step in episode.steps if step.trained]
 
     def _returns(self, episode: EpisodeResult) -> list[float]:
         """Return the discounted reward from each turn on. The overlong penalty goes to the last turn."""
@@ -166,7 +178,8 @@ class Advantages:
     def _value_targets(self, groups: Sequence[Group], values_of: Mapping[int, Values]) -> dict[int, Values]:
         """Return the returns that the critic should learn, by the `id` of each trajectory."""
         targets = {}
-        for episode in (episode for group in groups for episode in self._episodes(group)):
+        episodes = [episode for group in groups for episode in self._episodes(group)]
+        for episode in (part for whole in episodes for part in whole.by_agent.values()):
             values = _joined_values(episode, values_of)
             advantages = generalized_advantages(
                 self._token_rewards(episode),
@@ -179,11 +192,10 @@ class Advantages:
                 targets[id(trajectory)] = returns
         return targets
 
-    def _estimate_group(self, group: Group, returns: list[list[float]], providers: Providers) -> list[Advantage]:
-        """Compare whole episodes, or with `step_advantage: per_step` their turns of the same number."""
-        episodes = self._episodes(group)
-        if not episodes:
-            return []
+    def _estimate_agent(
+        self, group: Group, episodes: Sequence[EpisodeResult], returns: list[list[float]], providers: Providers
+    ) -> list[Advantage]:
+        """Compare one agent's whole episodes, or with `step_advantage: per_step` its turns of the same number."""
         if self._config.step_advantage == "broadcast":
             return self._compare(group, episodes, [by_turn[0] for by_turn in returns], providers)
 
@@ -266,6 +278,10 @@ def _by_trajectory_id(groups: Sequence[Group], values: GroupValues | None) -> di
 
 def _joined_values(episode: EpisodeResult, values_of: Mapping[int, Values]) -> Values:
     return np.concatenate([values_of[id(trajectory)] for trajectory in episode.steps])
+
+
+def _values_of_each(episodes: Sequence[EpisodeResult], values_of: Mapping[int, Values]) -> list[Values]:
+    return [_joined_values(episode, values_of) for episode in episodes]
 
 
 def _as_python(value: Any) -> Any:

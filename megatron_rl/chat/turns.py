@@ -19,7 +19,7 @@ import numpy as np
 
 from megatron_rl.chat.replies import split_reply
 from megatron_rl.chat.sizes import estimate_min_tokens
-from megatron_rl.records import Generation
+from megatron_rl.records import DEFAULT_AGENT, Generation
 from megatron_rl.utils import clock
 
 if TYPE_CHECKING:  # A reward's process imports this module, and should not wait for transformers.
@@ -28,6 +28,9 @@ if TYPE_CHECKING:  # A reward's process imports this module, and should not wait
 
 type Schemas = list[dict[str, Any]]
 """The JSON schemas of tools."""
+
+MAX_AGENT_CHARS = 64
+AGENT_NAME_RULE = f"a name of 1 to {MAX_AGENT_CHARS} printable characters without `/`"
 
 
 class Sampler(Protocol):
@@ -123,6 +126,22 @@ class ContextFull(LimitReached):
         self.most = most
 
 
+def is_agent_name(name: object) -> bool:
+    """Return whether `name` can name an agent. It becomes a part of metrics' names, which `/` divides."""
+    return isinstance(name, str) and 0 < len(name) <= MAX_AGENT_CHARS and name.isprintable() and "/" not in name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speaker:
+    """The agent for which a reply is sampled, and whether that reply is trained."""
+
+    agent: str = DEFAULT_AGENT
+    train: bool = True
+
+
+DEFAULT_SPEAKER = Speaker()
+
+
 @dataclass(eq=False, kw_only=True)
 class Turn:
     """One sampled reply, with the input that the model read between its parent's reply and this one."""
@@ -150,6 +169,7 @@ class Turn:
     """The length that the context may reach."""
     cut_by: str | None
     """The name of the limit that truncated the reply, if one did."""
+    speaker: Speaker = DEFAULT_SPEAKER
     children: list[Turn] = field(default_factory=list)
     reward: float = 0.0
     tool_failures: list[bool] = field(default_factory=list)
@@ -261,6 +281,7 @@ class TurnTree:
         stop: Sequence[str] = (),
         answer_stop: Sequence[str] = (),
         max_tokens: int | None = None,
+        speaker: Speaker = DEFAULT_SPEAKER,
     ) -> Turn:
         """Sample a turn and add it to the tree. `given` is `messages` as tokens. A cancelled call uses up no turn."""
         if self.turns_left < 1:
@@ -319,6 +340,7 @@ class TurnTree:
             length=len(prompt) + len(sampled),
             limit=context_limit,
             cut_by=reply_limit.name if generation.truncated else None,
+            speaker=speaker,
         )
         self._latest_turn = turn
         self._latest_prompt = prompt

@@ -22,6 +22,8 @@ def as_conversation_row(table: Table, index: int) -> Row:
     If several lines of an episode start with the same replies, those carry a loss only in the first of the lines.
     """
     line = table.without_arrow_nulls(table.row(index))
+    if line.get("trained") is False:
+        raise RowError("has only replies that are not to be trained (`trained: false`). Remove such rows.")
     if line.get("unfinished_reasoning"):
         raise RowError("has a reply whose reasoning never ends (`unfinished_reasoning`). Remove such rows.")
     messages = _whole_conversation(table, index)

@@ -7,7 +7,7 @@ One that crashes before any reply, or while the run is shutting down, is dropped
 import logging
 import re
 
-from megatron_rl.records import Group, Trajectory
+from megatron_rl.records import Group, Trajectory, split_by_agent
 from megatron_rl.utils import preemption
 from model_bridges.errors import RunError, UserError
 
@@ -33,20 +33,23 @@ def is_parse_error(error: BaseException) -> bool:
 
 
 def penalize_crashes(trajectories: list[Trajectory]) -> None:
-    """Give each episode of a group that crashed after a reply the group's lowest reward, or 0 if that is lower."""
+    """Give each episode of a group that crashed after a reply the group's lowest reward, or 0 if that is lower.
+
+    With several agents, each gets the lowest reward of that same agent.
+    """
     if preemption.stop_requested():
         return
-    episodes = Group("", trajectories).attempts
-    rewards = [episode.reward for episode in episodes if episode.scored and not episode.crashed]
-    penalty = min([0.0, *rewards])
-    for episode in episodes:
-        has_replied = any(step.sampled_tokens for step in episode.steps)
-        if episode.crashed and has_replied:
-            # The penalty replaces any rewards that the environment gave before the crash.
-            for step in episode.steps:
-                step.reward = 0.0
-                step.scored = True
-            episode.steps[-1].reward = penalty
+    for parts in split_by_agent(Group("", trajectories).attempts).values():
+        rewards = [part.reward for part in parts if part.scored and not part.crashed]
+        penalty = min([0.0, *rewards])
+        for part in parts:
+            has_replied = any(step.sampled_tokens for step in part.steps)
+            if part.crashed and has_replied:
+                # The penalty replaces any rewards that the environment gave before the crash.
+                for step in part.steps:
+                    step.reward = 0.0
+                    step.scored = True
+                part.steps[-1].reward = penalty
 
 
 class CrashCounter:

@@ -22,9 +22,10 @@ from megatron_rl.envs.crashes import IN_TRAINING, CrashCounter, is_parse_error, 
 from megatron_rl.envs.episode import Crash, Episode, Transcript
 from megatron_rl.envs.tools import Toolbox
 from megatron_rl.envs.trajectories import placeholder_trajectory, to_trajectories
-from megatron_rl.records import CRASH_NOTE, LIMIT_NOTE, Task, Trajectory
+from megatron_rl.envs.turn_rewards import pay_turns
+from megatron_rl.records import CRASH_NOTE, LIMIT_NOTE, EpisodeResult, Task, Trajectory
 from megatron_rl.rewards.arguments import RewardContext
-from megatron_rl.rewards.scores import NOTE_CHARS, read_notes, read_score
+from megatron_rl.rewards.scores import NOTE_CHARS, agent_scores_hint, read_notes, read_score, scored_agents
 from megatron_rl.rewards.scoring import Rewards
 from megatron_rl.sandbox.services import Services
 from megatron_rl.utils import clock, plugins
@@ -36,6 +37,9 @@ from model_bridges.errors import RunError, UserError
 if TYPE_CHECKING:
     from megatron_rl.gateway.server import Gateway
     from megatron_rl.gateway.session import Session
+
+UNTRAINED_NOTE = "env/untrained"
+"""The note of an episode that has no score because none of its replies is trained."""
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +89,7 @@ class Environment:
 
         self._function = plugins.resolve(name, "environment", ENVIRONMENTS)
         options = config.env.options
-        if name in AGENTS:  # These are classes, which read their options when they are constructed.
+        if name in ENVIRONMENTS and inspect.isclass(self._function):  # It reads its options when it is constructed.
             self._function = self._function(config.env, config.data)
             options = {}
         self._check_function(config.rewards, needs_rewards=needs_rewards)
@@ -123,39 +127,47 @@ class Environment:
 
         `prompt` is the task's token ids. An episode may give several trajectories, and the rewards score its last.
         """
-        episodes = await asyncio.gather(*(self._run_episode(task, prompt, sampler) for sampler in samplers))
-        to_score = [episode[-1] for episode in episodes if episode[-1].scored]
+        is_eval = reward_context is not None and reward_context.is_eval
+        running = (self._run_episode(task, prompt, sampler, is_eval=is_eval) for sampler in samplers)
+        episodes = await asyncio.gather(*running)
+        to_score = [episode for episode in episodes if episode.scored]
         if to_score:
-            await self.rewards.score(task, to_score, reward_context)
+            await self.rewards.score_episodes(task, to_score, reward_context)
         self._services.raise_outage()
-        trajectories = [trajectory for episode in episodes for trajectory in episode]
+        trajectories = [trajectory for episode in episodes for trajectory in episode.steps]
         penalize_crashes(trajectories)
         return trajectories
 
-    async def _run_episode(self, task: Task, prompt: list[int], sampler: Sampler | TextSampler) -> list[Trajectory]:
+    async def _run_episode(
+        self, task: Task, prompt: list[int], sampler: Sampler | TextSampler, *, is_eval: bool
+    ) -> EpisodeResult:
         """Run one episode, and return its trajectories with the rewards that the environment itself gave."""
         episode_number = self._crashes.start_episode()
         transcript = Transcript(tree=TurnTree(sampler, self.renderer, self.limits), open_session=self._open_session)
+        episode = Episode(task, prompt, self.tools, transcript, is_eval=is_eval)
         try:
-            returned = await self._call_function(Episode(task, prompt, self.tools, transcript), transcript, task)
+            returned = await self._call_function(episode, transcript, task)
         except Crash as crash:
             cause = shorten(mask_error(f"{crash}\n{transcript.stderr}".strip()), NOTE_CHARS)
+            result = self._to_result(transcript, task)
             self._crashes.record_crash(
-                episode_number, task.origin, f"{self._subject(task)} {cause}", has_replied=bool(transcript.tree.turns)
+                episode_number, task.origin, f"{self._subject(task)} {cause}", has_replied=bool(result.by_agent)
             )
-            trajectories = self._to_trajectories(transcript, task) or [placeholder_trajectory(prompt, task.prompt)]
-            trajectories[-1].scored = False
-            trajectories[-1].notes = {CRASH_NOTE: cause}
-            return trajectories
+            if not result.steps:
+                result.steps.append(placeholder_trajectory(prompt, task.prompt))
+            return _without_score(result, notes={CRASH_NOTE: cause})
 
-        trajectories = self._to_trajectories(transcript, task)
-        self._add_returned_score(trajectories, returned, transcript, task)
-        if transcript.limit is not None:
-            trajectories[-1].truncated = True
+        result = self._to_result(transcript, task)
+        if not result.by_agent:
+            return _without_score(result, notes={UNTRAINED_NOTE: "Every reply was sampled with train=False."})
+        self._add_returned_score(result, returned, transcript, task)
         limit_name = _ending_limit(transcript)
-        if limit_name:
-            trajectories[-1].notes[LIMIT_NOTE] = limit_name
-        return trajectories
+        for last in result.last_steps:
+            if transcript.limit is not None:
+                last.truncated = True
+            if limit_name:
+                last.notes[LIMIT_NOTE] = limit_name
+        return result
 
     async def _call_function(self, episode: Episode, transcript: Transcript, task: Task) -> Any:
         """Run the environment's function and return its value. If a limit ended it, set `transcript.limit`.
@@ -224,42 +236,43 @@ class Environment:
             key=str(limit),
         )
 
-    def _to_trajectories(self, transcript: Transcript, task: Task) -> list[Trajectory]:
+    def _to_result(self, transcript: Transcript, task: Task) -> EpisodeResult:
+        """Return a finished episode's trajectories, with the rewards from `add_reward`."""
+        turns = transcript.tree.turns
+        pay_turns(transcript.rewards, turns)
         trajectories = to_trajectories(
-            transcript.tree.turns,
-            self.renderer,
-            task.prompt,
-            each_turn=self._each_turn,
-            with_sft_rows=self._with_sft_rows,
+            turns, self.renderer, task.prompt, each_turn=self._each_turn, with_sft_rows=self._with_sft_rows
         )
+        result = EpisodeResult(trajectories)
         if transcript.has_branches and not self._each_turn:
-            # The branches together weigh as much as one trajectory.
-            total_tokens = sum(trajectory.sampled_tokens for trajectory in trajectories)
-            for trajectory in trajectories:
-                trajectory.share = trajectory.sampled_tokens / total_tokens
+            # An agent's branches together weigh as much as one trajectory.
+            for part in result.by_agent.values():
+                total_tokens = sum(trajectory.sampled_tokens for trajectory in part.steps)
+                for trajectory in part.steps:
+                    trajectory.share = trajectory.sampled_tokens / total_tokens
         if trajectories and transcript.response is not None:
             trajectories[-1].response = transcript.response
             trajectories[-1].reply = split_reply(transcript.response)
-        return trajectories
+        return result
 
-    def _add_returned_score(
-        self, trajectories: list[Trajectory], returned: Any, transcript: Transcript, task: Task
-    ) -> None:
-        """Add the score, parts and notes that the function returned to the episode's last trajectory."""
-        parts = {} if returned is None else read_score(returned)
-        if returned is not None and "score" not in parts:
+    def _add_returned_score(self, result: EpisodeResult, returned: Any, transcript: Transcript, task: Task) -> None:
+        """Add the score, parts and notes that the function returned to each trained agent's last trajectory."""
+        if returned is not None and "score" not in read_score(returned):
             raise UserError(
                 f"{self._subject(task)} returned {mask_error(repr(returned)):.80}. "
-                "It must return nothing, a finite number, or a dict with one in `score`."
+                f"It must return nothing, a finite number, or a dict with one in `score`.{agent_scores_hint(returned)}"
             )
-        last = trajectories[-1]
-        last.reward += parts.pop("score", 0.0)
-        last.notes = {f"env/{key}": mask_content(text) for key, text in read_notes(returned).items()}
-        if self._gives_rewards:
-            episode_reward = sum(trajectory.reward for trajectory in trajectories)
-            last.reward_parts = {"env": episode_reward} | parts
-            if returned is not None or transcript.has_added_reward:
-                last.reward_names = ("env",)
+        paid_agents = [reward.agent for reward in transcript.rewards if reward.agent] + scored_agents(returned)
+        self.rewards.warn_of_absent_agents(paid_agents, result, task)
+        for agent, part in result.by_agent.items():
+            parts = {} if returned is None else read_score(returned, agent)
+            last = part.steps[-1]
+            last.reward += parts.pop("score", 0.0)
+            last.notes = {f"env/{key}": mask_content(text) for key, text in read_notes(returned).items()}
+            if self._gives_rewards:
+                last.reward_parts = {"env": part.reward} | parts
+                if returned is not None or transcript.rewards:
+                    last.reward_names = ("env",)
 
     def _subject(self, task: Task) -> str:
         """Return the start of a message about an episode, which names the row and the environment."""
@@ -312,8 +325,16 @@ def _episode_limits(config: SetConfig, *, new_tokens: int, max_positions: int) -
     )
 
 
+def _without_score(result: EpisodeResult, *, notes: dict[str, str]) -> EpisodeResult:
+    """Mark an episode as one that the rewards do not score. `notes` say why."""
+    for last in result.last_steps or result.steps[-1:]:
+        last.scored = False
+        last.notes = dict(notes)
+    return result
+
+
 def _ending_limit(transcript: Transcript) -> str | None:
-    """Return the name of the limit that ended an episode, or else of the last one that truncated a reply."""
+    """Return the name of the limit that ended an episode, or else of the last one that truncated a trained reply."""
     if transcript.limit:
         return str(transcript.limit)
-    return next((turn.cut_by for turn in reversed(transcript.tree.turns) if turn.cut_by), None)
+    return next((turn.cut_by for turn in reversed(transcript.tree.turns) if turn.cut_by and turn.speaker.train), None)

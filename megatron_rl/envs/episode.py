@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from PIL.Image import Image
 
 from megatron_rl.chat.arguments import typed_arguments
-from megatron_rl.chat.turns import LimitReached, Schemas, Turn, TurnTree
+from megatron_rl.chat.turns import (
+    AGENT_NAME_RULE,
+    ContextFull,
+    LimitReached,
+    Schemas,
+    Speaker,
+    Turn,
+    TurnTree,
+    is_agent_name,
+)
 from megatron_rl.data.tool_results import in_call_order
+from megatron_rl.envs.turn_rewards import AddedReward
+from megatron_rl.records import DEFAULT_AGENT
 from megatron_rl.rewards.scores import is_finite_number
 
 if TYPE_CHECKING:  # A reward's process imports this package, and should not wait for transformers.
@@ -55,13 +67,23 @@ class Transcript:
     """Set once the episode has asked for an endpoint."""
     limit: LimitReached | None = None
     """The last limit that the episode reached."""
-    has_added_reward: bool = False
+    rewards: list[AddedReward] = field(default_factory=list)
+    """The calls of `add_reward`. They are paid at the end, when it is known which agents have replied."""
     has_branches: bool = False
-    """Whether the episode may have branched, as an agent's does. Its trajectories then share the weight of one."""
+    """Whether the episode may have branched, as a program's does. An agent's trajectories then weigh as one."""
     response: str | None = None
     """The text that the rewards score, if that is not the last reply."""
     stderr: str = ""
     """What the agent program wrote to stderr, to explain a crash."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ReplyOptions:
+    """The arguments of `generate` that describe the reply."""
+
+    stop: Sequence[str]
+    max_tokens: int | None
+    speaker: Speaker
 
 
 class Episode:
@@ -71,8 +93,12 @@ class Episode:
     add what the model reads next. Only the replies are trained.
     """
 
-    def __init__(self, task: Task, prompt: list[int], tools: Tools, transcript: Transcript) -> None:
+    def __init__(
+        self, task: Task, prompt: list[int], tools: Tools, transcript: Transcript, *, is_eval: bool = False
+    ) -> None:
         self.task = task
+        self.is_eval = is_eval
+        """Whether the episode is a part of an evaluation."""
         self._transcript = transcript
         self._tree = transcript.tree
         self._messages = list(task.messages)
@@ -101,6 +127,26 @@ class Episode:
         return self._tree.turns_left
 
     @property
+    def context_tokens(self) -> int:
+        """The length of the current conversation in tokens, with all that was observed since its last reply."""
+        parent = self._parent_turn
+        new_messages = self._messages[parent.covered :] if parent else self._messages
+        earlier_tokens = parent.length if parent else 0
+        if not new_messages:
+            return earlier_tokens
+        try:
+            return earlier_tokens + len(self._render(parent, new_messages, self._schemas))
+        except ContextFull as full:  # The messages are so long that their tokens are only estimated.
+            return full.tokens
+
+    @property
+    def max_context_tokens(self) -> int:
+        """The length at which the current conversation has no room for another reply."""
+        if self._parent_turn:
+            return self._parent_turn.limit.tokens
+        return self._tree.limits.context_length(self.context_tokens)
+
+    @property
     def final_answer(self) -> str:
         """The last reply without its reasoning and its tool calls. It is empty if the reasoning never ended."""
         return self._last_turn("final_answer").reply.answer
@@ -121,6 +167,8 @@ class Episode:
         stop: str | Sequence[str] = (),
         max_tokens: int | None = None,
         tools: ToolSpecs | None = None,
+        agent: str | None = None,
+        train: bool = True,
     ) -> str:
         """Sample the model's next reply, add it to the conversation, and return its text.
 
@@ -132,6 +180,8 @@ class Episode:
             max_tokens: The most tokens that the reply may have.
             tools: Functions or JSON schemas that replace the current tools. Without `messages`, they stay for later
                 turns.
+            agent: Whose reply this is. Each agent has its own rewards and its own baseline.
+            train: Whether the reply carries a loss.
 
         Raises:
             LimitReached: The episode has no turns or no tokens left.
@@ -141,24 +191,27 @@ class Episode:
             raise TypeError(f"generate() takes non-empty texts for `stop`, but got {stop!r:.60}")
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
             raise TypeError(f"generate() takes a positive integer for `max_tokens`, but got {max_tokens!r:.60}")
+        speaker = _speaker(agent, train, caller="generate")
 
-        if messages is not None or self._num_generating > 0:
+        if train and (messages is not None or self._num_generating > 0):
             self._transcript.has_branches = True
+        reply = _ReplyOptions(stop=stop, max_tokens=max_tokens, speaker=speaker)
         if messages is None:
-            turn = await self._continue_conversation(tools, stop=stop, max_tokens=max_tokens)
+            turn = await self._continue_conversation(tools, reply)
         else:
-            turn = await self._sample_branch(messages, tools, stop=stop, max_tokens=max_tokens)
+            turn = await self._sample_branch(messages, tools, reply)
         return turn.text
 
-    async def endpoint(self) -> Endpoint:
+    async def endpoint(self, *, agent: str | None = None, train: bool = True) -> Endpoint:
         """Return a URL and a key for an OpenAI or Anthropic client, whose requests become turns of this episode.
 
-        They are valid until the episode ends.
+        They are valid until the episode ends. `agent` and `train` apply to the key's requests, as in `generate`.
         """
+        speaker = _speaker(agent, train, caller="endpoint")
         session = await self._transcript.open_session(self._tree)
         self._transcript.session = session
         self._transcript.has_branches = True
-        return session.endpoint
+        return session.endpoint_for(speaker)
 
     def observe(self, text: Content, role: Literal["user", "tool"] = "user") -> None:
         """Add a message for the model to read: text, a PIL image, or a list of both. It carries no loss."""
@@ -206,16 +259,15 @@ class Episode:
         else:
             self._parent_turn = None
 
-    def add_reward(self, value: float) -> None:
-        """Add `value` to the reward of the last reply."""
+    def add_reward(self, value: float, *, agent: str | None = None) -> None:
+        """Add `value` to the reward of the last reply of `agent`, or else of every trained agent."""
         if not is_finite_number(value):
             raise TypeError(f"add_reward() takes a finite number, but got {value!r:.60}")
-        self._last_turn("add_reward").reward += float(value)
-        self._transcript.has_added_reward = True
+        _check_agent(agent, caller="add_reward")
+        after_turn = self._last_turn("add_reward").number
+        self._transcript.rewards.append(AddedReward(value=float(value), agent=agent, after_turn=after_turn))
 
-    async def _continue_conversation(
-        self, tools: ToolSpecs | None, *, stop: Sequence[str], max_tokens: int | None
-    ) -> Turn:
+    async def _continue_conversation(self, tools: ToolSpecs | None, reply: _ReplyOptions) -> Turn:
         parent = self._parent_turn
         if parent and parent.covered == len(self._messages):
             raise ValueError("the model has just replied; call observe(), call_tools() or restart() before generate()")
@@ -229,7 +281,7 @@ class Episode:
         messages = self._messages
         self._num_generating += 1
         try:
-            turn = await self._sample(parent, messages, self._schemas, stop=stop, max_tokens=max_tokens)
+            turn = await self._sample(parent, messages, self._schemas, reply)
         finally:
             self._num_generating -= 1
         # Concurrent calls may finish in any order, but turns are numbered as they start.
@@ -239,33 +291,38 @@ class Episode:
             self._reply_turn = turn
         return turn
 
-    async def _sample_branch(
-        self, messages: Sequence[Message], tools: ToolSpecs | None, *, stop: Sequence[str], max_tokens: int | None
-    ) -> Turn:
+    async def _sample_branch(self, messages: Sequence[Message], tools: ToolSpecs | None, reply: _ReplyOptions) -> Turn:
         messages = self._copy_messages(messages, caller="generate")
         schemas = self._schemas if tools is None else self._build_tools(tools).schemas
-        parent = self._tree.find(messages, schemas, _is_reply_of)
-        return await self._sample(parent, messages, schemas, stop=stop, max_tokens=max_tokens)
+        parent = self._tree.find(messages, schemas, functools.partial(_likeness, reply.speaker))
+        return await self._sample(parent, messages, schemas, reply)
 
     async def _sample(
-        self,
-        parent: Turn | None,
-        messages: list[Message],
-        schemas: Schemas,
-        *,
-        stop: Sequence[str],
-        max_tokens: int | None,
+        self, parent: Turn | None, messages: list[Message], schemas: Schemas, reply: _ReplyOptions
     ) -> Turn:
         """Sample a reply to `messages`. Only those that `parent` does not already cover are tokenized."""
         num_covered = parent.covered if parent else 0
         new_messages = messages[num_covered:]
-        is_task_prompt = parent is None and messages == self.task.messages and schemas == self._task_schemas
         try:
-            new_ids = self._task_prompt_ids if is_task_prompt else self._tree.render(parent, new_messages, schemas)
-            return await self._tree.sample(parent, new_messages, schemas, new_ids, stop=stop, max_tokens=max_tokens)
+            new_ids = self._render(parent, new_messages, schemas)
+            return await self._tree.sample(
+                parent,
+                new_messages,
+                schemas,
+                new_ids,
+                stop=reply.stop,
+                max_tokens=reply.max_tokens,
+                speaker=reply.speaker,
+            )
         except LimitReached as limit:
             self._transcript.limit = limit  # The episode is truncated even if the environment catches this.
             raise
+
+    def _render(self, parent: Turn | None, new_messages: list[Message], schemas: Schemas) -> list[int]:
+        """Return the tokens of the messages that follow `parent`."""
+        if parent is None and new_messages == self.task.messages and schemas == self._task_schemas:
+            return self._task_prompt_ids
+        return self._tree.render(parent, new_messages, schemas)
 
     def _build_tools(self, specs: ToolSpecs) -> Tools:
         tools = self._tools.with_tools(specs)
@@ -316,6 +373,19 @@ def get_transcript(episode: Episode) -> Transcript:
     return episode._transcript
 
 
+def _speaker(agent: str | None, train: bool, *, caller: str) -> Speaker:
+    """Check the `agent` and `train` that an environment has passed to the method `caller`."""
+    _check_agent(agent, caller=caller)
+    if not isinstance(train, bool):
+        raise TypeError(f"{caller}() takes True or False for `train`, but got {train!r:.60}")
+    return Speaker(agent=agent or DEFAULT_AGENT, train=train)
+
+
+def _check_agent(agent: str | None, *, caller: str) -> None:
+    if agent is not None and not is_agent_name(agent):
+        raise TypeError(f"{caller}() takes {AGENT_NAME_RULE} for `agent`, but got {agent!r:.80}")
+
+
 def _awaits_a_reply(messages: Any) -> bool:
     """Return whether `messages` is a list of well-formed messages whose last is not the assistant's."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -335,3 +405,10 @@ def _content_part(item: str | Image) -> dict[str, Any]:
 def _is_reply_of(turn: Turn, message: Message) -> bool:
     """Return whether `message` is exactly the reply that was sampled in `turn`."""
     return message["role"] == "assistant" and message["content"] == turn.text and "tool_calls" not in message
+
+
+def _likeness(speaker: Speaker, turn: Turn, message: Message) -> int:
+    """Score a message for `TurnTree.find`. Where two agents have said the same, each continues its own context."""
+    if not _is_reply_of(turn, message):
+        return 0
+    return 2 if turn.speaker == speaker else 1

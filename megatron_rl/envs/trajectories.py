@@ -3,7 +3,7 @@
 A trajectory is built from the token ids that the model read and sampled. Nothing is tokenized again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,24 +17,27 @@ from megatron_rl.records import EngineSpan, Message, TrainedTurn, Trajectory
 def to_trajectories(
     turns: Sequence[Turn], renderer: Renderer, prompt: str, *, each_turn: bool, with_sft_rows: bool = False
 ) -> list[Trajectory]:
-    """Return one trajectory per branch of the episode or, with `each_turn`, one per turn.
+    """Return for each agent one trajectory per branch of the episode or, with `each_turn`, one per turn.
 
-    A turn that several trajectories contain carries a loss only in the first. Packing later computes their shared
-    prefix once.
+    A turn that several trajectories contain carries a loss only in the first of its own agent's. Packing later computes
+    their shared prefix once. The trajectories of untrained replies come first, so that the last ends with the episode's
+    last trained reply.
     """
     messages_of = {turn: _turn_messages(turn, renderer) for turn in turns}
+    continued = _continued_turns(turns)
+    last_turns = [turn for turn in turns if turn not in continued or (each_turn and turn.speaker.train)]
+    last_turns.sort(key=lambda turn: turn.speaker.train)
+
     trajectories: list[Trajectory] = []
-    already_trained: set[Turn] = set()
-    for last in turns:
-        if last.children and not each_turn:
-            continue
+    already_taken: set[Turn] = set()
+    for last in last_turns:
         context = last.path()
-        trained = [turn for turn in context if turn not in already_trained]
-        already_trained.update(trained)
-        conversation = [message for turn in context for message in messages_of[turn]]
-        trajectories.append(_build_trajectory(context, trained, conversation, prompt, episode_step=len(trajectories)))
-        if with_sft_rows:
-            trajectories[-1].sft_row = to_sft_row(context, trained, renderer)
+        own = [turn for turn in context if turn.speaker == last.speaker and turn not in already_taken]
+        already_taken.update(own)
+        conversation = _conversation(context, messages_of)
+        trajectories.append(_build_trajectory(context, own, conversation, prompt, episode_step=len(trajectories)))
+        if with_sft_rows and last.speaker.train:
+            trajectories[-1].sft_row = to_sft_row(context, own, renderer)
     return trajectories
 
 
@@ -56,42 +59,65 @@ def _turn_messages(turn: Turn, renderer: Renderer) -> list[Message]:
     return [*new_messages, {"role": "assistant", "content": turn.text}]
 
 
+def _continued_turns(turns: Sequence[Turn]) -> set[Turn]:
+    """Return the turns that are in the context of a later turn of the same speaker."""
+    continued = set()
+    for turn in turns:
+        earlier = turn.parent
+        while earlier is not None and earlier.speaker != turn.speaker:
+            earlier = earlier.parent
+        if earlier is not None:
+            continued.add(earlier)
+    return continued
+
+
+def _conversation(context: Sequence[Turn], messages_of: Mapping[Turn, list[Message]]) -> list[Message]:
+    """Return a context's messages. As in `sft`'s data, `loss: false` marks untrained and other agents' replies."""
+    speaker = context[-1].speaker
+    conversation = []
+    for turn in context:
+        conversation += messages_of[turn]
+        if turn.speaker != speaker or not speaker.train:
+            conversation[-1] = conversation[-1] | {"loss": False}
+    return conversation
+
+
 def _build_trajectory(
-    context: Sequence[Turn], trained: Sequence[Turn], conversation: list[Message], prompt: str, *, episode_step: int
+    context: Sequence[Turn], own: Sequence[Turn], conversation: list[Message], prompt: str, *, episode_step: int
 ) -> Trajectory:
-    """Join the turns of one context. `trained` are its last turns, whose replies carry a loss."""
+    """Join the turns of one context. The `own` turns count in this trajectory, and carry its loss if it has one."""
     segments = []
     for turn in context:
         segments += [np.array(turn.given, dtype=np.int32), turn.generation.token_ids]
     token_ids = np.concatenate(segments)  # [tokens], like the three arrays below
-
-    num_untrained = len(context) - len(trained)
-    trained_spans = _reply_spans(context)[num_untrained:]
     loss_mask = np.zeros(len(token_ids), dtype=bool)
-    for span in trained_spans:
-        loss_mask[span.start : span.stop] = True
-
     logprobs = np.zeros(len(token_ids), dtype=np.float32)
-    logprobs[loss_mask] = np.concatenate([turn.generation.logprobs for turn in trained])
     # The version of the weights that sampled each token, or -1 if that is unknown.
     versions = np.full(len(token_ids), -1, dtype=np.int32)
-    if all(turn.generation.versions is not None for turn in trained):
-        versions[loss_mask] = np.concatenate([np.asarray(turn.generation.versions) for turn in trained])
 
-    tool_failures = [failed for turn in trained for failed in turn.tool_failures]  # One entry per call.
-    num_prompt_tokens = len(context[0].given)
     last = context[-1]
+    trained = own if last.speaker.train else []
+    span_of = dict(zip(context, _reply_spans(context), strict=True))
+    for turn in trained:
+        reply = slice(span_of[turn].start, span_of[turn].stop)
+        loss_mask[reply] = True
+        logprobs[reply] = turn.generation.logprobs
+        if turn.generation.versions is not None:
+            versions[reply] = turn.generation.versions
+
+    tool_failures = [failed for turn in own for failed in turn.tool_failures]  # One entry per call.
+    num_prompt_tokens = len(context[0].given)
     return Trajectory(
         token_ids=token_ids,
         loss_mask=loss_mask,
         logprobs=logprobs,
         reward=sum(turn.reward for turn in trained),
-        truncated=any(turn.generation.truncated for turn in trained),
+        truncated=any(turn.generation.truncated for turn in own),
         prompt=prompt,
         response=last.text,
-        routes=_merge_routes(context),
+        routes=_merge_routes(context) if trained else None,
         episode_step=episode_step,
-        turns=len(trained),
+        turns=len(own),
         observed_tokens=int((~loss_mask).sum()) - num_prompt_tokens,
         conversation=conversation,
         tool_calls=len(tool_failures),
@@ -99,8 +125,10 @@ def _build_trajectory(
         images=last.images,
         versions=versions,
         reply=last.reply,
-        engine_spans=trained_spans,
+        engine_spans=tuple(span_of[turn] for turn in trained),
         trained_turns=tuple(TrainedTurn(turn.number, len(turn.generation.token_ids), turn.reward) for turn in trained),
+        agent=last.speaker.agent,
+        trained=last.speaker.train,
     )
 
 

@@ -4,12 +4,13 @@ An agent sends text, but training needs the token ids that were sampled. If a re
 continues the latest of those turns, and only the messages after it are tokenized.
 """
 
+import functools
 import json
 import logging
 import os
 from dataclasses import dataclass
 
-from megatron_rl.chat.turns import Schemas, Turn, TurnTree
+from megatron_rl.chat.turns import Schemas, Speaker, Turn, TurnTree
 from megatron_rl.gateway.parsing import ParsedMessage, call_ids_of
 from megatron_rl.records import Message
 
@@ -21,6 +22,8 @@ _EXCERPT_RADIUS = 60
 _NO_MATCH = 0
 _MATCH = 1
 _MATCH_WITH_CALL_IDS = 2
+_SAME_SPEAKER = 2
+"""Is added to a match, so that two agents that have said the same each continue their own context."""
 
 logger = logging.getLogger(__name__)
 
@@ -62,11 +65,11 @@ class History:
         """Record how a turn was sent to the agent, so that later requests can continue it."""
         self._sent[turn] = reply
 
-    def split(self, messages: list[Message], tools: Schemas) -> tuple[Turn | None, list[Message]]:
+    def split(self, messages: list[Message], tools: Schemas, speaker: Speaker) -> tuple[Turn | None, list[Message]]:
         """Return the turn that a request continues, if any, and the request's messages after that turn."""
-        parent = self._find_from_last_request(messages, tools)
+        parent = self._find_from_last_request(messages, tools, speaker)
         if parent is None:
-            parent = self._tree.find(messages, tools, self._match_score)
+            parent = self._tree.find(messages, tools, functools.partial(self._likeness, speaker))
         self._last_parent = parent
         self._last_messages = messages
         known_messages = parent.covered if parent else 0
@@ -94,20 +97,25 @@ class History:
                 self._first_difference(expected, new_messages, tools),
             )
 
-    def _find_from_last_request(self, messages: list[Message], tools: Schemas) -> Turn | None:
+    def _find_from_last_request(self, messages: list[Message], tools: Schemas, speaker: Speaker) -> Turn | None:
         """Search only below the last request's parent, where most requests continue.
 
         Return None if the whole tree must be searched.
         """
         known = self._last_parent
-        if known is None or known.tools != tools:
+        if known is None or known.tools != tools or known.speaker != speaker:
             return None
         if messages[: known.covered] != self._last_messages[: known.covered]:
             return None
-        parent = self._tree.find(messages, tools, self._match_score, known)
+        parent = self._tree.find(messages, tools, functools.partial(self._likeness, speaker), known)
         if parent is None or _has_reply(messages[parent.covered :]):
             return None  # Another branch may account for more of the replies.
         return parent
+
+    def _likeness(self, speaker: Speaker, turn: Turn, message: Message) -> int:
+        """Score a message of `speaker`'s request for `TurnTree.find`."""
+        score = self._match_score(turn, message)
+        return score + _SAME_SPEAKER if score and turn.speaker == speaker else score
 
     def _match_score(self, turn: Turn, message: Message) -> int:
         """Return how well a message matches a turn's reply.

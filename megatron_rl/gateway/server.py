@@ -7,13 +7,14 @@ import json
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from megatron_rl.chat.turns import TurnTree
+from megatron_rl.chat.turns import AGENT_NAME_RULE, Speaker, TurnTree, is_agent_name
 from megatron_rl.config import DataConfig
 from megatron_rl.config.tasks import GatewayConfig
 from megatron_rl.gateway.completions import ApiError, CompletionRequest, Json
@@ -32,7 +33,15 @@ from megatron_rl.utils.shared_context import SharedContext
 from model_bridges.errors import UserError
 from model_bridges.runtime.network import allow_many_files
 
-type Handler = Callable[[Request, Session], Awaitable[Response]]
+
+class _Caller(NamedTuple):
+    """What an API key stands for."""
+
+    session: Session
+    speaker: Speaker
+
+
+type Handler = Callable[[Request, _Caller], Awaitable[Response]]
 
 ROUTES: dict[str, type[RequestBody]] = {
     "/v1/chat/completions": ChatCompletionsBody,
@@ -40,6 +49,8 @@ ROUTES: dict[str, type[RequestBody]] = {
     "/v1/messages": MessagesBody,
 }
 """The paths that sample a reply, with the API that each speaks."""
+_TRAINS_BY_PREFIX = {"agent": True, "untrained": False}
+"""A request for the model `agent:NAME` or `untrained:NAME` names its own agent."""
 KEEP_ALIVE_SECONDS = 3600
 """How long an idle connection stays open. It outlasts any client's, so no request meets a closing connection."""
 _PARSING_ERRORS = (msgspec.DecodeError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -63,7 +74,7 @@ class Gateway:
         self._config = config
         self._data = data.model_copy(update={"allow_image_urls": config.allow_image_urls})
         self._address = SharedContext(self._serve)
-        self._sessions_by_key: dict[str, Session] = {}
+        self._callers_by_key: dict[str, _Caller] = {}
         self._sessions_by_tree: dict[TurnTree, Session] = {}
         self._match_counts = MatchCounts()
         self._warned_tools: set[str] = set()
@@ -73,20 +84,24 @@ class Gateway:
         """Return the session of the episode that has this tree, and open it on first use."""
         address = await self._address.get()
         if tree not in self._sessions_by_tree:
-            session = Session(
+            self._sessions_by_tree[tree] = Session(
                 tree,
-                endpoint=Endpoint(address),
+                open_endpoint=functools.partial(self._open_endpoint, address, tree),
                 parser=Parser(self._data),
                 history=History(tree, self._match_counts),
                 on_close=functools.partial(self._remove_session, tree),
             )
-            self._sessions_by_tree[tree] = session
-            self._sessions_by_key[session.endpoint.api_key] = session
         return self._sessions_by_tree[tree]
+
+    def _open_endpoint(self, address: str, tree: TurnTree, speaker: Speaker) -> Endpoint:
+        endpoint = Endpoint(address)
+        self._callers_by_key[endpoint.api_key] = _Caller(self._sessions_by_tree[tree], speaker)
+        return endpoint
 
     def _remove_session(self, tree: TurnTree) -> None:
         session = self._sessions_by_tree.pop(tree)
-        del self._sessions_by_key[session.endpoint.api_key]
+        for endpoint in session.endpoints.values():
+            del self._callers_by_key[endpoint.api_key]
 
     @contextlib.asynccontextmanager
     async def _serve(self) -> AsyncIterator[str]:
@@ -139,12 +154,12 @@ class Gateway:
 
         async def guarded(request: Request) -> Response:
             try:
-                session = self._admit(request)
-                session.num_arriving += 1
+                caller = self._admit(request)
+                caller.session.num_arriving += 1
                 try:
-                    return await handler(request, session)
+                    return await handler(request, caller)
                 finally:
-                    session.num_arriving -= 1
+                    caller.session.num_arriving -= 1
             except ApiError as error:
                 return _reject(request, error)
             except (UserError, ClientDisconnect) as error:
@@ -154,22 +169,22 @@ class Gateway:
 
         return guarded
 
-    def _admit(self, request: Request) -> Session:
-        """Return a request's session. The key and the limits are checked before any of the body is read."""
+    def _admit(self, request: Request) -> _Caller:
+        """Return whose request this is. The key and the limits are checked before any of the body is read."""
         _, _, bearer_key = request.headers.get("authorization", "").partition(" ")
         header_key = request.headers.get("x-api-key", "")
-        session = self._sessions_by_key.get(bearer_key) or self._sessions_by_key.get(header_key)
-        if session is None:
+        caller = self._callers_by_key.get(bearer_key) or self._callers_by_key.get(header_key)
+        if caller is None:
             raise ApiError("This is not the key of an episode that is running.", status=401, code="invalid_api_key")
         max_requests = self._config.max_requests
-        if session.num_in_flight >= max_requests:
+        if caller.session.num_in_flight >= max_requests:
             raise ApiError(
                 f"This episode already has {max_requests} requests in flight (env.gateway.max_requests).",
                 status=429,
                 code="rate_limit_exceeded",
             )
         self._check_body_size(int(request.headers.get("content-length", 0)))
-        return session
+        return caller
 
     def _check_body_size(self, num_bytes: int) -> None:
         max_bytes = self._config.max_body_bytes
@@ -196,15 +211,16 @@ class Gateway:
         except _PARSING_ERRORS as error:
             raise ApiError(f"The request is malformed: {type(error).__name__}: {error}.") from None
 
-    async def _reply(self, body_type: type[RequestBody], request: Request, session: Session) -> Response:
-        body, completion_request = await self._read(body_type, request, session)
+    async def _reply(self, body_type: type[RequestBody], request: Request, caller: _Caller) -> Response:
+        body, completion_request = await self._read(body_type, request, caller.session)
         self._warn_once(completion_request)
-        pending = await session.start(completion_request)
-        return Delivery(body, session, pending)
+        pending = await caller.session.start(completion_request, _speaker_of(body.model, caller))
+        return Delivery(body, caller.session, pending)
 
-    async def _count_tokens(self, request: Request, session: Session) -> Response:
-        _, completion_request = await self._read(MessagesBody, request, session)
-        return _json_response({"input_tokens": await session.count_tokens(completion_request)})
+    async def _count_tokens(self, request: Request, caller: _Caller) -> Response:
+        body, completion_request = await self._read(MessagesBody, request, caller.session)
+        count = await caller.session.count_tokens(completion_request, _speaker_of(body.model, caller))
+        return _json_response({"input_tokens": count})
 
     def _warn_once(self, request: CompletionRequest) -> None:
         """Warn about each unsupported tool and ignored setting the first time that a request has it."""
@@ -225,6 +241,16 @@ class Gateway:
             )
 
 
+def _speaker_of(model: str, caller: _Caller) -> Speaker:
+    """Return who replies to a request for `model`: the agent that this names, or else that of the request's key."""
+    prefix, colon, agent = model.partition(":")
+    if not colon or prefix not in _TRAINS_BY_PREFIX:
+        return caller.speaker
+    if not is_agent_name(agent):
+        raise ApiError(f"The model `{prefix}:NAME` takes {AGENT_NAME_RULE}, but got {agent!r:.80}.")
+    return Speaker(agent=agent, train=_TRAINS_BY_PREFIX[prefix])
+
+
 def _url_host(host: str) -> str:
     """Return how a URL names a server that listens on `host`."""
     if host in ("0.0.0.0", "::"):
@@ -243,7 +269,7 @@ def _decode(content: str, body_type: type[RequestBody]) -> RequestBody:
         return msgspec.json.decode(repaired, type=body_type)
 
 
-async def _models(request: Request, session: Session) -> Response:
+async def _models(request: Request, caller: _Caller) -> Response:
     """List the one model, or describe it under any name, with the fields of both OpenAI's and Anthropic's APIs."""
     name = request.path_params.get("name", "policy")
     openai_fields = {"id": name, "object": "model", "created": 0, "owned_by": "megatron-rl"}
@@ -254,7 +280,7 @@ async def _models(request: Request, session: Session) -> Response:
     return _json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
 
 
-async def _not_found(request: Request, session: Session) -> Response:
+async def _not_found(request: Request, caller: _Caller) -> Response:
     message = f"There is no {request.method} {request.url.path}. POST to {', '.join(ROUTES)}."
     raise ApiError(message, status=404, code="unknown_url")
 

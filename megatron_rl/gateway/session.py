@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from megatron_rl.chat.arguments import typed_arguments
 from megatron_rl.chat.replies import END_THINK, answer_start, split_reply
-from megatron_rl.chat.turns import ContextFull, LimitReached, Turn, TurnTree
+from megatron_rl.chat.turns import DEFAULT_SPEAKER, ContextFull, LimitReached, Speaker, Turn, TurnTree
 from megatron_rl.gateway.completions import (
     ApiError,
     Completion,
@@ -62,15 +62,23 @@ class Session:
     """
 
     def __init__(
-        self, tree: TurnTree, *, endpoint: Endpoint, parser: Parser, history: History, on_close: Callable[[], None]
+        self,
+        tree: TurnTree,
+        *,
+        open_endpoint: Callable[[Speaker], Endpoint],
+        parser: Parser,
+        history: History,
+        on_close: Callable[[], None],
     ) -> None:
-        self.endpoint = endpoint
+        self.endpoints: dict[Speaker, Endpoint] = {}
+        """The endpoints that the episode has asked for. Each has its own key."""
         self.parser = parser
         self.num_arriving = 0
         """How many requests have been admitted, and are not being sampled yet."""
         self.spent = asyncio.Event()
         """Set when no further request can succeed."""
         self._tree = tree
+        self._open_endpoint = open_endpoint
         self._history = history
         self._on_close = on_close
         # Sampling runs in the episode's context, where it stops the episode's clock.
@@ -87,31 +95,38 @@ class Session:
         """How many requests have been admitted and have not ended."""
         return self.num_arriving + len(self._pending)
 
+    def endpoint_for(self, speaker: Speaker) -> Endpoint:
+        """Return the endpoint whose requests are replied to by `speaker`, and open it on first use."""
+        if speaker not in self.endpoints:
+            self.endpoints[speaker] = self._open_endpoint(speaker)
+        return self.endpoints[speaker]
+
     def close(self) -> LimitReached | None:
         """End the session, and return the limit that its last request met. An engine's failure is raised here."""
         self._is_closed = True
         self._on_close()
         for pending in list(self._pending):
             self._cancel(pending)
-        self.endpoint._remove_folder()
+        for endpoint in self.endpoints.values():
+            endpoint._remove_folder()
         if self._engine_error:
             raise self._engine_error
         return self._limit
 
-    async def count_tokens(self, request: CompletionRequest) -> int:
+    async def count_tokens(self, request: CompletionRequest, speaker: Speaker = DEFAULT_SPEAKER) -> int:
         """Return the length of a request's prompt, without sampling."""
         try:
-            prompt = await self._render(request)
+            prompt = await self._render(request, speaker)
         except ContextFull as full:
             raise _overflow_error(full) from None
         return prompt.num_tokens
 
-    async def start(self, request: CompletionRequest) -> PendingReply:
+    async def start(self, request: CompletionRequest, speaker: Speaker = DEFAULT_SPEAKER) -> PendingReply:
         """Begin to sample. Whatever is wrong with the request is raised here, before a response's headers are sent."""
         if request.allows_prefill and request.messages[-1]["role"] == "assistant":
             raise ApiError("The gateway does not continue a reply. The last message must be the user's.")
         try:
-            prompt = await self._render(request)
+            prompt = await self._render(request, speaker)
             await self._wait_for_turns(request.num_choices)
             self._history.count_match(prompt.parent, prompt.new_messages, request.tools)
             self._tree.check_room(prompt.parent, len(prompt.new_token_ids))
@@ -124,7 +139,7 @@ class Session:
             self.spent.set()
             raise ApiError(f"This episode has reached {limit}.", code="episode_limit") from None
 
-        tasks = [self._start_sampling(request, prompt) for _ in range(request.num_choices)]
+        tasks = [self._start_sampling(request, prompt, speaker) for _ in range(request.num_choices)]
         pending = PendingReply(
             request=request,
             prompt_tokens=prompt.num_tokens,
@@ -167,10 +182,10 @@ class Session:
         self._pending.remove(pending)
         pending.settled.set()
 
-    async def _render(self, request: CompletionRequest) -> _Prompt:
+    async def _render(self, request: CompletionRequest, speaker: Speaker) -> _Prompt:
         """Find the turn that a request continues, and tokenize the messages that follow it."""
         renderer = self._tree.renderer
-        parent, new_messages = self._history.split(request.messages, request.tools)
+        parent, new_messages = self._history.split(request.messages, request.tools, speaker)
         self._tree.check_size(parent, new_messages, request.tools)
         if request.tools and not self._has_checked_tools:
             renderer.check_tools(request.tools, "The request has tools")
@@ -201,7 +216,7 @@ class Session:
         if count > self._tree.turns_left:
             raise LimitReached("env.max_turns")
 
-    def _start_sampling(self, request: CompletionRequest, prompt: _Prompt) -> asyncio.Task[Turn]:
+    def _start_sampling(self, request: CompletionRequest, prompt: _Prompt, speaker: Speaker) -> asyncio.Task[Turn]:
         sampling = self._tree.sample(
             prompt.parent,
             prompt.new_messages,
@@ -209,6 +224,7 @@ class Session:
             prompt.new_token_ids,
             max_tokens=request.max_tokens,
             answer_stop=request.stop,
+            speaker=speaker,
         )
         # An eager start lets the task claim its turn before another request can.
         return asyncio.Task(sampling, loop=asyncio.get_running_loop(), context=self._context, eager_start=True)

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from megatron_rl.config.rollout import MAX_GROUP_SIZE
 from megatron_rl.monitor import correctness
 from megatron_rl.monitor.diagnosis import has_rewards
-from megatron_rl.records import CRASH_NOTE, EpisodeResult, Group, Trajectory
+from megatron_rl.records import CRASH_NOTE, DEFAULT_AGENT, EpisodeResult, Group, Trajectory
 from model_bridges.errors import UserError
 
 KEEP = ("all", "correct", "best")
@@ -74,28 +74,37 @@ class Score:
     reward_names: tuple[str, ...]
     scored: bool
     crashed: bool
+    by_agent: dict[str, float] = field(default_factory=dict)
+    """Each trained agent's reward. It is empty unless the episode names its agents."""
 
     @classmethod
     def of(cls, episode: EpisodeResult) -> Self:
+        by_agent = {agent: part.reward for agent, part in episode.by_agent.items()}
         return cls(
             reward=episode.reward,
             parts=episode.reward_parts,
             reward_names=episode.steps[-1].reward_names,
             scored=episode.scored,
             crashed=episode.crashed,
+            by_agent=by_agent if episode.has_named_agents else {},
         )
 
-    def as_trajectory(self) -> Trajectory:
-        """Return a trajectory without tokens that has these rewards."""
-        return Trajectory(
+    @property
+    def agent_rewards(self) -> dict[str, float]:
+        return self.by_agent or {DEFAULT_AGENT: self.reward}
+
+    def as_trajectories(self) -> list[Trajectory]:
+        """Return an episode that has these rewards, as one trajectory without tokens for each agent."""
+        shared = Trajectory(
             token_ids=np.zeros(0, np.int32),
             loss_mask=np.zeros(0, bool),
-            reward=self.reward,
             reward_parts=self.parts,
             reward_names=self.reward_names,
             scored=self.scored,
             notes={CRASH_NOTE: ""} if self.crashed else {},
         )
+        numbered = enumerate(self.agent_rewards.items())
+        return [replace(shared, agent=agent, reward=reward, episode_step=step) for step, (agent, reward) in numbered]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +114,11 @@ class SampledEpisode:
     score: Score
     truncated: bool
     conversations: list[dict[str, Any]]
-    """The `messages` and `tools` of each of its contexts. It is empty if `sft` could not read one of them."""
+    """The `messages` and `tools` of each of its trained contexts, and the `agent` if the episode names its agents.
+
+    It is empty if `sft` could not read one of them.
+    """
+    has_trained_reply: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +161,8 @@ class Selector:
             is_correct = judge is not None and judge.score(result) == 1
             if episode.score.crashed:
                 self.counts["crashed"] += 1
+            elif not episode.has_trained_reply:
+                self.counts["untrained"] += 1
             elif not episode.conversations:
                 self.counts["malformed_reasoning"] += 1
             elif is_correct or self._selection.keep != "correct":
@@ -157,8 +172,9 @@ class Selector:
         for episode in self._select(usable, pass_rate):
             self.counts["kept"] += 1
             self.counts["kept_truncated"] += episode.truncated
-            reward = episode.score.reward if is_rewarded and episode.score.scored else None
             for conversation in episode.conversations:
+                has_reward = is_rewarded and episode.score.scored
+                reward = episode.score.agent_rewards[_agent_of(conversation)] if has_reward else None
                 lines.append(_line(row.columns, conversation, reward=reward, pass_rate=pass_rate))
         self.counts["lines"] += len(lines)
         return lines
@@ -171,8 +187,7 @@ class Selector:
                 return []
         if self._selection.keep != "best":
             return episodes
-        scored = [episode for episode in episodes if episode.score.scored]
-        return [max(scored, key=lambda episode: episode.score.reward)] if scored else []
+        return _best_of_each_agent([episode for episode in episodes if episode.score.scored])
 
     def _correctness(self, row: SampledRow) -> correctness.Correctness | None:
         """Return the correctness score of the row's data set, judged by this row and all earlier ones."""
@@ -197,8 +212,27 @@ class Selector:
         return judge
 
 
+def _agent_of(conversation: dict[str, Any]) -> str:
+    return conversation.get("agent", DEFAULT_AGENT)
+
+
+def _best_of_each_agent(episodes: Sequence[SampledEpisode]) -> list[SampledEpisode]:
+    """Return the episodes in which some agent earned its most, each with only the conversations of those agents."""
+    best: dict[str, SampledEpisode] = {}
+    for episode in episodes:
+        for agent, reward in episode.score.agent_rewards.items():
+            if agent not in best or reward > best[agent].score.agent_rewards[agent]:
+                best[agent] = episode
+    kept = []
+    for episode in episodes:
+        conversations = [each for each in episode.conversations if best[_agent_of(each)] is episode]
+        if conversations:
+            kept.append(replace(episode, conversations=conversations))
+    return kept
+
+
 def _as_group(scores: Sequence[Score]) -> Group:
-    return Group("", [score.as_trajectory() for score in scores])
+    return Group("", [trajectory for score in scores for trajectory in score.as_trajectories()])
 
 
 def _verdict(scores: Sequence[Score]) -> correctness.Correctness | None:
@@ -210,6 +244,8 @@ def _line(
 ) -> bytes:
     """Join a row's columns and a sample. A column whose name is needed gets `original_` in front of it."""
     added = {"messages": conversation["messages"], "reward": reward, "pass_rate": pass_rate}
+    if "agent" in conversation:
+        added["agent"] = conversation["agent"]
     if conversation["tools"] != (columns.get("tools") or []):
         added["tools"] = conversation["tools"]
     line = {}

@@ -43,11 +43,17 @@ class TrainingRows:
 
 
 def _sampled_episode(episode: EpisodeResult) -> SampledEpisode:
-    conversations = [step.sft_row for step in episode.steps]
+    trained = [step for step in episode.steps if step.trained]
+    conversations = [_masked(step.sft_row) for step in trained]
+    if not all(conversations):
+        conversations = []
+    elif episode.has_named_agents:
+        conversations = [row | {"agent": step.agent} for row, step in zip(conversations, trained, strict=True)]
     return SampledEpisode(
         score=Score.of(episode),
-        truncated=any(step.truncated for step in episode.steps),
-        conversations=_masked(conversations) if all(conversations) else [],
+        truncated=episode.truncated,
+        conversations=conversations,
+        has_trained_reply=bool(trained),
     )
 
 

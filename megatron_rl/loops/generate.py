@@ -28,7 +28,7 @@ from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.runtime import distributed
 
-_COUNTS = ("samples", "kept", "lines", "kept_truncated", "crashed", "malformed_reasoning", "overlong_rows")
+_COUNTS = ("samples", "kept", "lines", "kept_truncated", "crashed", "untrained", "malformed_reasoning", "overlong_rows")
 _WARNINGS = {
     "rows_left": "%d rows have no samples yet. The same command tries them again.",
     "crashed": "%d samples are left out because their episodes crashed.",
@@ -36,6 +36,7 @@ _WARNINGS = {
         "%d samples are left out because their reasoning never ends, or because they reason although thinking is off. "
         "If they were cut off, raise rollout.max_new_tokens."
     ),
+    "untrained": "%d samples are left out because all of their replies were sampled with train=False.",
     "kept_truncated": "%d of the kept samples were cut off by a limit, such as rollout.max_new_tokens.",
 }
 _CRASH_CONSEQUENCE = (

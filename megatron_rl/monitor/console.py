@@ -13,6 +13,7 @@ from datetime import timedelta
 
 from rich.console import Console
 
+from megatron_rl.monitor.curves import AGENT_REWARD
 from megatron_rl.utils import progress
 from megatron_rl.utils.text import printable
 
@@ -100,6 +101,12 @@ class _Screen:
 _screen = _Screen()
 
 
+def _agents_rewards(metrics: Mapping[str, float | None]) -> list[str]:
+    """Return each agent's name with its mean reward, if several agents are trained."""
+    matches = [match for name in metrics if (match := AGENT_REWARD.fullmatch(name))]
+    return [f"{match[1]} {metrics[match[0]]:.4g}" for match in matches] if len(matches) > 1 else []
+
+
 class StepDisplay:
     """Shows training progress: a bar on a terminal, and one line per step in a log file."""
 
@@ -113,7 +120,7 @@ class StepDisplay:
         self._bar = Progress(
             TextColumn("step {task.completed}/{task.total}"),
             BarColumn(bar_width=20),
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             TextColumn("{task.fields[status]}", markup=False),
             console=_console,
             refresh_per_second=1,
@@ -128,11 +135,12 @@ class StepDisplay:
         """Show a finished step's main metrics. The bar has room for only the first."""
         timing = self._record_timing(step)
         values = [f"{label} {metrics[key]:.4g}" for label, key in _STEP_METRICS.items() if metrics.get(key) is not None]
+        agents = _agents_rewards(metrics)
         if self._bar.live.is_started:
-            description = "  ".join([*values[:1], timing])
+            description = "  ".join([*(agents or values[:1]), timing])
             self._bar.update(self._task, completed=step, description=description, status="", refresh=True)
         else:
-            _screen.print("  ".join([f"step {step}/{self._total_steps}", *values, timing]))
+            _screen.print("  ".join([f"step {step}/{self._total_steps}", *values[:1], *agents, *values[1:], timing]))
 
     def show_eval(self, step: int, metrics: Mapping[str, float | None]) -> None:
         """Print an evaluation's main metrics on one line. A reward that only repeats another figure is left out."""
@@ -149,7 +157,7 @@ class StepDisplay:
         starts_with_accuracy = next(iter(shown), None) == "accuracy"
         if starts_with_accuracy and "accuracy_low" in metrics:
             values[0] += f" (95%: {metrics['accuracy_low']:.3g} to {metrics['accuracy_high']:.3g})"
-        _screen.print("  ".join([f"eval at step {step}:", *values]))
+        _screen.print("  ".join([f"eval at step {step}:", *values, *_agents_rewards(metrics)]))
 
     def close(self) -> None:
         """Stop the progress bar, and leave its last state on the terminal."""

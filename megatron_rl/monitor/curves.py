@@ -1,6 +1,7 @@
 """A run's metrics as series over its steps, which the diagnosis and the report both read."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
@@ -9,6 +10,9 @@ type Series = dict[int, float]
 """A metric's values by step, in the order of the steps."""
 type Curves = dict[str, Series]
 """Series by the name of their metric. The names of an evaluation's metrics start with `eval/`."""
+
+AGENT_REWARD = re.compile(r"agent/([^/]+)/reward_mean")
+"""Matches the name of an agent's mean reward, and captures the agent."""
 
 _ACCURACY_PREFIXES = ("accuracy", "mean@", "pass@")
 _MAX_MAGNITUDE = 1e100

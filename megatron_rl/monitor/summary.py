@@ -1,6 +1,7 @@
 """Compute the metrics that describe sampled groups: rewards, lengths, turns and tool calls.
 
-Means are over episodes, however many sequences each episode has.
+Means are over episodes, however many sequences each episode has. Where an environment names its agents, each also has
+metrics of its own, such as `agent/solver/reward_mean`.
 """
 
 import functools
@@ -21,15 +22,17 @@ def describe_groups(groups: Sequence[Group], *, count_unscored: bool = False) ->
     episodes = _episodes(groups)
     sequences = [sequence for episode in episodes for sequence in episode.steps]
     metrics = describe_rewards(groups, count_unscored=count_unscored)
-    metrics |= overall_and_by_set(_length_metrics, groups)
-    metrics["tokens"] = sum(sequence.tokens for sequence in sequences)
+    metrics |= overall_and_by_set(lambda some: _length_metrics(_episodes(some)), groups)
+    metrics |= overall_and_by_set(_agents_lengths, groups)
+    trained_sequences = [sequence for sequence in sequences if sequence.trained]
+    metrics["tokens"] = sum(sequence.tokens for sequence in trained_sequences)
 
     num_turns = sum(sequence.turns for sequence in sequences)
     is_multi_turn = num_turns > len(episodes)
     if is_multi_turn:
         metrics["turns_mean"] = num_turns / len(episodes)
-    if is_multi_turn or len(sequences) > len(episodes):
-        metrics["sequences_mean"] = len(sequences) / len(episodes)
+    if is_multi_turn or len(trained_sequences) > len(episodes):
+        metrics["sequences_mean"] = len(trained_sequences) / len(episodes)
 
     crashed = [episode for episode in episodes if episode.crashed]
     if crashed:
@@ -48,7 +51,7 @@ def describe_rewards(groups: Sequence[Group], *, count_unscored: bool = False) -
     In training, unscored episodes are in no loss, and so are left out. An evaluation sets `count_unscored`, which gives
     them the lowest reward, so that losing episodes cannot raise its figures.
     """
-    reward_metrics = functools.partial(_reward_metrics, count_unscored=count_unscored)
+    reward_metrics = functools.partial(_rewards_overall_and_by_agent, count_unscored=count_unscored)
     return overall_and_by_set(reward_metrics, groups) | _reward_part_means(groups, count_unscored=count_unscored)
 
 
@@ -73,8 +76,39 @@ def _split_by_data_set(groups: Sequence[Group]) -> dict[str, list[Group]]:
     return by_name
 
 
-def _reward_metrics(groups: Sequence[Group], *, count_unscored: bool) -> Metrics:
+def _named_agents(groups: Sequence[Group]) -> dict[str, list[EpisodeResult]]:
+    """Return each agent's part of each episode in which it replied, trained or not. Without names, return nothing."""
     episodes = _episodes(groups)
+    if not any(episode.has_named_agents for episode in episodes):
+        return {}
+    parts = defaultdict(list)
+    for episode in episodes:
+        for agent in dict.fromkeys(step.agent for step in episode.steps if step.turns):
+            parts[agent].append(EpisodeResult([step for step in episode.steps if step.agent == agent]))
+    return parts
+
+
+def _rewards_overall_and_by_agent(groups: Sequence[Group], *, count_unscored: bool) -> Metrics:
+    metrics = _reward_metrics(_episodes(groups), count_unscored=count_unscored)
+    for agent, parts in _named_agents(groups).items():
+        of_agent = _reward_metrics([part for part in parts if part.by_agent], count_unscored=count_unscored)
+        metrics |= {f"agent/{agent}/{key}": of_agent[key] for key in ("reward_mean", "reward_std") if key in of_agent}
+    return metrics
+
+
+def _agents_lengths(groups: Sequence[Group]) -> Metrics:
+    """Return each named agent's number of replies, and the length of those that are trained."""
+    metrics = {}
+    for agent, parts in _named_agents(groups).items():
+        metrics[f"agent/{agent}/turns_mean"] = fmean(sum(step.turns for step in part.steps) for part in parts)
+        trained_parts = [part for part in parts if part.by_agent]
+        if trained_parts:
+            lengths = _length_metrics(trained_parts)
+            metrics |= {f"agent/{agent}/{key}": lengths[key] for key in ("response_tokens_mean", "truncated_frac")}
+    return metrics
+
+
+def _reward_metrics(episodes: Sequence[EpisodeResult], *, count_unscored: bool) -> Metrics:
     rewards = [float(episode.reward) for episode in episodes if episode.scored]
     num_unscored = len(episodes) - len(rewards)
     metrics = {}
@@ -109,12 +143,10 @@ def _pad_with_lowest(values: list[float], count: int) -> list[float]:
     return values + [min(0.0, *values)] * count
 
 
-def _length_metrics(groups: Sequence[Group]) -> Metrics:
-    episodes = _episodes(groups)
+def _length_metrics(episodes: Sequence[EpisodeResult]) -> Metrics:
     lengths = [sum(sequence.sampled_tokens for sequence in episode.steps) for episode in episodes]
-    is_truncated = [any(sequence.truncated for sequence in episode.steps) for episode in episodes]
     return {
-        "truncated_frac": fmean(is_truncated),
+        "truncated_frac": fmean(episode.truncated for episode in episodes),
         "response_tokens_mean": fmean(lengths),
         "response_tokens_min": min(lengths),
         "response_tokens_max": max(lengths),

@@ -12,11 +12,14 @@ NOTE_CHARS = 4000
 """The longest note that is stored with a trajectory."""
 MAX_REWARD = 1e100
 """The largest magnitude of a reward. Sums of squared rewards must stay within float64."""
+AGENT_SCORES = "agent_scores"
+"""The key of a returned dict that gives agents scores of their own, as a dict by the agents' names."""
 
 
-def read_score(value: Any) -> dict[str, float]:
+def read_score(value: Any, agent: str | None = None) -> dict[str, float]:
     """Return the finite numbers in a returned number or dict, by name. A bare number is named `score`.
 
+    What the dict's `agent_scores` has for `agent` is added to `score`. If those are malformed, there is no `score`.
     A correctness score that is not a finite number is kept as NaN, which `check_scores` refuses.
     """
     items = value.items() if isinstance(value, Mapping) else [("score", value)]
@@ -28,7 +31,28 @@ def read_score(value: Any) -> dict[str, float]:
             numbers["acc"] = math.nan
         elif key in CORRECTNESS and isinstance(item, float):
             numbers[key] = math.nan
+    if not isinstance(value, Mapping) or AGENT_SCORES not in value:
+        return numbers
+
+    agent_scores = value[AGENT_SCORES]
+    shared_score = value.get("score", 0.0)
+    numbers.pop("score", None)
+    if isinstance(agent_scores, Mapping) and all(map(is_finite_number, [shared_score, *agent_scores.values()])):
+        numbers["score"] = float(shared_score) + float(agent_scores.get(agent, 0.0))
     return numbers
+
+
+def scored_agents(value: Any) -> list[str]:
+    """Return the agents that a returned value has scores of their own for."""
+    agent_scores = value.get(AGENT_SCORES) if isinstance(value, Mapping) else None
+    return list(agent_scores) if isinstance(agent_scores, Mapping) else []
+
+
+def agent_scores_hint(value: Any) -> str:
+    """Return a sentence to append to the error about a malformed value, if that value has `agent_scores`."""
+    if isinstance(value, Mapping) and AGENT_SCORES in value:
+        return f" `{AGENT_SCORES}` must be a dict of finite numbers, by the agents' names."
+    return ""
 
 
 def read_notes(value: Any) -> dict[str, str]:

@@ -2,23 +2,34 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_rl.config import EnvConfig, RewardConfig, SandboxConfig
-from megatron_rl.records import Task, Trajectory
+from megatron_rl.records import EpisodeResult, Task, Trajectory
 from megatron_rl.rewards.arguments import ROW_COLUMNS, BuiltinConvention, Convention, RewardContext
 from megatron_rl.rewards.builtin import BUILTINS, REWARD_CLASSES
 from megatron_rl.rewards.code.cases import read_cases
-from megatron_rl.rewards.scores import check_scores, is_no_score, read_notes, read_score
+from megatron_rl.rewards.scores import (
+    agent_scores_hint,
+    check_scores,
+    is_no_score,
+    read_notes,
+    read_score,
+    scored_agents,
+)
 from megatron_rl.rewards.worker import CallFailed, Workers
 from megatron_rl.sandbox.services import Services
 from megatron_rl.utils import clock, plugins
+from megatron_rl.utils.warn_once import WarnOnce
 from model_bridges.errors import RunError, UserError
 
 DEFAULT_SECONDS = EnvConfig().max_reward_seconds
 _DOES_NOT_APPLY: dict[str, float] = {}
 """Stands for the None of a TRL-style reward. The other rewards still count, if there are any."""
+
+logger = logging.getLogger(__name__)
 
 
 class Rewards:
@@ -36,6 +47,7 @@ class Rewards:
             if name in self._rewards:
                 name = f"{name}_{position}"
             self._rewards[name] = _Reward(config, services or Services(SandboxConfig()), seconds)
+        self._warn_once = WarnOnce(logger)
         self.reads_tests = any(config.name == "code" for config in configs)
         """Whether `check` depends on a row's values, and not only on which columns it has."""
 
@@ -50,14 +62,43 @@ class Rewards:
     async def score(
         self, task: Task, trajectories: list[Trajectory], reward_context: RewardContext | None = None
     ) -> None:
-        """Score a group, and add the results to what the environment gave in `reward`, `reward_parts` and `notes`."""
+        """Score a group of episodes that have one trajectory each. See `score_episodes`."""
+        await self.score_episodes(task, [EpisodeResult([trajectory]) for trajectory in trajectories], reward_context)
+
+    async def score_episodes(
+        self, task: Task, episodes: Sequence[EpisodeResult], reward_context: RewardContext | None = None
+    ) -> None:
+        """Score each episode's last trajectory, and give the results to the last trajectory of every trained agent.
+
+        They are added to what the environment gave in `reward`, `reward_parts` and `notes`.
+        """
         context = reward_context or RewardContext()
+        trajectories = [episode.steps[-1] for episode in episodes]
         with context.stopwatch.running():
             calls = [reward.score(task, trajectories, context) for reward in self._rewards.values()]
             results = await asyncio.gather(*calls)
-        for trajectory, *values in zip(trajectories, *results, strict=True):
-            self._add(trajectory, values)
-        check_scores(trajectories, task.origin)
+        for episode, *values in zip(episodes, *results, strict=True):
+            paid_agents = [agent for value in values for agent in scored_agents(value)]
+            self.warn_of_absent_agents(paid_agents, episode, task)
+            last_steps = episode.last_steps
+            for trajectory in last_steps:
+                self._add(trajectory, values)
+            check_scores(last_steps, task.origin)
+
+    def warn_of_absent_agents(self, paid_agents: Sequence[str], episode: EpisodeResult, task: Task) -> None:
+        """Warn once of each agent that is given a reward in an episode in which it has not replied."""
+        present = dict.fromkeys(step.agent for step in episode.steps)
+        for agent in paid_agents:
+            if agent not in present:
+                # This is no error, since a game may end before a player's first move.
+                self._warn_once(
+                    "On %s, a reward is for the agent %.80r, which has not replied in that episode. Such rewards are "
+                    "dropped. If the name is wrong, use one of: %s.",
+                    task.origin,
+                    agent,
+                    ", ".join(present),
+                    key=agent,
+                )
 
     def _add(self, trajectory: Trajectory, values: Sequence[Any]) -> None:
         """Add what each of the rewards returned for `trajectory`."""
@@ -68,7 +109,7 @@ class Rewards:
         for (name, reward), value in zip(self._rewards.items(), values, strict=True):
             if is_no_score(value):
                 trajectory.scored = False
-            parts = read_score(value)
+            parts = read_score(value, trajectory.agent)
             trajectory.reward += reward.config.weight * parts.get("score", 0.0)
             trajectory.notes |= {f"{name}/{key}": text for key, text in read_notes(value).items()}
             for key, part in parts.items():
@@ -185,9 +226,8 @@ class _Reward:
         if value is None and self._convention.is_trl:
             return _DOES_NOT_APPLY
         if not is_no_score(value) and "score" not in read_score(value):
-            raise self._error(
-                task, f"returned {value!r:.80}. It must be a finite number, a dict with one in `score`, or None."
-            )
+            problem = f"returned {value!r:.80}. It must be a finite number, a dict with one in `score`, or None."
+            raise self._error(task, problem + agent_scores_hint(value))
         return value
 
     def _error(self, task: Task, problem: str) -> UserError:

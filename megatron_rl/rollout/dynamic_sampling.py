@@ -81,8 +81,9 @@ class DynamicSampling:
 
 def _outcomes_differ(group: Group, judge: correctness.Correctness | None) -> bool:
     """Compare the trained episodes by their correctness score, or by their reward if the data set has none."""
-    outcomes = {judge.score(episode) if judge else episode.reward for episode in group.scored_attempts}
-    return len(outcomes) > 1
+    if judge is None:
+        return group.rewards_differ
+    return len({judge.score(episode) for episode in group.scored_attempts}) > 1
 
 
 def _born(group: Group, step: int) -> int:

@@ -40,7 +40,7 @@ def is_needed(
     tokens = Counter[str]()
     for group in first_mini_batch:
         episodes = group.scored_attempts
-        if trains_every_sample or len({episode.reward for episode in episodes}) > 1:
+        if trains_every_sample or group.rewards_differ:
             spans = (span for episode in episodes for step in episode.steps for span in step.engine_spans)
             for span in spans:
                 tokens[span.engine] += span.stop - span.start

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.algorithms.samples import Sample
-from megatron_rl.records import Group, Trajectory
+from megatron_rl.records import DEFAULT_AGENT, Group, Trajectory
 from megatron_rl.rollout.image_files import write_images
 from megatron_rl.utils.text import shorten
 from model_bridges.runtime import distributed
@@ -81,10 +81,15 @@ def _lines(
     about_row = {"row": group.origin, "set": group.data_set, "answer": shorten(group.answer or "", ANSWER_CHARS)}
     for episode in group.attempts:
         previous = None
+        has_named_agents = episode.has_named_agents
         for trajectory in episode.steps:
             line: Line = {"step": step, "group": group.name}
             line |= {key: text for key, text in about_row.items() if text}
             line["reward"] = trajectory.reward if episode.scored else None
+            if has_named_agents:
+                line["agent"] = trajectory.agent
+            if not trajectory.trained:
+                line["trained"] = False
             line |= _texts(trajectory, previous)
             if advantages:
                 line["advantage"] = advantages.get(id(trajectory))
@@ -119,7 +124,9 @@ def _texts(trajectory: Trajectory, previous: Trajectory | None) -> Line:
     if _is_conversation(trajectory):
         line["episode_step"] = trajectory.episode_step
         line["observed_tokens"] = trajectory.observed_tokens
-        written = previous.conversation if previous and _is_conversation(previous) else []
+        # Each agent's lines hold all of its messages, so that the lines of other agents can be removed.
+        is_same_agent = previous and (previous.agent, previous.trained) == (trajectory.agent, trajectory.trained)
+        written = previous.conversation if previous and is_same_agent and _is_conversation(previous) else []
         earlier = len(written) if trajectory.conversation[: len(written)] == written else 0
         if earlier:
             line["earlier_messages"] = earlier
@@ -129,6 +136,8 @@ def _texts(trajectory: Trajectory, previous: Trajectory | None) -> Line:
 
 def _is_conversation(trajectory: Trajectory) -> bool:
     """Return whether `prompt` and `response` leave something out."""
+    if trajectory.agent != DEFAULT_AGENT or not trajectory.trained:
+        return True  # Such an agent's prompt is rarely the task's.
     has_more_messages = len(trajectory.conversation) > 2 or trajectory.turns > 1
     return bool(trajectory.episode_step or has_more_messages or trajectory.images or _was_printed(trajectory))
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 
+from megatron_rl.chat.turns import AGENT_NAME_RULE, is_agent_name
 from megatron_rl.data.readers import read_table
-from megatron_rl.records import CRASH_NOTE, Group, TrainedTurn, Trajectory
+from megatron_rl.records import CRASH_NOTE, DEFAULT_AGENT, Group, TrainedTurn, Trajectory
 from megatron_rl.rewards.scores import MAX_REWARD
 from megatron_rl.rollout.image_files import ImageLine, ImageReader
 from model_bridges.errors import UserError
@@ -19,6 +20,12 @@ def _not_too_large(reward: float) -> float:
     if abs(reward) > MAX_REWARD:
         raise ValueError(f"rewards must lie within ±{MAX_REWARD:g}, and this one is {reward:g}")
     return reward
+
+
+def _agent_name(name: str) -> str:
+    if not is_agent_name(name):
+        raise ValueError(f"an agent needs {AGENT_NAME_RULE}")
+    return name
 
 
 Reward = Annotated[FiniteFloat, AfterValidator(_not_too_large)]
@@ -54,6 +61,8 @@ class Line(BaseModel):
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     images: list[ImageLine] = []
     trained_turns: list[_TurnLine] = []
+    agent: Annotated[str, AfterValidator(_agent_name)] = DEFAULT_AGENT
+    trained: bool = True
     earlier_tokens: NonNegativeInt = 0
     """The number of tokens of the previous line that come first. They carry no loss here."""
 
@@ -145,6 +154,8 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         raise UserError(f"{origin} has the token {max(line.token_ids)}, but the model's vocabulary has {vocab}.")
     if line.loss_mask[0]:
         raise UserError(f"{origin}: loss_mask starts with 1, but nothing predicts the first token. Make it 0.")
+    if not line.trained and any(line.loss_mask):
+        raise UserError(f"{origin} has `trained: false`, but its loss_mask marks tokens. Remove one of the two.")
     turn_tokens = sum(turn.tokens for turn in line.trained_turns)
     if line.trained_turns and turn_tokens != sum(line.loss_mask):
         raise UserError(
@@ -177,4 +188,6 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         share=line.share,
         notes=notes,
         trained_turns=tuple(TrainedTurn(turn.number, turn.tokens, turn.reward) for turn in line.trained_turns),
+        agent=line.agent,
+        trained=line.trained,
     )

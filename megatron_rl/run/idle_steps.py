@@ -6,7 +6,7 @@ from megatron_rl.config import Config
 from megatron_rl.monitor import correctness
 from megatron_rl.monitor.diagnosis.findings import with_advice
 from megatron_rl.monitor.diagnosis.groups import NO_ADVANTAGE, explain_truncation, no_advantage_cause
-from megatron_rl.records import CRASH_NOTE, Group
+from megatron_rl.records import CRASH_NOTE, Group, split_by_agent
 
 QUOTED_CHARS = 500
 
@@ -133,6 +133,7 @@ class IdleSteps:
 
 
 def _have_one_reward(groups: Sequence[Group]) -> bool:
-    """Return whether there are several scored episodes, and all have the same reward."""
-    rewards = [episode.reward for group in groups for episode in group.scored_attempts]
-    return len(rewards) > 1 and len(set(rewards)) == 1
+    """Return whether there are several scored episodes, and each agent has the same reward in all of them."""
+    episodes = [episode for group in groups for episode in group.scored_attempts]
+    of_agents = split_by_agent(episodes).values()
+    return len(episodes) > 1 and all(len({part.reward for part in parts}) == 1 for parts in of_agents)

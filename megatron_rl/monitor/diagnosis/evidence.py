@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from megatron_rl.monitor.curves import Curves, Series, format_number, late_mean, window_size
+from megatron_rl.monitor.curves import AGENT_REWARD, Curves, Series, format_number, late_mean, window_size
 from megatron_rl.monitor.diagnosis.groups import GroupSummary
 
 MIN_STEPS = 20
@@ -117,7 +117,15 @@ class Evidence:
     @cached_property
     def reward(self) -> Trend | None:
         """The reward's trend. Replayed rewards have none, since training cannot change them."""
-        return None if self._setting("rollout", "engine") == "replay" else self.trend("reward_mean")
+        if self._setting("rollout", "engine") == "replay" or self.agents_have_own_rewards:
+            return None
+        return self.trend("reward_mean")
+
+    @cached_property
+    def agents_have_own_rewards(self) -> bool:
+        """Whether the agents' rewards differ. They may then be opponents, whose mean reward shows no progress."""
+        of_agents = [series for name, series in self.curves.items() if AGENT_REWARD.fullmatch(name)]
+        return any(series != of_agents[0] for series in of_agents)
 
     @cached_property
     def entropy(self) -> Trend | None:

@@ -11,7 +11,7 @@ from megatron_rl.monitor.diagnosis.findings import Advice
 
 if TYPE_CHECKING:  # Every command imports this module, so it must not load NumPy.
     from megatron_rl.monitor.correctness import Correctness
-    from megatron_rl.records import EpisodeResult, Group
+    from megatron_rl.records import Group
 
 
 class Explanation(NamedTuple):
@@ -97,7 +97,7 @@ def explain_truncation(groups: Sequence[Group]) -> Explanation:
     from megatron_rl.records import LIMIT_NOTE  # It loads NumPy.
 
     length_limit = "rollout.max_new_tokens"
-    truncated = [episode for group in groups for episode in group.attempts if _is_truncated(episode)]
+    truncated = [episode for group in groups for episode in group.attempts if episode.truncated]
     limits = [episode.steps[-1].notes.get(LIMIT_NOTE, length_limit) for episode in truncated]
     limit = statistics.mode(limits) if limits else length_limit
     if limit != length_limit:
@@ -108,14 +108,10 @@ def explain_truncation(groups: Sequence[Group]) -> Explanation:
 
 def _truncated_are_ranked(groups: Sequence[Group]) -> bool:
     """Return whether more than a few of the truncated responses earn more than the worst of them."""
-    truncated = [episode for group in groups for episode in group.scored_attempts if _is_truncated(episode)]
+    truncated = [episode for group in groups for episode in group.scored_attempts if episode.truncated]
     rewards = [episode.reward for episode in truncated]
     lowest = min(rewards, default=0)
     return sum(reward > lowest for reward in rewards) > 0.05 * len(rewards)
-
-
-def _is_truncated(episode: EpisodeResult) -> bool:
-    return any(step.truncated for step in episode.steps)
 
 
 def no_advantage_cause(groups: Sequence[Group]) -> str:
@@ -125,8 +121,7 @@ def no_advantage_cause(groups: Sequence[Group]) -> str:
     correctness_by_set = by_data_set(groups)
     causes = []
     for group in groups:
-        distinct_rewards = {episode.reward for episode in group.scored_attempts}
-        if len(distinct_rewards) <= 1:
+        if not group.rewards_differ:
             causes.append(_cause_in_group(group, correctness_by_set[group.data_set]))
     return statistics.mode(causes) if causes else "unknown"
 

@@ -408,7 +408,10 @@ def _flat_reward(run: Evidence) -> Iterator[Finding]:
 
 
 def _rising_reward(run: Evidence) -> Iterator[Finding]:
-    if 0 < len(run.curves.get("reward_mean", {})) < MIN_STEPS:
+    if run.agents_have_own_rewards:
+        observation = "The agents' rewards differ, and one's gain may be another's loss. Go by an evaluation."
+        yield Finding("reward", "note", "The reward's trend is not judged", observation)
+    elif 0 < len(run.curves.get("reward_mean", {})) < MIN_STEPS:
         yield Finding("reward", "note", "Too early to see a trend", f"The reward is judged from {MIN_STEPS} steps on.")
     elif run.reward_rose:
         yield Finding(

@@ -58,8 +58,14 @@ CHART_SPECS = (
     ChartSpec(
         title="Reward",
         caption="Mean over a step's episodes, with its parts.",
-        patterns=("reward_mean", "reward/.*", "(?!eval/).*/reward_mean"),
+        patterns=("reward_mean", "reward/.*", "(?!eval/|(.*/)?agent/.*/).*/reward_mean"),
         always_shown=True,
+        from_zero=False,
+    ),
+    ChartSpec(
+        title="Reward by agent",
+        caption="Mean over the episodes in which the agent replied.",
+        patterns=("agent/.*/reward_mean", "eval/agent/.*/reward_mean"),
         from_zero=False,
     ),
     ChartSpec(
@@ -125,7 +131,7 @@ CHART_SPECS = (
     ChartSpec(
         title="Turns and tools",
         caption="Means per episode, and the share of calls that failed.",
-        patterns=("turns_mean", "tool_.*"),
+        patterns=("turns_mean", "tool_.*", "agent/.*/turns_mean"),
     ),
     ChartSpec(title="KL", caption="To the reference model.", patterns=("kl",)),
     ChartSpec(

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from megatron_rl.monitor.report.files import RunFiles
-from megatron_rl.records import Group, Message, Reply, Trajectory
+from megatron_rl.records import DEFAULT_AGENT, EpisodeResult, Group, Message, Reply, Trajectory
 
 
 class _ImageReference(BaseModel):
@@ -40,6 +40,8 @@ class _TrajectoryRow(BaseModel):
     notes: dict[str, str] = {}
     unfinished_reasoning: bool = False
     printed: bool = False
+    agent: str = DEFAULT_AGENT
+    trained: bool = True
 
 
 @dataclass
@@ -64,7 +66,8 @@ class EpisodeMessage:
     """A message of an episode's conversation."""
 
     role: str
-    """A chat role, `restart` to mark the start of a new context, or `printed` for an agent's output."""
+    """A chat role, `restart` to mark the start of a new context, `printed` for an agent program's output, or `agent`
+    for the heading above an agent's messages."""
     parts: list[Part]
     reward: float | None = None
     """The reward of the sequence that ends with this message, if the episode has several sequences."""
@@ -97,8 +100,25 @@ def read_groups(
     return list(groups.values()), False
 
 
-def episode_messages(sequences: list[Trajectory]) -> tuple[list[EpisodeMessage], list[EpisodeMessage]]:
-    """Join an episode's sequences into one conversation. Return its messages before the first reply, and the rest.
+def episode_messages(episode: EpisodeResult) -> tuple[list[EpisodeMessage], list[EpisodeMessage]]:
+    """Return an episode's prompt, and its other messages.
+
+    Named agents have no prompt in common. Each gets a heading, which its own conversation follows.
+    """
+    if not episode.has_named_agents:
+        return _joined_messages(episode.steps)
+    messages = []
+    for agent, trained in sorted({(step.agent, step.trained) for step in episode.steps}):
+        sequences = [step for step in episode.steps if (step.agent, step.trained) == (agent, trained)]
+        title = agent if trained else f"{agent} (not trained)"
+        reward = EpisodeResult(sequences).reward if trained and episode.scored else None
+        prompt, rest = _joined_messages(sequences)
+        messages += [EpisodeMessage(role="agent", parts=[Part("text", title)], reward=reward), *prompt, *rest]
+    return [], messages
+
+
+def _joined_messages(sequences: list[Trajectory]) -> tuple[list[EpisodeMessage], list[EpisodeMessage]]:
+    """Join sequences into one conversation. Return its messages before the first reply, and the rest.
 
     A sequence that continues the previous one adds only its new messages.
     """
@@ -117,7 +137,7 @@ def episode_messages(sequences: list[Trajectory]) -> tuple[list[EpisodeMessage],
             messages = [*current[: num_shown - 1], first_reply, *current[num_shown:]]
         else:
             messages += current[num_shown:]
-        if len(sequences) > 1:
+        if len(sequences) > 1 and sequence.trained:
             messages[-1] = replace(messages[-1], reward=sequence.reward)
 
     last_sequence = sequences[-1]
@@ -152,6 +172,8 @@ def _to_trajectory(row: _TrajectoryRow, previous: Trajectory | None) -> Recorded
         reply=Reply(finished=not row.unfinished_reasoning),
         advantage=row.advantage,
         printed=row.printed,
+        agent=row.agent,
+        trained=row.trained,
     )
 
 

@@ -72,11 +72,11 @@ class ShownEpisode:
 
     @property
     def truncated(self) -> bool:
-        return any(sequence.truncated for sequence in self.result.steps)
+        return self.result.truncated
 
     @property
     def advantages(self) -> list[float]:
-        """Its distinct advantages. There is one, unless each turn has its own."""
+        """Its distinct advantages. There is one, unless each turn or each agent has its own."""
         recorded = [sequence.advantage for sequence in self.result.steps if isinstance(sequence, RecordedTrajectory)]
         return [value for value in dict.fromkeys(recorded) if value is not None][:_MAX_ADVANTAGES]
 
@@ -101,7 +101,8 @@ class ShownGroup:
     data_set: str
     reference: str
     rewards: list[float]
-    """The rewards of all its scored episodes, shown or not."""
+    """The rewards of all its scored episodes, shown or not. An episode has one for each trained agent."""
+    has_unequal_rewards: bool
     size: int
     """The number of its episodes, shown or not."""
     truncated: bool
@@ -111,10 +112,6 @@ class ShownGroup:
     @property
     def mean(self) -> float | None:
         return fmean(self.rewards) if self.rewards else None
-
-    @property
-    def has_unequal_rewards(self) -> bool:
-        return len(set(self.rewards)) > 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +160,7 @@ class _SampleBuilder:
         # From the best to the worst, so that a group which is too large keeps both ends.
         ranked = sorted(group.attempts, key=lambda episode: -episode.reward)
         chosen = spread(ranked, _MAX_EPISODES_PER_GROUP)
-        conversations = [episode_messages(episode.steps) for episode in chosen]
+        conversations = [episode_messages(episode) for episode in chosen]
         # An episode of one turn is stored without its system message, so the longest prompt is the whole one.
         group_prompt = max((prompt for prompt, _ in conversations), key=len)
         shown_prompt = self._show_messages(group_prompt)
@@ -181,9 +178,10 @@ class _SampleBuilder:
             title=group.trajectories[0].prompt[:300],
             data_set=group.data_set[:80],
             reference=shorten(group.answer or "", _MAX_NOTE_CHARS),
-            rewards=[episode.reward for episode in group.scored_attempts],
+            rewards=[part.reward for episode in group.scored_attempts for part in episode.by_agent.values()],
+            has_unequal_rewards=group.rewards_differ,
             size=len(ranked),
-            truncated=any(trajectory.truncated for trajectory in group.trajectories),
+            truncated=any(episode.truncated for episode in ranked),
             prompt=shown_prompt,
             episodes=shown_episodes,
         )

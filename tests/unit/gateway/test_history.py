@@ -38,7 +38,7 @@ class Client:
         self.tree = TurnTree(functools.partial(stage._say, script), stage.renderer, stage.environment.limits)
         self._session = Session(
             self.tree,
-            endpoint=Endpoint("http://127.0.0.1"),
+            open_endpoint=lambda speaker: Endpoint("http://127.0.0.1"),
             parser=Parser(DataConfig()),
             history=History(self.tree, MatchCounts()),
             on_close=lambda: None,
