@@ -1,6 +1,6 @@
 # A tiny Qwen3.5 with random weights learns Nim by playing against itself. Nothing is downloaded.
 # The evaluation's accuracy is the share of games that it wins against a random opponent.
-# Expect one warning about truncated responses at the start, when the model cannot yet name a move.
+# Expect a warning about truncated responses at the start, when the model cannot yet name a move.
 model: {path: "builtin:tiny", dtype: float32}
 data: {train: "builtin:seeds", eval: "builtin:seeds"}
 env: {name: "examples/nim.py:nim", max_turns: 9}

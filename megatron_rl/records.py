@@ -262,6 +262,11 @@ class EpisodeResult:
         return sum(step.reward for step in trained) / max(1, num_agents)
 
     @property
+    def agents_differ(self) -> bool:
+        """Whether one trained agent earned more than another."""
+        return len({part.reward for part in self.by_agent.values()}) > 1
+
+    @property
     def reward_parts(self) -> dict[str, float]:
         """The reward parts. With several trained agents, each is the mean of theirs."""
         last_steps = self.last_steps

@@ -63,7 +63,7 @@ def _find_correctness(episodes: Sequence[EpisodeResult]) -> Correctness | None:
     for name in CORRECTNESS:
         if name in values_by_part and max(values_by_part[name]) <= 1:
             return Correctness(name)
-    if any(len({part.reward for part in episode.by_agent.values()}) > 1 for episode in episodes):
+    if any(episode.agents_differ for episode in episodes):
         return None  # One agent's win may be another's loss.
 
     # Other parts may be extra values that a reward only logs, and those do not count as rewards.

@@ -97,12 +97,13 @@ class Wandb:
 
 
 def _sample_rows(groups: Sequence[Group]) -> list[list[str | float]]:
-    """Return the table of samples. A row has an episode's last reply, with the reward of all its turns."""
+    """Return the table of samples. A row has an agent's last reply in an episode, with the reward of all its turns."""
     rows: list[list[str | float]] = []
     for group in groups[:SHOWN_GROUPS]:
         for episode in group.attempts[:_SHOWN_EPISODES_PER_GROUP]:
-            last_sequence = episode.steps[-1]
-            rows.append([group.name, last_sequence.prompt, last_sequence.response, episode.reward])
+            for part in episode.by_agent.values():
+                last_sequence = part.steps[-1]
+                rows.append([group.name, last_sequence.prompt, last_sequence.response, part.reward])
     return rows
 
 

@@ -78,7 +78,8 @@ def test_generate_writes_each_trained_agents_replies_for_sft(game, tmp_path):
 @pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("settings", ["", "algorithm.preset=ppo critic.lr=1e-3 critic.warmup_steps=5 train.steps=50"])
 def test_self_play_learns_to_beat_a_random_opponent(tmp_path, seed, settings):
-    cli("train", SELF_PLAY, f"output_dir={tmp_path}", f"seed={seed}", *settings.split()).succeeded()
+    run = cli("train", SELF_PLAY, f"output_dir={tmp_path}", f"seed={seed}", *settings.split()).succeeded()
+    assert "Problem:" not in run.output
     first, *_, last = read_lines(tmp_path / "eval.jsonl")
     assert first["accuracy"] < 0.75
     assert last["accuracy"] > 0.95

@@ -1,6 +1,7 @@
 """The `tool_use` environment, and the compaction with which it carries on when its context fills up."""
 
 import bisect
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import Field, PositiveInt
@@ -88,7 +89,7 @@ class _Compactor:
             self._head = [*episode.task.messages, {"role": "user", "content": SUMMARY_HEADING + summary}]
             episode.restart(self._head)
         else:
-            self._trim(conversation, max_tokens=self._trimmed_tokens)
+            self._trim(conversation, until=lambda: episode.context_tokens <= self._trimmed_tokens)
 
     async def _ask_for_summary(self, conversation: list[Message]) -> str:
         """Return the model's summary without its reasoning. It is empty if there is no room, or the model gave none."""
@@ -96,7 +97,7 @@ class _Compactor:
         request = {"role": "user", "content": self._options.summary_prompt}
         episode.observe(request["content"])
         if not self._has_room_for_summary():
-            self._trim([*conversation, request], max_tokens=self._threshold)
+            self._trim([*conversation, request], until=self._has_room_for_summary)
             if not self._has_room_for_summary():
                 return ""
         await episode.generate(max_tokens=self._options.max_summary_tokens)
@@ -105,8 +106,8 @@ class _Compactor:
     def _has_room_for_summary(self) -> bool:
         return self._episode.max_context_tokens - self._episode.context_tokens >= self._least_summary_tokens
 
-    def _trim(self, conversation: list[Message], *, max_tokens: float) -> None:
-        """Restart from the head and from as many of the latest exchanges as fit, but at least one."""
+    def _trim(self, conversation: list[Message], *, until: Callable[[], bool]) -> None:
+        """Restart without the oldest exchanges. As few go as make `until` true, and the latest always stays."""
         head = self._head
         starts = [index for index in range(len(head), len(conversation)) if conversation[index]["role"] == "assistant"]
 
@@ -115,7 +116,7 @@ class _Compactor:
 
         def fits(start: int) -> bool:
             restart_from(start)
-            return self._episode.context_tokens <= max_tokens
+            return until()
 
         # The first exchange always goes, unless it is the only one.
         last = len(starts) - 1

@@ -49,6 +49,10 @@ NO_ADVANTAGE = {
             Advice("To get more out of these tasks, raise rollout.temperature.", raises="exploration"),
         ),
     ),
+    "decided": Explanation(
+        "In most of them the same agent comes out ahead in every episode.",
+        (Advice("Use starting positions in which each agent can win."),),
+    ),
     "unknown": Explanation(
         "The cause is not clear from their rewards.",
         (
@@ -143,4 +147,6 @@ def _cause_in_group(group: Group, correctness: Correctness | None) -> str:
         return "truncated"
     if pass_rate == 0:
         return "wrong"
+    if any(episode.agents_differ for episode in episodes):
+        return "decided"
     return "unknown"

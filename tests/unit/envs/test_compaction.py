@@ -72,7 +72,8 @@ def test_without_compaction_a_long_episode_is_cut_off(folder):
 
 
 def test_a_summary_starts_the_next_context_and_is_trained(folder):
-    played = Reader(folder, [100] * 12, compaction="summarize")
+    prompt_tokens = Reader(folder, []).result.steps[0].prompt_tokens
+    played = Reader(folder, [100] * 12, compaction="summarize", compact_at=prompt_tokens + 600)
     steps = played.result.steps
     assert (played.result.truncated, played.result.reward) == (False, 1)
     assert len(steps) > 2
@@ -112,6 +113,7 @@ def test_a_result_that_overflows_the_context_is_still_read(folder, compaction):
     assert (played.result.truncated, played.result.reward) == (False, 1)
     assert "[page 3]" in played.contexts[1]
     assert "[page 0]" not in played.contexts[1]
+    assert ("[page 1]" in played.contexts[1]) == (compaction == "summarize")
     assert ("Notes." in played.contexts[-1]) == (compaction == "summarize")
 
 

@@ -16,6 +16,7 @@ from megatron_rl.config import AlgorithmConfig, RolloutConfig
 from megatron_rl.generation.selection import SampledRow, Selection, Selector
 from megatron_rl.generation.training_rows import _sampled_episode
 from megatron_rl.monitor import correctness
+from megatron_rl.monitor.diagnosis.groups import no_advantage_cause
 from megatron_rl.monitor.summary import describe_groups
 from megatron_rl.records import Group
 from megatron_rl.rollout.dynamic_sampling import DynamicSampling
@@ -148,7 +149,7 @@ def test_gae_runs_over_each_agents_own_tokens(stage):
             assert (advantages[token], sample.returns[token]) == pytest.approx((advantage, to_come))
 
 
-def own_scores(response):
+async def own_scores(response):
     return {"score": 100, "agent_scores": {"b": 1000}, "acc": response == "42"}
 
 
@@ -185,11 +186,13 @@ def test_a_zero_sum_group_is_kept_by_dynamic_sampling_and_has_no_accuracy(stage)
     groups = [Group("g", stage(duel).play(["go", first, "0"], ["go", "1", "0"])) for first in "10"]
     assert [episode.reward for episode in groups[1].attempts] == [0, 0]
     assert correctness.by_data_set(groups) == {"": None}
+    assert no_advantage_cause(groups) == "decided"
 
     async def sample(count, first):
         return groups
 
-    kept, _ = asyncio.run(DynamicSampling(RolloutConfig(prompts_per_step=1), rounds=1).collect(1, sample))
+    # The scripted model's tokens have no version, which makes them those of step 0.
+    kept, _ = asyncio.run(DynamicSampling(RolloutConfig(prompts_per_step=1), rounds=1).collect(0, sample))
     assert kept[0] is groups[1]
 
 
