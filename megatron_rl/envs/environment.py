@@ -14,7 +14,7 @@ from megatron_rl.chat.turns import ContextFull, LimitReached, Limits, Sampler, T
 from megatron_rl.config import RewardConfig
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data.mix import SetConfig
-from megatron_rl.envs.builtin import AGENTS, ENVIRONMENTS, WITH_REWARDS
+from megatron_rl.envs.builtin import AGENTS, ENVIRONMENT_CLASSES, ENVIRONMENTS, WITH_REWARDS
 from megatron_rl.envs.builtin.basic import single_turn
 from megatron_rl.envs.builtin.code import code_agent
 from megatron_rl.envs.builtin.vision import double_check
@@ -89,7 +89,7 @@ class Environment:
 
         self._function = plugins.resolve(name, "environment", ENVIRONMENTS)
         options = config.env.options
-        if name in ENVIRONMENTS and inspect.isclass(self._function):  # It reads its options when it is constructed.
+        if name in ENVIRONMENT_CLASSES:  # These read their options when they are constructed.
             self._function = self._function(config.env, config.data)
             options = {}
         self._check_function(config.rewards, needs_rewards=needs_rewards)

@@ -22,5 +22,6 @@ ENVIRONMENTS: dict[str, Callable[..., Any]] = {
     "code_agent": code_agent,
     **AGENTS,
 }
-"""A class among these is constructed from the `env` and `data` sections. Its instance is the environment function."""
+ENVIRONMENT_CLASSES = ("tool_use", *AGENTS)
+"""Each of these is a class, built from the `env` and `data` sections. Its instance is the environment function."""
 TOOLS: dict[str, Callable[..., Any]] = {"code_interpreter": code_interpreter, "zoom": zoom}
