@@ -304,7 +304,7 @@ def _no_advantage(run: Evidence) -> Iterator[Finding]:
     if reason == "truncated":
         advice = run.groups.truncation.advice
     observation = f"{share:.0%} of the groups have no advantage: their responses got the same reward. {why}"
-    if reason == "right" and run.reward_rose:
+    if (reason == "right" and run.reward_rose) or (reason == "decided" and run.held_out_rose):
         # This is where a run that has learned its tasks ends up.
         yield Finding("no_advantage", "note", "Most tasks are learned", observation, advice)
     else:
@@ -408,7 +408,10 @@ def _flat_reward(run: Evidence) -> Iterator[Finding]:
 
 
 def _rising_reward(run: Evidence) -> Iterator[Finding]:
-    if 0 < len(run.curves.get("reward_mean", {})) < MIN_STEPS:
+    if run.agents_have_own_rewards:
+        observation = "The agents' rewards differ, and one's gain may be another's loss. Go by an evaluation."
+        yield Finding("reward", "note", "The reward's trend is not judged", observation)
+    elif 0 < len(run.curves.get("reward_mean", {})) < MIN_STEPS:
         yield Finding("reward", "note", "Too early to see a trend", f"The reward is judged from {MIN_STEPS} steps on.")
     elif run.reward_rose:
         yield Finding(
