@@ -54,6 +54,12 @@ class DeltaNetShape:
     value_dim: int
     conv_width: int
     """The number of tokens that the causal convolution spans."""
+    interleaved: bool = False
+    """Whether the input projection's rows are grouped by key head, and not by what they compute."""
+    sigmoid_gate: bool = False
+    """Whether the output gate's activation is a sigmoid, and not SiLU."""
+    has_replayssm: bool = True
+    """Whether vLLM's class for the model can decode with its ReplaySSM kernel."""
 
     @property
     def key_rows(self) -> int:
@@ -65,16 +71,28 @@ class DeltaNetShape:
         """Return the output size of the value projection."""
         return self.value_heads * self.value_dim
 
+    @property
+    def qkv_rows(self) -> tuple[int, int, int]:
+        """Return the output sizes of the query, key and value projections, which the convolution reads."""
+        return self.key_rows, self.key_rows, self.value_rows
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsShape:
-    """The sizes of a MoE layer's routed experts."""
+    """The sizes and options of a model's MoE layers."""
 
     count: int
+    """The number of routed experts in a layer."""
     top_k: int
     """The number of experts that each token is routed to."""
     width: int
-    """The intermediate size of one expert."""
+    """The intermediate size of one routed expert."""
+    shared_width: int = 0
+    """The intermediate size of the shared expert, or 0 if there is none."""
+    normalized: bool = True
+    """Whether a token's routing weights add up to 1. Otherwise they are its probabilities among all experts."""
+    dense_blocks: frozenset[int] = frozenset()
+    """The blocks that have an MLP in place of a MoE."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +138,7 @@ class Architecture:
     vocab: int
     hidden: int
     mlp: int
-    """The intermediate size of the MLP, or of the shared expert in a MoE model."""
+    """The intermediate size of the MLP, or 0 if every block has a MoE."""
     mixers: str
     """One letter per block, in Megatron's notation: `*` is attention and `G` is Gated DeltaNet."""
     attention: AttentionShape
@@ -140,15 +158,23 @@ class Architecture:
         """Return the number of blocks."""
         return len(self.mixers)
 
+    @property
+    def widest_mlp(self) -> int:
+        """Return the intermediate size of the MLP or of the shared expert, whichever is larger."""
+        return max(self.mlp, self.experts.shared_width if self.experts else 0)
+
+    def feed_forward(self, block: int) -> str:
+        """Return Megatron's letter for the second half of a block: `-` is an MLP and `E` is a MoE."""
+        return "E" if self.experts and block not in self.experts.dense_blocks else "-"
+
     def layers(self, blocks: Iterable[int]) -> str:
-        """Return Megatron's layer pattern for these blocks, such as `G-*-`. `-` is an MLP and `E` is a MoE."""
-        feed_forward = "E" if self.experts else "-"
-        return "".join(self.mixers[block] + feed_forward for block in blocks)
+        """Return Megatron's layer pattern for these blocks, such as `G-*-`."""
+        return "".join(self.mixers[block] + self.feed_forward(block) for block in blocks)
 
     @property
     def mtp_layers(self) -> str:
-        """Return the layer pattern of the block inside the MTP layer."""
-        return "*E" if self.experts else "*-"
+        """Return the layer pattern of the block inside the MTP layer. vLLM gives it the first block's MLP or MoE."""
+        return "*" + self.feed_forward(0)
 
     def padded_vocab(self, tp: int) -> int:
         """Return the vocabulary size, rounded up so that `tp` ranks can divide it."""

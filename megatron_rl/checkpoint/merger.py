@@ -90,8 +90,8 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, *, final_folder: Path) 
         _write_base_model(base, folder / _BASE_MODEL_FOLDER)
         base_name = str(final_folder / _BASE_MODEL_FOLDER)
         logger.info(
-            "transformers cannot open the run's starting model as %s, so it is written to %s. If you move that, "
-            "change base_model_name_or_path in %s.",
+            "transformers cannot open the run's starting model as %s with the same weights, so it is written to %s. "
+            "If you move that, change base_model_name_or_path in %s.",
             checkpoint.progress.model_path,
             base_name,
             ADAPTER_CONFIG,
@@ -105,10 +105,8 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, *, final_folder: Path) 
 
 
 def _write_base_model(base: HFCheckpoint, folder: Path) -> None:
-    folder.mkdir()
-    base.copy_assets(folder)
+    base.write(folder)
     (folder / card.NAME).unlink(missing_ok=True)
-    write_safetensors(folder, base.stored.specs, base.stored.read)
 
 
 def _loadable_name(model_path: str, base: HFCheckpoint) -> str | None:
@@ -121,7 +119,8 @@ def _loadable_name(model_path: str, base: HFCheckpoint) -> str | None:
         candidate = HFCheckpoint(folder, SafetensorsFolder(folder))
     except UserError:
         return None
-    if candidate.fingerprint() != base.fingerprint():
+    # transformers would run an FP8 model in FP8, whereas the adapter was trained on its dequantized weights.
+    if candidate.is_dequantized or candidate.fingerprint() != base.fingerprint():
         return None
     if is_on_hub:
         return model_path

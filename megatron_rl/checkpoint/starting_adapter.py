@@ -148,5 +148,5 @@ def _open_if_here(name: str) -> HFCheckpoint | None:
     try:
         return open_model(str(folder))
     except UserError:
-        # For example, the cache has only its config, or it is a quantized copy.
+        # For example, the cache has only its config, or it is a 4-bit copy.
         return None

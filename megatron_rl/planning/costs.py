@@ -97,8 +97,13 @@ def _dense_shapes(model: Architecture, kind: str) -> list[tuple[int, int]]:
         widths = [qkv_rows, delta_net.value_rows, delta_net.value_heads, delta_net.value_heads, delta_net.value_rows]
     else:
         # The gate, up and down projections of the MLP, or of an MoE layer's shared expert.
-        widths = [model.mlp] * 3
-    return [(model.hidden, width) for width in widths]
+        widths = [_mlp_width(model, kind)] * 3
+    return [(model.hidden, width) for width in widths if width]
+
+
+def _mlp_width(model: Architecture, kind: str) -> int:
+    """Return the intermediate size of an MLP layer, or of an MoE layer's shared expert, which is 0 without one."""
+    return model.experts.shared_width if kind == "E" and model.experts else model.mlp
 
 
 def _expert_shapes(model: Architecture, kind: str) -> list[tuple[int, int]]:
@@ -216,12 +221,13 @@ def saved_activations(model: Architecture, layout: Layout, kind: str, *, context
         sharded = 4 * delta_net.key_rows + 5 * delta_net.value_rows + per_value_head * delta_net.value_heads
     else:
         # The outputs of the gate and up projections, and perhaps SwiGLU's.
-        sharded = (3 if saves_swiglu else 2) * model.mlp
+        sharded = (3 if saves_swiglu else 2) * _mlp_width(model, kind)
 
     if kind == "E" and model.experts:
         # Beside the shared expert, a token is saved again for each of its experts, and so are the router's scores.
         per_expert = model.hidden + (4 if saves_swiglu else 2) * model.experts.width
-        sharded += model.hidden + model.experts.top_k * per_expert + 2 * model.experts.count
+        shared_output = model.hidden if model.experts.shared_width else 0
+        sharded += shared_output + model.experts.top_k * per_expert + 2 * model.experts.count
     # Every layer also saves its input, before and after the norm.
     return 2 * hidden_state_size(model, layout) + sharded / layout.tp / layout.cp
 

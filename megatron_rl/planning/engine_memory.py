@@ -220,7 +220,8 @@ def replayssm_length(model: Architecture, rollout: RolloutConfig) -> int:
     if shape is None:
         return 0
     has_tested_heads = shape.key_dim == shape.value_dim == 128
-    by_default = rollout.vllm_optimizations and has_tested_heads and rollout.drafts <= REPLAYSSM_MAX_DRAFTS
+    is_usable = shape.has_replayssm and has_tested_heads
+    by_default = rollout.vllm_optimizations and is_usable and rollout.drafts <= REPLAYSSM_MAX_DRAFTS
     if not rollout.vllm.get("use_replayssm", by_default):
         return 0
     return rollout.vllm.get("replayssm_buffer_len", REPLAYSSM_LENGTH)

@@ -201,7 +201,8 @@ def _training(
 
     if model.experts and parallel.ep > NODE:
         # A token's bf16 hidden state goes to its experts and back in every pass. The backward pass is one trip.
-        one_way_bytes = step_tokens / gpus * model.blocks * model.experts.top_k * 2 * model.hidden
+        moe_layers = costs.all_layers(model).count("E")
+        one_way_bytes = step_tokens / gpus * moe_layers * model.experts.top_k * 2 * model.hidden
         round_trips = forward_passes - 1
         fraction_on_other_nodes = 1 - NODE / parallel.ep
         seconds["routing"] = one_way_bytes * 2 * round_trips * fraction_on_other_nodes / link

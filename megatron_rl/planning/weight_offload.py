@@ -41,7 +41,7 @@ def with_offloaded_weights(trainer: Footprint, config: Config, model: Architectu
 
 def _reading_bytes(config: Config, model: Architecture, layout: Layout, itemsize: int) -> float:
     """Return the bytes of the slices that a sync has uploaded and still holds."""
-    largest_slice = itemsize * max(CHUNK, model.hidden * model.mlp / layout.tp)
+    largest_slice = itemsize * max(CHUNK, model.hidden * model.widest_mlp / layout.tp)
     if model.experts:
         largest_slice = max(largest_slice, EXPERT_BUCKET_BYTES * config.rollout.tp / layout.ep / layout.pp)
     # The slice before this one is still alive, and so are up to eight chunks that wait for their checksums.

@@ -154,6 +154,7 @@ def _load_model(options: RewardModelOptions) -> tuple[Any, Any]:
     import transformers
 
     from megatron_rl.chat.tokenizer import load_tokenizer
+    from model_bridges.hf import patches
 
     transformers.logging.disable_progress_bar()
     folder = download(options.path)
@@ -163,6 +164,7 @@ def _load_model(options: RewardModelOptions) -> tuple[Any, Any]:
         device = f"cuda:{local_rank % torch.cuda.device_count()}"
     dtype = "float32" if device == "cpu" else "auto"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype)
+    patches.apply_output_gate_type(model)
     tokenizer = load_tokenizer(folder)
     tokenizer.truncation_side = "left"
     return tokenizer, model.to(device).eval()

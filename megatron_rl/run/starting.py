@@ -1,6 +1,7 @@
 """This module gives the model and the layout that a config names."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 
+logger = logging.getLogger(__name__)
+
 
 def starting_model(config: Config, path: str | None = None, *, needs_lm_head: bool = True) -> HFCheckpoint:
     """Open the model at `path` or `model.path`, after downloading or building it. This is collective."""
@@ -38,6 +41,8 @@ def starting_model(config: Config, path: str | None = None, *, needs_lm_head: bo
         found = distributed.from_node_leader(lambda: locate_weights(path))
         with distributed.raise_on_all_ranks():
             source = open_model(str(found))
+    if source.is_dequantized:
+        logger.info("%s is stored in FP8. Its weights are dequantized to bf16 as they load.", path)
     if needs_lm_head and config.output_head == "lm" and not source.has_lm_head:
         raise UserError(
             f"{path} is a sequence classifier, such as a reward model, so it predicts no tokens. Name a language "

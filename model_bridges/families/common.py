@@ -6,14 +6,14 @@ prefixes them with `Rule.under`.
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from model_bridges.architecture import Architecture, AttentionShape, RotaryShape, VisionShape
+from model_bridges.architecture import Architecture, AttentionShape, ExpertsShape, RotaryShape, VisionShape
 from model_bridges.errors import UserError
-from model_bridges.mapping import ColumnParallel, Replicated, RowParallel, Rule, Source, TiedCopy
+from model_bridges.mapping import ColumnParallel, ExpertParallel, Replicated, RowParallel, Rule, Source, TiedCopy
 
 HEAD = "lm_head.weight"
 HEAD_PARAMETER = "output_layer.weight"
@@ -58,10 +58,14 @@ ENGINE_LAYOUT = EngineLayout(
 class Family:
     """What the trainer needs to know to load, shard and export one kind of Hugging Face model."""
 
+    models: str
+    """The released models of the family, as an error lists them for the user."""
     translate: Callable[[Any], Architecture]
     """Translates a transformers config."""
     table: Callable[[Architecture, Collection[str]], list[Rule]]
     """Builds the weight table. It is given the checkpoint's tensor names, since releases differ in their prefixes."""
+    config_keys: tuple[str, ...] = ()
+    """The keys of config.json that `translate` takes care of, although `config_keys.check_keys` would object."""
     passed_through: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Glob patterns of the tensors that are not trained, and are exported unchanged."""
     mtp_table: Callable[[Architecture], list[Rule]] | None = None
@@ -91,13 +95,35 @@ def translate(config: Any, **attention_options: bool) -> Architecture:
     return Architecture(
         vocab=config.vocab_size,
         hidden=config.hidden_size,
-        mlp=getattr(config, "shared_expert_intermediate_size", None) or config.intermediate_size,
+        mlp=getattr(config, "intermediate_size", 0),
         mixers="*" * config.num_hidden_layers,
         attention=attention,
         norm_eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         max_positions=config.max_position_embeddings,
     )
+
+
+EXPERTS_KEYS = ("num_experts", "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step")
+"""The `Family.config_keys` of a family that lets `with_experts` read all of them."""
+
+
+def with_experts(model: Architecture, config: Any, *, shared_width: int = 0) -> Architecture:
+    """Return `model` with the MoE layers that a config describes. `shared_width` is that of the shared expert."""
+    sparse_step = getattr(config, "decoder_sparse_step", 1)
+    listed_as_dense = getattr(config, "mlp_only_layers", None) or ()
+    dense_blocks = [block for block in range(model.blocks) if block in listed_as_dense or (block + 1) % sparse_step]
+    if not config.num_experts or len(dense_blocks) == model.blocks:
+        return model
+    experts = ExpertsShape(
+        count=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.moe_intermediate_size,
+        shared_width=shared_width,
+        normalized=getattr(config, "norm_topk_prob", None) is not False,
+        dense_blocks=frozenset(dense_blocks),
+    )
+    return replace(model, experts=experts, mlp=model.mlp if dense_blocks else 0)
 
 
 def _rotary_shape(config: Any, head_dim: int) -> RotaryShape:
@@ -137,16 +163,36 @@ def attention_rules(model: Architecture) -> list[Rule]:
     return [rule.under("", "self_attn.") for rule in rules]
 
 
-def mlp_rules(model: Architecture) -> list[Rule]:
+def mlp_rules(*, hidden: int, width: int) -> list[Rule]:
     """Return the rules of one SwiGLU MLP. The gate and up projections are concatenated into one parameter."""
-    gate = Source("gate_proj.weight", (model.mlp, model.hidden))
-    up = Source("up_proj.weight", (model.mlp, model.hidden))
-    down = Source("down_proj.weight", (model.hidden, model.mlp))
+    gate = Source("gate_proj.weight", (width, hidden))
+    up = Source("up_proj.weight", (width, hidden))
+    down = Source("down_proj.weight", (hidden, width))
     return [ColumnParallel.of("linear_fc1.weight", gate, up), RowParallel.of("linear_fc2.weight", down)]
 
 
-def block_rules(model: Architecture, block: int, mixer: list[Rule], mlp: list[Rule]) -> list[Rule]:
-    """Return the rules of Hugging Face's layer number `block`, which is two Megatron layers: the mixer and the MLP."""
+def moe_rules(model: Architecture) -> list[Rule]:
+    """Return the rules of one MoE layer: the router, the routed experts, and any shared expert with its gate."""
+    shape = model.experts
+    assert shape is not None
+    gate_up = Source("experts.gate_up_proj", (shape.count, 2 * shape.width, model.hidden))
+    down = Source("experts.down_proj", (shape.count, model.hidden, shape.width))
+    rules: list[Rule] = [
+        Replicated.of("router.weight", Source("gate.weight", (shape.count, model.hidden))),
+        ExpertParallel.of("experts.gate_up.weight", gate_up),
+        ExpertParallel.of("experts.down.weight", down),
+    ]
+    if shape.shared_width:
+        rules.append(Replicated.of("shared_gate", Source("shared_expert_gate.weight", (1, model.hidden))))
+        shared_expert = mlp_rules(hidden=model.hidden, width=shape.shared_width)
+        rules += [rule.under("shared.", "shared_expert.") for rule in shared_expert]
+    return rules
+
+
+def block_rules(model: Architecture, block: int, mixer: list[Rule]) -> list[Rule]:
+    """Return the rules of Hugging Face's layer number `block`: the mixer, and the MLP or MoE that follows it."""
+    has_experts = model.feed_forward(block) == "E"
+    mlp = moe_rules(model) if has_experts else mlp_rules(hidden=model.hidden, width=model.mlp)
 
     def layer_rules(layer: int, norm_name: str, body: list[Rule]) -> list[Rule]:
         rules: list[Rule] = [Replicated.of("norm.weight", Source(f"{norm_name}.weight", (model.hidden,)))]
@@ -158,7 +204,7 @@ def block_rules(model: Architecture, block: int, mixer: list[Rule], mlp: list[Ru
     return mixer_layer + mlp_layer
 
 
-def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]], mlp: list[Rule]) -> list[Rule]:
+def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]]) -> list[Rule]:
     """Return a language model's whole table: the embedding, every block, the final norm and the head.
 
     `prefix` starts the Hugging Face names, as in `model.`. `mixers` has the rules for each letter of `model.mixers`.
@@ -166,7 +212,7 @@ def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]],
     embedding = Source(f"{prefix}embed_tokens.weight", (model.vocab, model.hidden))
     rules: list[Rule] = [ColumnParallel.of("embedding.word_embeddings.weight", embedding)]
     for block, letter in enumerate(model.mixers):
-        rules += [rule.under("decoder.", prefix) for rule in block_rules(model, block, mixers[letter], mlp)]
+        rules += [rule.under("decoder.", prefix) for rule in block_rules(model, block, mixers[letter])]
     rules.append(Replicated.of("decoder.final_norm.weight", Source(f"{prefix}norm.weight", (model.hidden,))))
     if model.tied:
         rules.append(TiedCopy.of(HEAD_PARAMETER, embedding))
@@ -176,5 +222,5 @@ def stack_rules(model: Architecture, prefix: str, mixers: dict[str, list[Rule]],
 
 
 def table(model: Architecture, _names: Collection[str]) -> list[Rule]:
-    """Return the weight table of a dense model whose mixers are all attention."""
-    return stack_rules(model, "model.", {"*": attention_rules(model)}, mlp_rules(model))
+    """Return the weight table of a model whose mixers are all attention."""
+    return stack_rules(model, "model.", {"*": attention_rules(model)})

@@ -11,4 +11,4 @@ def translate(config: Any) -> Architecture:
     return common.translate(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
 
 
-FAMILY = common.Family(translate=translate, table=common.table)
+FAMILY = common.Family(models="Llama 2 and 3, SmolLM2", translate=translate, table=common.table)

@@ -11,4 +11,4 @@ def translate(config: Any) -> Architecture:
     return common.translate(config, qkv_bias=True)
 
 
-FAMILY = common.Family(translate=translate, table=common.table)
+FAMILY = common.Family(models="Qwen2, Qwen2.5", translate=translate, table=common.table)

@@ -11,4 +11,4 @@ def translate(config: Any) -> Architecture:
     return common.translate(config, qk_norm=True, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
 
 
-FAMILY = common.Family(translate=translate, table=common.table)
+FAMILY = common.Family(models="dense Qwen3", translate=translate, table=common.table)

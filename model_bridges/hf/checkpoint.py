@@ -19,13 +19,13 @@ from transformers import AutoConfig
 from model_bridges import slices
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.families import FAMILIES
+from model_bridges.families import FAMILIES, describe_families
 from model_bridges.families.common import HEAD, HEAD_PARAMETER, Family
-from model_bridges.hf import hub
+from model_bridges.hf import fp8_weights, hub
 from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.separate_experts import FusedExpertTensors
-from model_bridges.hf.tensor_files import ChangedTensors, Tensors, read_json
+from model_bridges.hf.tensor_files import FLOAT_DTYPES, ChangedTensors, Tensors, read_json, write_safetensors
 from model_bridges.mapping import MTP_PREFIX, Rule, is_added_head, is_mtp, source_shapes
 
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
@@ -44,9 +44,11 @@ class HFModelConfig:
     """A model as its config.json describes it, without weights."""
 
     config: Any
-    """The transformers config."""
+    """The transformers config. It describes an FP8 model as it is once it has been dequantized."""
     family: Family
     architecture: Architecture
+    fp8_block: fp8_weights.Block | None
+    """The size of the blocks that share a scale, if the weights are stored in FP8."""
 
     @classmethod
     def read(cls, folder: Path) -> "HFModelConfig":
@@ -55,14 +57,14 @@ class HFModelConfig:
         values = read_json(path)
         model_type = str(values.pop("model_type", None))
         if model_type not in FAMILIES:
-            raise UserError(f"{path}: model_type `{model_type}` is not supported. Supported: {', '.join(FAMILIES)}.")
-        if values.get("quantization_config"):
-            raise UserError(f"{path} is a quantized model. Train from the bf16 release.")
-        check_keys(path, values, defaults=AutoConfig.for_model(model_type).to_dict())
+            raise UserError(f"{path}: model_type `{model_type}` is not supported. Supported: {describe_families()}.")
+        fp8_block = fp8_weights.block_of(values, path)
+        values = fp8_weights.dequantized_config(values)
         family = FAMILIES[model_type]
+        check_keys(path, values, defaults=AutoConfig.for_model(model_type).to_dict(), family_keys=family.config_keys)
         try:
             config = AutoConfig.for_model(model_type, **values)
-            return cls(config, family, family.translate(config))
+            return cls(config, family, family.translate(config), fp8_block)
         except Exception as error:
             one_line = " ".join(str(error).split())
             raise UserError(f"{path}: {one_line}.") from None
@@ -127,16 +129,21 @@ class HFModelConfig:
 class HFCheckpoint:
     """A model on disk, whose tensor names and shapes have been checked. No weights are loaded yet.
 
-    `folder` holds the config and the tokenizer, and `stored` reads the tensors as the files have them. The weight
-    table covers only the language model, so that a run on text pays for nothing else. `with_parts` gives a larger one.
+    `folder` holds the config and the tokenizer, and `stored` reads the tensors as the files have them, except that
+    FP8 is dequantized. The weight table covers only the language model, so that a run on text pays for nothing else.
+    `with_parts` gives a larger one.
     """
 
     def __init__(self, folder: Path, stored: Tensors) -> None:
         self.folder = folder
-        self.stored = stored
         self.origin = stored
         """The files or the checkpoint that were opened. Unlike `stored`, it never gains or loses a head's tensors."""
         model_config = HFModelConfig.read(folder)
+        self.is_dequantized = model_config.fp8_block is not None
+        """Whether the files hold FP8. Checkpoints and exports then hold bf16."""
+        if model_config.fp8_block:
+            stored = fp8_weights.DequantizedTensors(stored, model_config.fp8_block, folder)
+        self.stored = stored
         self.config = model_config.config
         self.architecture = model_config.architecture
         self._model_config = model_config
@@ -169,6 +176,8 @@ class HFCheckpoint:
         """Each head's part of `table`, by the head's name. The language-model head is not among them."""
         self.replaced_assets: dict[str, str] = {}
         """Contents that replace files of the folder in checkpoints and exports, by file name."""
+        if self.is_dequantized:
+            self.replaced_assets["config.json"] = _as_json(read_config(folder))
         self.chat_template: str | None = None
         """A chat template that replaces the folder's in checkpoints and exports."""
 
@@ -226,14 +235,14 @@ class HFCheckpoint:
         model._language_names = list(source_shapes(model._language_rules))
         model._rebuild_table()
 
-        values = read_json(self.folder / "config.json")
+        values = read_config(self.folder)
         # A critic may be of a family for which transformers has no classifier, since only we load it again.
         values["architectures"] = [self._model_config.classifier_class(default="GenericForSequenceClassification")]
         if self.has_lm_head:
             values.pop("num_labels", None)
             values |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         (values.get("text_config") or values)["pad_token_id"] = pad_token
-        model.replaced_assets = self.replaced_assets | {"config.json": json.dumps(values, indent=2) + "\n"}
+        model.replaced_assets = self.replaced_assets | {"config.json": _as_json(values)}
         return model
 
     def image_format(self, reason: str) -> ImageFormat:
@@ -259,8 +268,8 @@ class HFCheckpoint:
         mtp_names = [name for name in self.stored.specs if is_mtp(name)]
         if self._family.mtp_table is None or not mtp_names:
             return (
-                "has no MTP layer (`mtp.*` tensors). Qwen3.5's releases have one, and transformers drops it when it "
-                "saves a model."
+                "has no MTP layer (`mtp.*` tensors). The releases of Qwen3.5 and Qwen3-Next have one, and "
+                "transformers drops it when it saves a model."
             )
         if any(name.startswith(f"{MTP_PREFIX}layers.1.") for name in mtp_names):
             return "has several MTP layers. Only one is supported."
@@ -292,6 +301,12 @@ class HFCheckpoint:
             first_row = self.tensors.read(name, (range(1), range(columns)))
             checksum = zlib.crc32(first_row.to(torch.bfloat16).float().numpy().tobytes(), checksum)
         return f"{checksum:08x}"
+
+    def write(self, folder: Path) -> None:
+        """Write the whole model into a new folder, on one rank."""
+        folder.mkdir()
+        self.copy_assets(folder)
+        write_safetensors(folder, self.stored.specs, self.stored.read)
 
     def copy_assets(self, destination: Path) -> None:
         """Copy everything but the weights: the config, tokenizer, chat templates, processor and licence."""
@@ -339,8 +354,11 @@ class HFCheckpoint:
                     f"{self.folder / spec.file}: {name} has the shape {list(spec.shape)}, "
                     f"but config.json calls for {list(shape)}. They are from different models."
                 )
-            if spec.dtype not in ("BF16", "F16", "F32"):
-                raise UserError(f"{self.folder}: {name} is {spec.dtype}. Train from bf16, fp16 or fp32 weights.")
+            if spec.dtype not in FLOAT_DTYPES:
+                raise UserError(
+                    f"{self.folder}: {name} is {spec.dtype}. Train from bf16, fp16 or fp32 weights, or from e4m3 ones "
+                    "that a quantization_config in config.json describes."
+                )
 
     def _missing_tensor_hint(self, name: str) -> str:
         """Return the likeliest reason that a tensor is missing."""
@@ -372,6 +390,15 @@ class HFCheckpoint:
             )
             if not is_copy:
                 raise UserError(f"{self.folder}: {alias} differs from {name}; set tie_word_embeddings to false.")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Return the content of a model's config.json as the trainer and the engines run it, which is dequantized."""
+    return fp8_weights.dequantized_config(read_json(folder / "config.json"))
+
+
+def _as_json(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2) + "\n"
 
 
 def _without_lm_head(rules: Sequence[Rule]) -> list[Rule]:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from model_bridges.errors import UserError
 logger = logging.getLogger(__name__)
 
 _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
-    "output_gate_type": ("silu", "swish"),
+    "output_gate_type": ("silu", "swish", "sigmoid"),
     "attn_output_gate": (True,),
     "is_causal": (True,),
     "layer_scale": (False,),
@@ -35,6 +35,7 @@ For example, `logit_scale` must be 1 or null, and `attn_logit_softcapping` must 
 _HARMLESS_KEY = re.compile(
     r"_.*|mtp_.*|unsloth.*|transformers.*|.*_token_id|.*dtype|is_llama_config|use_cache|use_mrope|auto_map|model_name"
     r"|full_attention_interval|rope_(theta|scaling)|partial_rotary_factor|tie_word_embeddings|head_dim|hidden_size"
+    r"|language_model_only"
 )
 """Keys that need no warning: they have no effect, like `use_cache`, or are read by another name, like `rope_theta`."""
 
@@ -50,14 +51,15 @@ class _Setting(NamedTuple):
     """Whether transformers knows the key."""
 
 
-def check_keys(path: Path, values: dict[str, Any], defaults: dict[str, Any]) -> None:
+def check_keys(path: Path, values: dict[str, Any], defaults: dict[str, Any], family_keys: Collection[str]) -> None:
     """Refuse a config with a value that our layers do not implement, and warn about unknown keys.
 
     `defaults` is transformers' default config for this type of model, which has all the keys that it knows.
+    `family_keys` are left to the model's family.
     """
     unknown = []
     for full_name, key, value, is_known in _settings(values, defaults, prefix=""):
-        if value is None:
+        if value is None or key in family_keys:
             continue
         if key in _SUPPORTED_VALUES:
             supported = _SUPPORTED_VALUES[key]

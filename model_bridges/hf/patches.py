@@ -1,4 +1,4 @@
-"""Patches of transformers, which make its models compute in plain torch and take images at given positions."""
+"""Patches of transformers, which make its models compute in plain torch, follow their config and take images."""
 
 import contextlib
 import inspect
@@ -19,6 +19,19 @@ def hide_fla() -> None:
     Call this before a model's module is imported.
     """
     sys.modules["fla"] = None  # type: ignore[assignment]
+
+
+def apply_output_gate_type(model: Any) -> None:
+    """Give a model's Gated DeltaNet layers a sigmoid output gate if its config asks for one.
+
+    vLLM reads `output_gate_type`, whereas transformers' classes for Qwen3.5 and Qwen3-Next always use SiLU.
+    """
+    if getattr(model.config.get_text_config(), "output_gate_type", None) != "sigmoid":
+        return
+    for name, module in model.named_modules():
+        if name.endswith("linear_attn.norm"):
+            assert hasattr(module, "activation"), "transformers' gated norm has changed"
+            module.activation = "sigmoid"
 
 
 @contextlib.contextmanager

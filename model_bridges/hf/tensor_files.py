@@ -22,7 +22,16 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 SPEC_FILES = ("config.json", "processor_config.json", "preprocessor_config.json")
 """The only files of a folder that an `HFModelConfig` reads."""
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "I64": torch.int64}
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+"""The dtypes from which weights are loaded as they are."""
 CHUNK = 1 << 24
 """The most elements that are in memory at once, per thread, when tensors are streamed."""
 _CONVERTED_ELEMENTS = 1 << 21

@@ -42,16 +42,20 @@ class Sorted(NamedTuple):
 # Norms and elementwise operations
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None, *, sigmoid: bool = False
+) -> Tensor:
     """Return `x / sqrt(mean(x^2) + eps) * (weight + offset)`, times `silu(gate)` if there is a gate.
 
     `x` and `gate` are `[tokens, heads, dim]`, `weight` is `[dim]`, and the mean is over `dim`. A zero-centred norm has
-    an offset of 1. It is added in float32, since bf16 would round a small weight away.
+    an offset of 1. It is added in float32, since bf16 would round a small weight away. With `sigmoid`, the gate's
+    activation is a sigmoid.
     """
     normed = F.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps)
     if gate is None:
         return normed.to(x.dtype)
-    return (normed * F.silu(gate.float())).to(x.dtype)
+    activation = torch.sigmoid if sigmoid else F.silu
+    return (normed * activation(gate.float())).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:

@@ -126,7 +126,10 @@ class Layout:
                 return f"{setting} is neither a divisor nor a multiple of the {attention.kv_heads} key-value heads"
         if model.delta_net and model.delta_net.key_heads % head_ranks:
             return f"{setting} does not divide the {model.delta_net.key_heads} Gated DeltaNet key heads"
-        for name, size in (("MLP width", model.mlp), ("key width", attention.kv_rows)):
+        widths = {"MLP width": model.mlp, "key width": attention.kv_rows}
+        if model.experts:
+            widths["shared expert's width"] = model.experts.shared_width
+        for name, size in widths.items():
             if size % self.tp:
                 return f"parallel.tp={self.tp} does not divide the {name}, {size}"
         return None

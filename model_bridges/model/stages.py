@@ -148,7 +148,7 @@ def _stack_spec(build: Build) -> ModuleSpec:
     submodules = HybridStackSubmodules(
         gdn_layer=layer_spec(lambda _layer_number: GatedDeltaNet(build)),
         attention_layer=layer_spec(lambda _layer_number: Attention(build)),
-        mlp_layer=layer_spec(lambda _layer_number: MLP(build)),
+        mlp_layer=layer_spec(lambda _layer_number: MLP(build, build.architecture.mlp)),
         moe_layer=layer_spec(lambda layer_number: MixtureOfExperts(build, layer_number)),
         final_norm=ModuleSpec(StreamNorm, params={"build": build}),
     )
@@ -197,7 +197,7 @@ def _transformer_config(model: Architecture, layout: Layout, dtype: torch.dtype)
     return TransformerConfig(
         num_layers=2 * model.blocks,
         hidden_size=model.hidden,
-        ffn_hidden_size=model.mlp,
+        ffn_hidden_size=model.widest_mlp or None,
         num_attention_heads=model.attention.heads,
         num_query_groups=model.attention.kv_heads,
         kv_channels=model.attention.head_dim,

@@ -75,6 +75,8 @@ def parity(folder, scratch, settings):
         (4, "untied", "parallel.cp=2"),
         (4, "moe_separate", f"parallel.tp=2 parallel.ep=2 parallel.pp=2 {SMALL}"),
         (4, "moe", "parallel.ep=2"),
+        (4, "qwen3_moe_mixed", "parallel.tp=2 parallel.ep=2 parallel.pp=2"),
+        (4, "next", "parallel.tp=2 parallel.ep=2"),
         (1, "tied", "model.lora_targets=[v_proj] train.recompute=true"),
         (1, "moe", "model.lora_targets=[gate_proj,up_proj]"),
         (2, "moe", "model.lora_targets=[experts.down_proj,layers.2.linear_attn.in_proj_z] parallel.ep=2"),

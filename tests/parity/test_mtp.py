@@ -6,7 +6,6 @@ import functools
 import numpy as np
 import pytest
 import torch
-import transformers
 from benchmarks.updating import train_on
 from support import models, trainers
 from support.mtp import MTP
@@ -28,8 +27,8 @@ def samples():
 
 @functools.cache
 def plain(folder):
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    layer = MTP.load(folder, model.config.text_config)
+    model = trainers.Reference(folder, torch.float32, torch.device("cpu")).model
+    layer = MTP.load(folder, model.config.get_text_config())
     rows = [(torch.tensor(s.trajectory.token_ids).long(), torch.tensor(s.trajectory.loss_mask)) for s in samples()]
     loss = torch.cat([layer.cross_entropies(model, *row) for row in rows]).mean()
     (WEIGHT * loss).backward()
@@ -72,6 +71,7 @@ def errors(folder, settings, parts):
         (4, "untied_mtp", "parallel.tp=2 parallel.cp=2", 2),
         (4, "untied_mtp", "parallel.pp=4", 1),
         (4, "moe_mtp", f"parallel.tp=2 parallel.ep=2 parallel.pp=2 {SMALL}", 2),
+        (4, "next_mtp", "parallel.tp=2 parallel.ep=2 parallel.pp=2", 1),
     ],
 )
 def test_loss_and_gradients_match_a_plain_implementation(on_ranks, model_folder, ranks, model, settings, parts):

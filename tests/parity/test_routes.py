@@ -27,11 +27,14 @@ def overrule(model):
         logits, _, own = outputs
         forced = torch.tensor(routes_of(current["ids"])[:, block]).long()
         chosen = torch.where(forced < 0, own, forced)
-        probabilities = logits.softmax(-1).gather(1, chosen)
-        return logits, probabilities / probabilities.sum(-1, keepdim=True), chosen
+        shares = logits.softmax(-1).gather(1, chosen)
+        if getattr(model.config, "norm_topk_prob", True):
+            shares = shares / shares.sum(-1, keepdim=True)
+        return logits, shares, chosen
 
     for block, layer in enumerate(model.get_decoder().layers):
-        layer.mlp.gate.register_forward_hook(functools.partial(choose, block))
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.gate.register_forward_hook(functools.partial(choose, block))
 
 
 def errors_with_routes(folder, settings):
@@ -52,10 +55,15 @@ def errors_with_routes(folder, settings):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    ["parallel.tp=2 parallel.cp=2 parallel.ep=4", "parallel.pp=2 parallel.interleave=2 train.recompute=true"],
+    ("model", "settings"),
+    [
+        ("moe", "parallel.tp=2 parallel.cp=2 parallel.ep=4"),
+        ("moe", "parallel.pp=2 parallel.interleave=2 train.recompute=true"),
+        ("qwen3_moe_mixed", "parallel.pp=2 parallel.ep=2"),
+        ("next_mixed", "parallel.tp=2 parallel.pp=2"),
+    ],
 )
-def test_every_layer_follows_its_own_routes(on_ranks, model_folder, settings):
-    logprob_error, gradient_error = on_ranks(4, errors_with_routes, model_folder("moe"), settings)
+def test_every_layer_follows_its_own_routes(on_ranks, model_folder, model, settings):
+    logprob_error, gradient_error = on_ranks(4, errors_with_routes, model_folder(model), settings)
     assert logprob_error < 1e-4
     assert gradient_error < 1e-3

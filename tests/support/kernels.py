@@ -97,6 +97,10 @@ def cases(kernels):
     found = {
         "norm": (lambda k, x, w: k.rms_norm(heads(x)[..., :40], w, 1e-6, 1.0), [wide, random(40)]),
         "gated norm": (lambda k, x, w: k.rms_norm(heads(x), w, 1e-6, 0.0, heads(x, 160)), [wide, random(48)]),
+        "sigmoid-gated norm": (
+            lambda k, x, w: k.rms_norm(heads(x), w, 1e-6, 0.0, heads(x, 160), sigmoid=True),
+            [wide, random(48)],
+        ),
         "add and norm": (lambda k, *x: k.add_rms_norm(*x, 1e-6, 1.0), [*random(2, 9, 1, 2560), random(2560)]),
         "swiglu": (lambda k, x: k.swiglu(x.detach()), [random(5, 1, 2 * 1100)]),
         "swiglu gradient": (

@@ -79,7 +79,31 @@ def _with_experts():
     return transformers.Qwen3_5MoeForConditionalGeneration(config)
 
 
+ROUTED = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+NEXT = EXPERTS | {
+    "intermediate_size": 80,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+
+
+def _qwen3_moe(**changes):
+    return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES | ROUTED | changes))
+
+
+def _qwen3_next(**changes):
+    return transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig(**NEXT | changes))
+
+
 BUILDERS = {
+    "qwen3_moe": lambda: _qwen3_moe(norm_topk_prob=True),
+    # Only its last block has experts: the step rules out blocks 0 and 2, and the list rules out block 1.
+    "qwen3_moe_mixed": lambda: _qwen3_moe(norm_topk_prob=False, decoder_sparse_step=2, mlp_only_layers=[1]),
+    "next": _qwen3_next,
+    "next_mixed": lambda: _qwen3_next(mlp_only_layers=[2], norm_topk_prob=False),
+    "next_mtp": _qwen3_next,
+    "sigmoid": lambda: transformers.Qwen3_5ForCausalLM(
+        transformers.Qwen3_5TextConfig(**HYBRID, output_gate_type="sigmoid")
+    ),
     "moe": _with_experts,
     "moe_separate": _with_experts,
     "moe_text": lambda: transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**EXPERTS)),
@@ -124,7 +148,7 @@ def write(name, folder):
     if name in ("moe", "moe_separate"):
         _store_experts(folder, model.state_dict(), separate=name == "moe_separate")
     if name.endswith("_mtp"):
-        layer = MTP(model.config.text_config).state_dict()
+        layer = MTP(model.config.get_text_config()).state_dict()
         layer = {f"mtp.{key}": torch.randn_like(x) * (0.3 if x.ndim == 1 else 0.08) for key, x in layer.items()}
         tensors = model.state_dict() if name == "moe_mtp" else load_file(folder / "model.safetensors")
         _store_experts(folder, tensors | layer, separate=False)

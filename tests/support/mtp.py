@@ -7,6 +7,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers.models.qwen3_5 import modeling_qwen3_5 as dense
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as moe
+from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
+
+LAYERS = {
+    "qwen3_5_text": dense.Qwen3_5DecoderLayer,
+    "qwen3_5_moe_text": moe.Qwen3_5MoeDecoderLayer,
+    "qwen3_next": qwen3_next.Qwen3NextDecoderLayer,
+}
 
 
 class MTP(torch.nn.Module):
@@ -15,7 +22,7 @@ class MTP(torch.nn.Module):
         config, size = copy.deepcopy(config), config.hidden_size
         config.layer_types, config._attn_implementation = ["full_attention"], "eager"
         config._experts_implementation = "eager"
-        layer = moe.Qwen3_5MoeDecoderLayer if hasattr(config, "num_experts") else dense.Qwen3_5DecoderLayer
+        layer = LAYERS[config.model_type]
         self.layers, self.fc = torch.nn.ModuleList([layer(config, 0)]), torch.nn.Linear(2 * size, size, bias=False)
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             self.add_module(name, dense.Qwen3_5RMSNorm(size, config.rms_norm_eps))
@@ -35,7 +42,7 @@ class MTP(torch.nn.Module):
 
     def cross_entropies(self, model, ids, mask, **images):
         """Position t has the trunk's state and position of t and the embedding of t + 1, and predicts t + 2."""
-        text, angles = model.model.language_model, []
+        text, angles = model.get_decoder(), []
         with torch.no_grad(), text.rotary_emb.register_forward_hook(lambda _, __, output: angles.extend(output)):
             hidden = model.model(ids[None], use_cache=False, **images).last_hidden_state[:, :-1]
             embedded = text.embed_tokens(ids[None, 1:])

@@ -97,6 +97,9 @@ def _write_miniature(config: Config, folder: Path) -> None:
     if model.experts:
         expert_multiple = math.lcm(parallel.ep, config.rollout.tp)
         experts = expert_multiple * math.ceil(2 * model.experts.top_k / expert_multiple)
+        # The model's first blocks may all be dense, and the miniature must have both kinds.
+        changes["mlp_only_layers"] = [0] if model.experts.dense_blocks else []
+        changes["decoder_sparse_step"] = 1
         changes["num_experts"] = experts
         changes["num_local_experts"] = experts
     # Each model family has only some of these keys.

@@ -127,7 +127,7 @@ def _verify(config: Config) -> None:
         )
     early_checks.check_training(config, Hardware(), samples=False, replays=False, pairs=False)
     source = starting_model(config)
-    if not isinstance(source.stored, SafetensorsFolder):
+    if not isinstance(source.origin, SafetensorsFolder):
         raise UserError(f"transformers cannot read the checkpoint {config.model.path}. Export it, and verify that.")
     layout = checked_layout(config, source.architecture, distributed.size())
 
@@ -143,9 +143,10 @@ def _verify(config: Config) -> None:
     reference = expected = baseline = None
     with phase("Running transformers"):
         if distributed.rank() == 0:
-            reference, expected = _run_reference(config, source, samples)
+            plain_source = _without_fp8(source, config.output_dir)
+            reference, expected = _run_reference(config, plain_source, samples)
             if config.model.dtype != "float32":
-                baseline = _baseline_errors(config, source, samples, expected)
+                baseline = _baseline_errors(config, plain_source, samples, expected)
     baseline = distributed.broadcast(baseline)
 
     settings = TrainerSettings.of(config)
@@ -171,6 +172,16 @@ def _verify(config: Config) -> None:
             f"The model differs from transformers'. {location}; the worst gradient is {errors.worst_tensor()}."
         )
     logger.info("The log-probs and all %d gradients agree with transformers.", len(errors.gradients))
+
+
+def _without_fp8(source: HFCheckpoint, scratch: Path) -> HFCheckpoint:
+    """Return the model for transformers to load. For one in FP8, that is a bf16 copy in `scratch`."""
+    if not source.is_dequantized:
+        return source
+    folder = scratch / "dequantized"
+    logger.info("transformers gets the dequantized weights, which are written to %s.", folder)
+    source.write(folder)
+    return HFCheckpoint(folder, SafetensorsFolder(folder))
 
 
 def _run_reference(config: Config, source: HFCheckpoint, samples: Sequence[Sample]) -> tuple[Reference, Outcome]:

@@ -36,6 +36,7 @@ class Reference:
         has_vision = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
         loader = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         self.model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device).eval()
+        patches.apply_output_gate_type(self.model)
         self._folder = folder
         if has_vision:
             self.model.model.visual.requires_grad_(train_vision)

@@ -78,6 +78,7 @@ class TransformersBackend:
                 self._image_format = model_config.image_format(folder)
                 vision_config = model_config.config.vision_config
                 self._model.visual = AutoModel.from_config(vision_config, dtype=self._model.dtype).eval()
+        patches.apply_output_gate_type(self._model)
         self._parameters = {check.bare_name(name): value.detach() for name, value in self._model.named_parameters()}
         self._sent = check.SentTensors.of(model_config, model_config.table(encoder=spec.images))
         self._temperature = spec.temperature

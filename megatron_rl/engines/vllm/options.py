@@ -18,8 +18,7 @@ from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.vllm import fp8, patches
 from megatron_rl.engines.vllm.settings import Settings
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig
-from model_bridges.hf.tensor_files import read_json
+from model_bridges.hf.checkpoint import HFModelConfig, read_config
 from model_bridges.runtime import distributed
 
 WORKER = "megatron_rl.engines.vllm.worker.create_worker"
@@ -127,7 +126,7 @@ def _stable_model_folder(folder: Path) -> Path:
 
 def _model_config(folder: Path) -> dict[str, Any]:
     """Return the model's `config.json` in the form that vLLM needs."""
-    config = read_json(folder / "config.json")
+    config = read_config(folder)
     model_type = config["model_type"]
     model = HFModelConfig.read(folder)
     if model.family.engine_class and model_type.endswith("_text"):

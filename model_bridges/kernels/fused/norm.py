@@ -1,4 +1,4 @@
-"""Triton kernels for RMS norm, optionally with a residual sum before it or a SiLU gate after it.
+"""Triton kernels for RMS norm, optionally with a residual sum before it or a SiLU or sigmoid gate after it.
 
 The input is `[tokens, heads, dim]`. A *row* is one head of one token, and is normalised by itself.
 """
@@ -58,6 +58,7 @@ def _forward(
     DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    SIGMOID: tl.constexpr,  # Whether the gate's activation is a sigmoid, in place of SiLU
 ) -> None:
     """Store `y = x / sqrt(mean(x^2) + eps) * (weight + offset)`, times `silu(gate)` if there is a gate.
 
@@ -80,7 +81,7 @@ def _forward(
     y *= tl.load(weight_ptr + columns, columns < DIM, other=0).to(tl.float32) + offset
     if gate_ptr is not None:
         gate = _load_rows(gate_ptr, rows, columns, mask, gate_token_stride, gate_head_stride, HEADS)
-        y *= gate * tl.sigmoid(gate)
+        y *= tl.sigmoid(gate) if SIGMOID else gate * tl.sigmoid(gate)
     tl.store(y_ptr + offsets, y, mask)
 
 
@@ -105,6 +106,7 @@ def _backward(
     DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    SIGMOID: tl.constexpr,  # Whether the gate's activation is a sigmoid, in place of SiLU
     STAGES: tl.constexpr,
 ) -> None:
     """Store `dx` and `d_gate`, and add to `d_weight`. With `normed = x / rms`:
@@ -129,8 +131,12 @@ def _backward(
         if gate_ptr is not None:
             gate = _load_rows(gate_ptr, rows, columns, mask, gate_token_stride, gate_head_stride, HEADS)
             sigmoid = tl.sigmoid(gate)
-            tl.store(d_gate_ptr + offsets, dy * normed * scale * sigmoid * (1 + gate * (1 - sigmoid)), mask)
-            dy *= gate * sigmoid
+            if SIGMOID:
+                tl.store(d_gate_ptr + offsets, dy * normed * scale * sigmoid * (1 - sigmoid), mask)
+                dy *= sigmoid
+            else:
+                tl.store(d_gate_ptr + offsets, dy * normed * scale * sigmoid * (1 + gate * (1 - sigmoid)), mask)
+                dy *= gate * sigmoid
         d_scale += dy * normed
         d_normed = dy * scale
         projection = (tl.sum(d_normed * normed, 1) / DIM)[:, None]
@@ -149,7 +155,7 @@ def _strides(x: Tensor, gate: Tensor | None) -> tuple[int, ...]:
     return x.stride()[:2] + gate_strides
 
 
-def _launch_options(heads: int, dim: int) -> dict[str, int]:
+def _launch_options(heads: int, dim: int, *, sigmoid: bool) -> dict[str, int]:
     """Return the constants and the number of warps that both kernels take."""
     block_dim = next_power_of_2(dim)
     return {
@@ -157,6 +163,7 @@ def _launch_options(heads: int, dim: int) -> dict[str, int]:
         "DIM": dim,
         "BLOCK_ROWS": max(1, BLOCK_ELEMENTS // block_dim),
         "BLOCK_DIM": block_dim,
+        "SIGMOID": sigmoid,
         "num_warps": 8 if block_dim > BLOCK_ELEMENTS else 4,
     }
 
@@ -166,11 +173,18 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor, eps: float, offset: float
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        gate: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        offset: float,
+        sigmoid: bool,
     ) -> tuple[Tensor, Tensor | None]:
         tokens, heads, dim = x.shape
         rows = tokens * heads
-        options = _launch_options(heads, dim)
+        options = _launch_options(heads, dim, sigmoid=sigmoid)
         y = x.new_empty(x.shape)
         total = None if residual is None else x.new_empty(x.shape)
         grid = (cdiv(rows, options["BLOCK_ROWS"]),)
@@ -182,6 +196,7 @@ class _Norm(torch.autograd.Function):
         ctx.weight = weight
         ctx.eps = eps
         ctx.offset = offset
+        ctx.sigmoid = sigmoid
         return y, total
 
     @staticmethod
@@ -189,7 +204,7 @@ class _Norm(torch.autograd.Function):
         x, gate = ctx.saved_tensors
         tokens, heads, dim = x.shape
         rows = tokens * heads
-        options = _launch_options(heads, dim)
+        options = _launch_options(heads, dim, sigmoid=ctx.sigmoid)
         if options["BLOCK_DIM"] in PREFETCH_BLOCK_DIMS:
             max_programs = PREFETCH_PROGRAMS
             stages = PREFETCH_STAGES
@@ -220,15 +235,17 @@ class _Norm(torch.autograd.Function):
             **options,
         )
         d_residual = dx if ctx.needs_input_grad[1] else None
-        return dx, d_residual, d_gate, d_weight, None, None
+        return dx, d_residual, d_gate, d_weight, None, None, None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, offset: float, gate: Tensor | None = None, *, sigmoid: bool = False
+) -> Tensor:
     """Compute `plain.rms_norm`. `x` and `gate` are read in place, and their last dimension must be contiguous."""
-    y, _ = _Norm.apply(x, None, gate, weight, eps, offset)
+    y, _ = _Norm.apply(x, None, gate, weight, eps, offset, sigmoid)
     return y
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     """Compute `plain.add_rms_norm`: the norm of `x + residual`, and that sum."""
-    return _Norm.apply(x, residual.contiguous(), None, weight, eps, offset)
+    return _Norm.apply(x, residual.contiguous(), None, weight, eps, offset, False)

@@ -13,7 +13,8 @@ class GatedDeltaNet(nn.Module):
     """A recurrent mixer whose state is one matrix per head. `kernels.plain.delta_rule` has the recurrence.
 
     `in_proj` computes q, k, v, an output gate z, and the inputs of the decay and of beta. q, k and v pass through a
-    short causal convolution and then the delta rule. The result is `out_proj(out_norm(output) * silu(z))`.
+    short causal convolution and then the delta rule. The result is `out_proj(out_norm(output) * silu(z))`, or
+    the same with a sigmoid.
     A segment's convolution and state continue from its parent's. Tensor-parallel ranks divide the heads.
     """
 
@@ -55,7 +56,7 @@ class GatedDeltaNet(nn.Module):
         cheap = batch.recomputation.cheap
 
         filters = self.conv_weight.squeeze(1)
-        qkv, z, raw_gates = self.in_proj(hidden).squeeze(1).split(self.projection_sizes, dim=-1)
+        qkv, z, raw_gates = self._project(hidden).split(self.projection_sizes, dim=-1)
         if cp.size() > 1:
             # The convolution and the recurrence need all tokens, so each rank takes part of the heads instead.
             qkv = torch.cat([split_by_head(x, cp) for x in qkv.split(self.qkv_sizes, dim=1)], dim=1)
@@ -70,5 +71,21 @@ class GatedDeltaNet(nn.Module):
         keep_states = not batch.recomputation.states
         mixed = kernels.tree_delta_rule(q, k, v, log_decay, beta, batch.tree, keep_states)
         mixed = split_by_token(mixed, cp)
-        output = cheap(lambda: self.out_norm(mixed, gate=z.unflatten(1, (-1, self.shape.value_dim))))
+        gate = z.unflatten(1, (-1, self.shape.value_dim))
+        output = cheap(lambda: self.out_norm(mixed, gate, sigmoid=self.shape.sigmoid_gate))
         return self.out_proj(output.reshape(len(output), 1, -1))
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        """Return `in_proj`'s output `[tokens, channels]` in the kernels' order: all heads of q, k, v, z, b and a."""
+        projected = self.in_proj(hidden).squeeze(1)
+        shape = self.shape
+        if not shape.interleaved:
+            return projected
+        # Each key head has its q and k, then the v and z of its value heads. After all of those, each has its b and a.
+        key_heads = self.qkv_sizes[0] // shape.key_dim
+        group = shape.value_heads // shape.key_heads
+        qkvz_sizes = [shape.key_dim, shape.key_dim, group * shape.value_dim, group * shape.value_dim] * key_heads
+        parts = projected.split(qkvz_sizes + [group, group] * key_heads, dim=1)
+        qkvz = parts[: len(qkvz_sizes)]
+        ba = parts[len(qkvz_sizes) :]
+        return torch.cat([*qkvz[0::4], *qkvz[1::4], *qkvz[2::4], *qkvz[3::4], *ba[0::2], *ba[1::2]], dim=1)

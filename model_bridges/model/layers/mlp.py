@@ -9,11 +9,11 @@ from model_bridges.model.layers.linear import ColumnLinear, SwiGLURowLinear
 class MLP(nn.Module):
     """`down(silu(gate(x)) * up(x))`. `linear_fc1` is the gate and up projections, and `linear_fc2` is the rest."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, width: int) -> None:
         super().__init__()
-        model = build.architecture
-        self.linear_fc1 = ColumnLinear(build, model.hidden, 2 * model.mlp)
-        self.linear_fc2 = SwiGLURowLinear(build, model.mlp, model.hidden)
+        hidden = build.architecture.hidden
+        self.linear_fc1 = ColumnLinear(build, hidden, 2 * width)
+        self.linear_fc2 = SwiGLURowLinear(build, width, hidden)
 
     def forward(self, hidden: Tensor, _batch: Batch) -> Tensor:
         """Map `[tokens, 1, hidden]` to the same shape."""

@@ -1,4 +1,4 @@
-"""The mixture-of-experts (MoE) layer: Megatron's token dispatcher, with Qwen3.5's router and gated shared expert."""
+"""The mixture-of-experts (MoE) layer: Megatron's token dispatcher, with Qwen's router and gated shared expert."""
 
 import functools
 from typing import Any
@@ -28,6 +28,7 @@ class Router(nn.Module):
         assert model.experts is not None
         self.kernels = build.kernels
         self.top_k = model.experts.top_k
+        self.normalized = model.experts.normalized
         self.weight = build.stream_parameter(model.experts.count, model.hidden)
 
     def set_layer_number(self, number: int) -> None:
@@ -41,18 +42,26 @@ class Router(nn.Module):
         Router replay fixes only the experts. Their weights still come from the current router.
         """
         fixed = None if routes is None else routes[:, self.routes_column]
-        return self.kernels.route(F.linear(hidden, self.weight), self.top_k, fixed)
+        logits = F.linear(hidden, self.weight)
+        chosen, shares = self.kernels.route(logits, self.top_k, fixed)
+        if not self.normalized:
+            shares = logits.softmax(1, dtype=torch.float32).gather(1, chosen)
+        return chosen, shares
 
 
 class MixtureOfExperts(MoELayer):
-    """The weighted sum of each token's routed experts, plus `sigmoid(shared_gate(x)) * shared(x)`."""
+    """The weighted sum of each token's routed experts, plus `sigmoid(shared_gate(x)) * shared(x)` if there is one."""
 
     def __init__(self, build: Build, layer_number: int) -> None:
         submodules = MoESubmodules(experts=functools.partial(Experts, build), router=functools.partial(Router, build))
         super().__init__(build.config, submodules, layer_number, build.groups)
         self.build = build
-        self.shared = MLP(build)
-        self.shared_gate = build.stream_parameter(1, build.architecture.hidden)
+        model = build.architecture
+        assert model.experts is not None
+        self.shared = None
+        if model.experts.shared_width:
+            self.shared = MLP(build, model.experts.shared_width)
+            self.shared_gate = build.stream_parameter(1, model.hidden)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Map `[tokens, 1, hidden]` to the same shape."""
@@ -61,6 +70,8 @@ class MixtureOfExperts(MoELayer):
             routed = self._run_experts_across_ranks(hidden, chosen, shares)
         else:
             routed = self._run_experts_locally(hidden, chosen, shares)
+        if self.shared is None:
+            return routed
         shared = self.shared(hidden, batch)
         gate_logits = F.linear(hidden, self.shared_gate)
         return self.build.kernels.add_gated(routed, shared, gate_logits)

@@ -27,7 +27,7 @@ class MTPLayer(nn.Module):
         self.fc = build.stream_parameter(model.hidden, 2 * model.hidden)
 
         def make_feed_forward(layer_number: int) -> nn.Module:
-            return MixtureOfExperts(build, layer_number) if model.experts else MLP(build)
+            return MixtureOfExperts(build, layer_number) if "E" in model.mtp_layers else MLP(build, model.mlp)
 
         # The layers' numbers continue those of the main model.
         attention = Layer(build, lambda _layer_number: Attention(build), layer_number=2 * model.blocks + 1)

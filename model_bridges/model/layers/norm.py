@@ -36,6 +36,6 @@ class HeadNorm(nn.Module):
         # Ranks see different heads, with or without sequence parallelism.
         sum_gradient_over_tp(self.weight)
 
-    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
-        """Return the norm of `x`, times `silu(gate)` if there is a gate. All are `[tokens, heads, dim]`."""
-        return self.kernels.rms_norm(x, self.weight, self.eps, self.offset, gate)
+    def forward(self, x: Tensor, gate: Tensor | None = None, *, sigmoid: bool = False) -> Tensor:
+        """Return the norm of `x`, times any gate's SiLU or sigmoid. All are `[tokens, heads, dim]`."""
+        return self.kernels.rms_norm(x, self.weight, self.eps, self.offset, gate, sigmoid=sigmoid)

@@ -86,7 +86,7 @@ def changed_config(tmp_path, section, **values):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("output_gate_type", "sigmoid"), ("attn_output_gate", False), ("norm_topk_prob", False), ("mlp_only_layers", [0])],
+    [("output_gate_type", "tanh"), ("attn_output_gate", False), ("norm_topk_prob", False), ("mlp_only_layers", [0])],
 )
 def test_a_key_that_would_change_the_model_is_refused(tmp_path, key, value):
     with pytest.raises(UserError, match=rf"config\.json: text_config\.{key}\b"):
