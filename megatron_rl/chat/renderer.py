@@ -38,6 +38,8 @@ _MARKER = "\ufdd2"
 _PROBE_QUESTION = {"role": "user", "content": "?"}
 _PROBE_REPLY = {"role": "assistant", "content": _MARKER}
 
+_EFFORT = re.compile(r"\w{1,32}", re.ASCII)
+"""Matches a value of `reasoning_effort`, such as `low` or `xhigh`."""
 _THINK_SEARCH_TOKENS = 16
 """How many of a prompt's last tokens are searched for `<think>`. That is enough even at one token per character."""
 logger = logging.getLogger(__name__)
@@ -97,6 +99,26 @@ class Renderer:
     def takes_rendered_prompts(self) -> bool:
         """Whether prompts and replies are tokenized as they are, without the chat template."""
         return self._data.rendered_prompts
+
+    def takes_reasoning_effort(self, effort: str) -> bool:
+        """Return whether the template reads the variable `reasoning_effort`, and accepts this value of it."""
+        # The value comes from an agent, and a template may print it. So it must not be able to spell a special token.
+        if not _EFFORT.fullmatch(effort) or not _reads(str(self._tokenizer.chat_template), "reasoning_effort"):
+            return False
+        renderer = self.with_reasoning_effort(effort)
+        try:
+            renderer._apply_template([_PROBE_QUESTION], (), "a probe", add_generation_prompt=True)
+        except UserError:
+            return False
+        return True
+
+    def with_reasoning_effort(self, effort: str | None) -> "Renderer":
+        """Return a renderer that gives the template this `reasoning_effort`. With None, the config's stays."""
+        if effort is None:
+            return self
+        renderer = copy.copy(self)
+        renderer._template_variables = self._template_variables | {"reasoning_effort": effort}
+        return renderer
 
     def prompt(self, task: Task, tools: Schemas = ()) -> list[int]:
         """Return the tokens that the model reads before its first reply to a task. `tools` replace the task's."""
@@ -393,7 +415,7 @@ class Renderer:
         for name in variables:
             if name in reserved:
                 raise UserError(f"data.chat_template_kwargs cannot set `{name}`, which transformers reads. Remove it.")
-            if not re.search(rf"\b{re.escape(name)}\b", template_text):
+            if not _reads(template_text, name):
                 logger.warning("%s does not read `%s` of data.chat_template_kwargs.", self._template_name, name)
         if self._data.enable_thinking is not None:
             variables["enable_thinking"] = self._data.enable_thinking
@@ -446,6 +468,11 @@ class Renderer:
         except UserError:
             # If the template refuses the real messages too, its own error says more than ours would.
             return False
+
+
+def _reads(template_text: str, variable: str) -> bool:
+    """Return whether a chat template mentions a variable."""
+    return re.search(rf"\b{re.escape(variable)}\b", template_text) is not None
 
 
 def _load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:

@@ -223,12 +223,18 @@ class TurnTree:
                 pending.append((child, turn.covered, total_score))
         return best
 
-    def render(self, parent: Turn | None, messages: list[Message], tools: Schemas) -> list[int]:
-        """Return the tokens that the model has yet to read, for the messages that follow `parent`."""
+    def render(
+        self, parent: Turn | None, messages: list[Message], tools: Schemas, renderer: Renderer | None = None
+    ) -> list[int]:
+        """Return the tokens that the model has yet to read, for the messages that follow `parent`.
+
+        `renderer` replaces the tree's, to give the chat template other variables.
+        """
+        renderer = renderer or self.renderer
         self.check_size(parent, messages, tools)
         if parent is None:
-            return self.renderer.context(messages, tools)
-        return self.renderer.bridge(parent.sampled[-1], messages)
+            return renderer.context(messages, tools)
+        return renderer.bridge(parent.sampled[-1], messages)
 
     def check_size(self, parent: Turn | None, messages: list[Message], tools: Schemas) -> None:
         """Raise `ContextFull` for messages that are far too long, without the seconds that tokenizing them takes."""

@@ -76,6 +76,8 @@ class CompletionRequest:
     max_tokens: int | None
     ignored_settings: list[str]
     """The names of the request's settings that the gateway overrides."""
+    reasoning_effort: str | None = None
+    """The value that the request gives the chat template's variable of this name."""
     num_choices: int = 1
     allows_prefill: bool = False
     """Whether the API treats a final assistant message as the start of a reply, for the model to continue."""

@@ -33,6 +33,8 @@ class SentReply:
     """The reply as the agent got it."""
     plain_texts: tuple[str, ...]
     """The reply as text alone, with its tool calls spelled out, with and without its stop string."""
+    reasoning_effort: str | None = None
+    """The effort that its request gave the chat template."""
 
 
 @dataclass(kw_only=True)
@@ -57,13 +59,23 @@ class History:
         self._sent: dict[Turn, SentReply] = {}
         self._last_parent: Turn | None = None
         self._last_messages: list[Message] = []
+        self._reasoning_effort: str | None = None
+        """That of the request which was split last."""
 
     def add_reply(self, turn: Turn, reply: SentReply) -> None:
         """Record how a turn was sent to the agent, so that later requests can continue it."""
         self._sent[turn] = reply
 
-    def split(self, messages: list[Message], tools: Schemas) -> tuple[Turn | None, list[Message]]:
-        """Return the turn that a request continues, if any, and the request's messages after that turn."""
+    def split(
+        self, messages: list[Message], tools: Schemas, reasoning_effort: str | None = None
+    ) -> tuple[Turn | None, list[Message]]:
+        """Return the turn that a request continues, if any, and the request's messages after that turn.
+
+        Like the tools, the reasoning effort is part of the system prompt. So a request with another continues no turn.
+        """
+        if reasoning_effort != self._reasoning_effort:
+            self._last_parent = None
+        self._reasoning_effort = reasoning_effort
         parent = self._find_from_last_request(messages, tools)
         if parent is None:
             parent = self._tree.find(messages, tools, self._match_score)
@@ -115,7 +127,7 @@ class History:
         The agent may drop the reasoning and change the calls' ids. If it keeps them, they tell equal replies apart.
         """
         sent = self._sent.get(turn)
-        if sent is None or message["role"] != "assistant":
+        if sent is None or message["role"] != "assistant" or sent.reasoning_effort != self._reasoning_effort:
             return _NO_MATCH
         reasoning = message.get("reasoning_content")
         if reasoning and reasoning != sent.message.get("reasoning_content"):
@@ -133,6 +145,9 @@ class History:
         """Describe where a request first differs from the turn that it was expected to continue."""
         if turn.tools != tools:
             return _describe_change("the tools", turn.tools, tools)
+        earlier_effort = self._sent[turn].reasoning_effort
+        if earlier_effort != self._reasoning_effort:
+            return _describe_change("the reasoning effort", earlier_effort, self._reasoning_effort)
         expected_messages = [*turn.messages, self._sent[turn].message]
         first_number = turn.covered - len(turn.messages)
         for number, (before, after) in enumerate(zip(expected_messages, new_messages, strict=False), first_number):

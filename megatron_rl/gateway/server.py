@@ -198,7 +198,7 @@ class Gateway:
 
     async def _reply(self, body_type: type[RequestBody], request: Request, session: Session) -> Response:
         body, completion_request = await self._read(body_type, request, session)
-        self._warn_once(completion_request)
+        self._warn_once(completion_request, session)
         pending = await session.start(completion_request)
         return Delivery(body, session, pending)
 
@@ -206,7 +206,7 @@ class Gateway:
         _, completion_request = await self._read(MessagesBody, request, session)
         return _json_response({"input_tokens": await session.count_tokens(completion_request)})
 
-    def _warn_once(self, request: CompletionRequest) -> None:
+    def _warn_once(self, request: CompletionRequest, session: Session) -> None:
         """Warn about each unsupported tool and ignored setting the first time that a request has it."""
         new_tools = sorted(set(request.unsupported_tools) - self._warned_tools)
         if new_tools:
@@ -222,6 +222,14 @@ class Gateway:
                 "The agent sets %s, which the gateway overrides: training needs samples of the model's own "
                 "distribution, as `rollout` and `eval` set it.",
                 ", ".join(new_settings),
+            )
+        effort = request.reasoning_effort
+        if effort and "reasoning_effort" not in self._warned_settings and not session.accepted_effort(request):
+            self._warned_settings.add("reasoning_effort")
+            logger.warning(
+                "The agent sets reasoning_effort to %.40r, which the chat template does not take. Such requests get "
+                "the value in data.chat_template_kwargs, or else the template's default.",
+                effort,
             )
 
 

@@ -98,6 +98,11 @@ class Session:
             raise self._engine_error
         return self._limit
 
+    def accepted_effort(self, request: CompletionRequest) -> str | None:
+        """Return the request's reasoning effort if the chat template takes that value, and otherwise None."""
+        effort = request.reasoning_effort
+        return effort if effort and self._tree.renderer.takes_reasoning_effort(effort) else None
+
     async def count_tokens(self, request: CompletionRequest) -> int:
         """Return the length of a request's prompt, without sampling."""
         try:
@@ -169,8 +174,9 @@ class Session:
 
     async def _render(self, request: CompletionRequest) -> _Prompt:
         """Find the turn that a request continues, and tokenize the messages that follow it."""
-        renderer = self._tree.renderer
-        parent, new_messages = self._history.split(request.messages, request.tools)
+        effort = self.accepted_effort(request)
+        renderer = self._tree.renderer.with_reasoning_effort(effort)
+        parent, new_messages = self._history.split(request.messages, request.tools, effort)
         self._tree.check_size(parent, new_messages, request.tools)
         if request.tools and not self._has_checked_tools:
             renderer.check_tools(request.tools, "The request has tools")
@@ -183,7 +189,7 @@ class Session:
 
         # The instruction is no part of the history that the agent sends back, so only the tokens have it.
         instructed = with_instruction(new_messages, request.tool_instruction)
-        token_ids = self._tree.render(parent, instructed, request.tools)
+        token_ids = self._tree.render(parent, instructed, request.tools, renderer)
         # A damaged image is the request's fault, and must fail here and not during sampling.
         renderer.images(token_ids, new_messages)
         return _Prompt(parent=parent, new_messages=new_messages, new_token_ids=token_ids)
@@ -240,6 +246,7 @@ class Session:
         sent = SentReply(
             message=assistant_message(text, reasoning=reply.reasoning, calls=calls),
             plain_texts=(answer.strip(), answer_with_stop.strip()),
+            reasoning_effort=self.accepted_effort(request),
         )
         self._history.add_reply(turn, sent)
         return Completion(

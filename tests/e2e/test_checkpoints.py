@@ -133,7 +133,7 @@ def test_an_export_is_like_its_source(trained, model_folder):
     assert not loading["missing_keys"]
 
 
-@pytest.mark.parametrize("name", ["released", "moe_separate"])
+@pytest.mark.parametrize("name", ["released", "moe_separate", "qwen3_moe_mixed", "next_mtp"])
 def test_import_then_export_changes_nothing(tmp_path, model_folder, name):
     cli("import", model_folder(name), tmp_path / "megatron").succeeded()
     program(

@@ -28,7 +28,13 @@ def test_it_times_the_links_and_trains_a_miniature_of_a_released_model(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("model", "engine"), [("llama", "transformers"), pytest.param("moe", "vllm rollout.tp=2", marks=pytest.mark.slow)]
+    ("model", "engine"),
+    [
+        ("llama", "transformers"),
+        pytest.param("moe", "vllm rollout.tp=2", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe_mixed", "transformers", marks=pytest.mark.slow),
+        pytest.param("next", "transformers", marks=pytest.mark.slow),
+    ],
 )
 def test_it_takes_other_families_and_engines(tmp_path, model_folder, model, engine):
     settings = f"output_dir={tmp_path}", f"model.path={model_folder(model)}", *f"rollout.engine={engine}".split()

@@ -13,9 +13,9 @@ import torch
 from support import formulas, models, runs
 from support.ranks import ROOT, TIMEOUT, assert_no_deprecation_warning, read_lines
 from support.trainers import make_config, make_router
-from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
+from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.engines.router import Router
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Request
@@ -52,8 +52,7 @@ def engine_for(folder, logs, settings):
 
 
 def reference_logits(folder, factor, ids):
-    is_text = folder.name in ("qwen3", "qwen2_wide", "llama")
-    model = formulas.load(folder) if is_text else AutoModelForImageTextToText.from_pretrained(folder)
+    model = Reference(folder, torch.float32, torch.device("cpu")).model
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= factor
@@ -72,7 +71,13 @@ def check(folder, factor, request, generation, temperature):
     ("engine", "model", "top_k", "tolerance"),
     [
         ("transformers", "moe_separate", 3, 1e-4),
+        ("transformers", "sigmoid", 3, 1e-4),
         ("vllm", "moe", 0, 0.08),
+        ("vllm", "next", 0, 0.08),
+        pytest.param("transformers", "next_mixed", 3, 1e-4, marks=pytest.mark.slow),
+        pytest.param("transformers", "qwen3_moe_mixed", 3, 1e-4, marks=pytest.mark.slow),
+        pytest.param("vllm", "sigmoid", 0, 0.05, marks=pytest.mark.slow),
+        pytest.param("vllm", "qwen3_moe", 0, 0.08, marks=pytest.mark.slow),
         pytest.param("vllm", "tied", 0, 0.05, marks=pytest.mark.slow),
         pytest.param("vllm", "qwen3", 3, 0.05, marks=OTHER_FAMILY),
         pytest.param("vllm", "llama", 3, 0.05, marks=OTHER_FAMILY),
@@ -237,9 +242,12 @@ def test_grpo_against_vllm_follows_the_trainer(tmp_path, ranks, layout):
     assert torch.cat(drift).abs().mean() > 0.2
 
 
-def test_the_trainer_replays_the_routes_that_vllm_took(tmp_path, model_folder):
+@pytest.mark.parametrize(
+    "model", ["moe_text", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_moe", "next_mixed"))]
+)
+def test_the_trainer_replays_the_routes_that_vllm_took(tmp_path, model_folder, model):
     """In bf16 vLLM sends some tokens to other experts than a float32 trainer would."""
-    settings = f"model.path={model_folder('moe_text')}", "rollout.engine=vllm", "rollout.max_new_tokens=40"
+    settings = f"model.path={model_folder(model)}", "rollout.engine=vllm", "rollout.max_new_tokens=40"
     # Router replay is on by default.
     settings += "parallel.ep=2", "parallel.tp=2", "rollout.group_size=8", "optimizer.lr=0"
     settings += "algorithm.entropy_coef=0.1", "train.steps=1"

@@ -40,11 +40,11 @@ def trained_logprobs(base, run, loader):
     return trained
 
 
-@pytest.mark.parametrize("name", ["untied", "moe", "text", "moe_text"])
+@pytest.mark.parametrize("name", ["untied", "moe", "text", "moe_text", "qwen3_moe_mixed", "next"])
 def test_each_loader_gives_the_trained_model_or_raises(tmp_path, model_folder, name):
     base = model_folder(name)
     adapter = tmp_path / "adapter"
-    is_text_only = name.endswith("text")
+    is_text_only = name not in ("untied", "moe")
     loader = AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
     cli("train", runs.replay_config(tmp_path, base), *LORA).succeeded()
     output = cli("export", tmp_path / "run", adapter, "--adapter").succeeded().output

@@ -29,7 +29,12 @@ def repositories(tmp_path_factory):
     (owner / "model").mkdir(parents=True)
     tiny.write_tiny_model(owner / "model", seed=0)
     config = json.loads((owner / "model" / "config.json").read_text())
-    for name, change in {"fp8": {"quantization_config": {"quant_method": "fp8"}}, "narrow": {"vocab_size": 8}}.items():
+    changes = {
+        "awq": {"quantization_config": {"quant_method": "awq"}},
+        "narrow": {"vocab_size": 8},
+        "gemma": {"model_type": "gemma3"},
+    }
+    for name, change in changes.items():
         shutil.copytree(owner / "model", owner / name)
         (owner / name / "config.json").write_text(json.dumps(config | change))
 
@@ -78,25 +83,30 @@ def on_a_small_gpu(gib):
 @pytest.mark.parametrize(
     ("command", "settings"),
     [
-        ("train", "model.path=org/fp8"),
-        ("train", "model.path=org/model teacher.path=org/fp8 algorithm.preset=distill"),
-        ("train", "model.path=org/model reference.path=org/fp8 algorithm.kl_coef=0.1"),
-        ("sft", "model.path=org/fp8"),
-        ("eval", "model.path=org/fp8"),
-        ("serve", "model.path=org/fp8"),
-        ("serve", "--teacher teacher.path=org/fp8 teacher.engine=remote algorithm.preset=distill"),
-        ("submit", "model.path=org/model teacher.path=org/fp8 algorithm.preset=distill"),
+        ("train", "model.path=org/awq"),
+        ("train", "model.path=org/model teacher.path=org/awq algorithm.preset=distill"),
+        ("train", "model.path=org/model reference.path=org/awq algorithm.kl_coef=0.1"),
+        ("sft", "model.path=org/awq"),
+        ("eval", "model.path=org/awq"),
+        ("serve", "model.path=org/awq"),
+        ("serve", "--teacher teacher.path=org/awq teacher.engine=remote algorithm.preset=distill"),
+        ("submit", "model.path=org/model teacher.path=org/awq algorithm.preset=distill"),
     ],
 )
 def test_a_quantized_model_is_refused_before_any_weights_are_downloaded(hub, tmp_path, command, settings):
-    run(hub, tmp_path, command, *settings.split()).refused("org--fp8", "config.json")
+    run(hub, tmp_path, command, *settings.split()).refused("org--awq", "config.json")
+    assert not hub.downloads(".safetensors")
+
+
+def test_another_family_is_refused_before_the_download_with_the_models_that_work(hub, tmp_path):
+    run(hub, tmp_path, "train", "model.path=org/gemma").refused("gemma3", "Qwen3.8", "qwen3_moe")
     assert not hub.downloads(".safetensors")
 
 
 def test_verify_and_import_read_the_config_first(hub, tmp_path):
-    cli("verify", "org/fp8", **hub.options).refused("org--fp8", "config.json")
+    cli("verify", "org/awq", **hub.options).refused("org--awq", "config.json")
     cli("verify", "org/model", "parallel.tp=2", **hub.options).refused("parallel.tp")
-    cli("import", "org/fp8", tmp_path / "out", **hub.options).refused("org--fp8", "config.json")
+    cli("import", "org/awq", tmp_path / "out", **hub.options).refused("org--awq", "config.json")
     assert not hub.downloads(".safetensors")
 
 

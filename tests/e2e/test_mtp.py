@@ -92,13 +92,14 @@ def test_greedy_output_is_the_policys_and_a_stale_drafter_stops_the_run(counter,
 
 
 @pytest.mark.slow
-def test_a_drafters_experts_are_sent_and_checked(model_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("model", ["moe_mtp", "next_mtp"])
+def test_a_drafters_experts_are_sent_and_checked(model_folder, tmp_path, monkeypatch, model):
     async def exercise(router, source):
         got = await router.generate(Request(list(range(20, 40)), 6, 1.0, 1.0, 0, (), seed=0), 0)
         assert len(got.token_ids) == len(got.logprobs) == 6
         await decoding.stops_without(router, source, "mtp.layers.0.mlp.experts.down_proj")
 
-    drafting(model_folder("moe_mtp"), tmp_path, monkeypatch, exercise)
+    drafting(model_folder(model), tmp_path, monkeypatch, exercise)
 
 
 def mtp_of(folder):

@@ -52,6 +52,7 @@ def exchanged(folder, settings, workers, node):
         ("untied", "parallel.pp=2 parallel.interleave=2 parallel.cp=2", 2),
         ("moe_text", "parallel.ep=4", 2),
         ("moe_separate", "parallel.tp=2 parallel.ep=2 rollout.expert_parallel=true", 4),
+        ("next_mixed", "parallel.tp=2 parallel.ep=2", 4),
     ],
 )
 def test_each_rank_gets_the_slices_of_its_worker(on_ranks, model_folder, model, settings, workers, node):
@@ -92,6 +93,12 @@ def synced_and_cold(folder, settings, logs):
         ),
         pytest.param(4, "text", "parallel.tp=2 parallel.pp=2 rollout.tp=2", marks=SLOW),
         pytest.param(4, "text", "parallel.tp=2 parallel.pp=2", marks=SLOW),
+        pytest.param(4, "next", "parallel.tp=4 parallel.ep=2 rollout.tp=2", marks=SLOW),
+        pytest.param(4, "next_mixed", "parallel.pp=2 parallel.cp=2 rollout.tp=4", marks=SLOW),
+        pytest.param(
+            4, "qwen3_moe", "parallel.tp=2 parallel.ep=4 rollout.tp=2 rollout.expert_parallel=true", marks=SLOW
+        ),
+        pytest.param(4, "qwen3_moe_mixed", "parallel.pp=2 parallel.ep=2 rollout.tp=2", marks=SLOW),
     ],
 )
 def test_vllm_samples_as_after_a_cold_start(on_ranks, model_folder, tmp_path, ranks, model, settings):

@@ -162,6 +162,21 @@ def test_the_planner_sizes_a_recurrent_state_as_vllm_does(beside_vllm, folder, s
     assert engine_memory.recurrent_state_bytes(model, rollout) == expected
 
 
+def has_replayssm_in_vllm(class_name):
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.interfaces import supports_replayssm
+
+    return supports_replayssm(ModelRegistry.models[class_name].load_model_cls())
+
+
+@pytest.mark.parametrize("name", ["tied", "next"])
+def test_replayssm_is_on_only_for_the_classes_that_have_it_in_vllm(beside_vllm, model_folder, name):
+    source = open_model(str(model_folder(name)))
+    assert source.architecture.delta_net.has_replayssm == beside_vllm(
+        has_replayssm_in_vllm, source.config.architectures[0]
+    )
+
+
 def prefix_caching_in_vllm(folder, routes):
     from megatron_rl.engines.vllm.options import create_vllm_config
 

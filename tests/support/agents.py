@@ -24,11 +24,20 @@ HERMES = (
     "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+EFFORT = (
+    "{% if reasoning_effort == 'high' %}{{ raise_exception('Too high.') }}{% endif %}"
+    "Effort: {{ reasoning_effort | default('xhigh') }}\n" + HERMES
+)
+TEMPLATES = {"hermes": HERMES, "effort": EFFORT}
 
 
 def write_tokenizer(folder, template="hermes"):
-    """Byte-level with merges, so a text has many tokenisations. `template` may be a size of Qwen3.5, such as `4B`."""
-    text = HERMES if template == "hermes" else shared(f"qwen35/Qwen3.5-{template}/chat_template.jinja").read_text()
+    """Byte-level with merges, so a text has many tokenisations.
+
+    `template` is one of `TEMPLATES`, a size of Qwen3.5 such as `4B`, or another release such as `Qwen3.8-27B`.
+    """
+    release = template if template.startswith("Qwen") else f"Qwen3.5-{template}"
+    text = TEMPLATES.get(template) or shared(f"qwen35/{release}/chat_template.jinja").read_text()
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())

@@ -22,6 +22,7 @@ from megatron_rl.gateway.protocols.base import (
     NonEmptyStr,
     PositiveInt,
     RequestBody,
+    effort_in,
     encode_named_event,
     output_format_messages,
 )
@@ -74,6 +75,7 @@ class MessagesBody(RequestBody):
             stop=self.stop_sequences or [],
             max_tokens=self.max_tokens,
             ignored_settings=ignored,
+            reasoning_effort=effort_in(self.output_config),
             allows_prefill=True,
         )
 

@@ -150,6 +150,14 @@ def output_format_messages(output_format: Json | None) -> list[ParsedMessage]:
     return [input_message("system", [instruction])]
 
 
+def effort_in(settings: Json | None, key: str = "effort") -> str | None:
+    """Return the reasoning effort in one of a request's objects, if it has one."""
+    effort = (settings or {}).get(key)
+    if effort is not None and not isinstance(effort, str):
+        raise ApiError(f"`{key}` must be a string, such as `low`.")
+    return effort
+
+
 def encode_named_event(event: Json) -> str:
     """Return a server-sent event whose `event:` line repeats its type."""
     return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"

@@ -14,12 +14,12 @@ from megatron_rl.gateway.protocols.base import (
     NonEmptyStr,
     PositiveInt,
     RequestBody,
+    effort_in,
     openai_error,
     output_format_messages,
 )
 
 _FINISH_REASONS = {"end": "stop", "length": "length", "calls": "tool_calls"}
-_IGNORED_SETTINGS = ("reasoning_effort", "chat_template_kwargs", "logprobs")
 
 
 class ChatCompletionsBody(RequestBody):
@@ -48,7 +48,11 @@ class ChatCompletionsBody(RequestBody):
         history = parser.parse_messages(self.messages, _parse_message)
 
         ignored = self.ignored_settings()
-        ignored += [name for name in _IGNORED_SETTINGS if getattr(self, name)]
+        template_variables = self.chat_template_kwargs or {}
+        if template_variables.keys() - {"reasoning_effort"}:
+            ignored.append("chat_template_kwargs")
+        if self.logprobs:
+            ignored.append("logprobs")
         if format_messages:
             ignored.append("response_format")
 
@@ -61,6 +65,7 @@ class ChatCompletionsBody(RequestBody):
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             ignored_settings=ignored,
+            reasoning_effort=self.reasoning_effort or effort_in(template_variables, "reasoning_effort"),
             num_choices=self.n or 1,
         )
 

@@ -23,6 +23,7 @@ from megatron_rl.gateway.protocols.base import (
     EMPTY_ARRAY,
     PositiveInt,
     RequestBody,
+    effort_in,
     encode_named_event,
     output_format_messages,
 )
@@ -63,8 +64,6 @@ class ResponsesBody(RequestBody):
         ignored = self.ignored_settings()
         if format_messages:
             ignored.append("text.format")
-        if self.reasoning and self.reasoning.get("effort"):
-            ignored.append("reasoning.effort")
 
         return CompletionRequest(
             messages=parsing.arrange_conversation(messages),
@@ -75,6 +74,7 @@ class ResponsesBody(RequestBody):
             stop=[],
             max_tokens=self.max_output_tokens,
             ignored_settings=ignored,
+            reasoning_effort=effort_in(self.reasoning),
         )
 
     def initial_response(self, prompt_tokens: int) -> Json:

@@ -51,7 +51,18 @@ def result(text, **keys):
     return {"role": "tool", "content": text, **keys}
 
 
-@pytest.mark.parametrize(("template", "thinking"), [("4B", False), ("4B", True), ("0.8B", None), ("hermes", None)])
+@pytest.mark.parametrize(
+    ("template", "thinking"),
+    [
+        ("4B", False),
+        ("4B", True),
+        ("0.8B", None),
+        ("hermes", None),
+        ("Qwen3.6-27B", True),
+        ("Qwen3.8-27B", True),
+        ("Qwen3.8-27B", False),
+    ],
+)
 def test_each_reply_is_trained_once_in_the_context_that_a_server_gives_it(tmp_path, template, thinking):
     call = {"role": "assistant", "content": "", "tool_calls": [CALL]}
     messages = [
@@ -75,7 +86,8 @@ def test_each_reply_is_trained_once_in_the_context_that_a_server_gives_it(tmp_pa
         assert prompt == served
         whole = tokenizer.apply_chat_template(messages[: index + 1], tokenize=False, **options)
         assert tokenizer.decode(prompt + reply) + "\n" == whole
-    assert (len(sequences) == 1) == (template == "hermes")
+    # Qwen3.8's template keeps earlier reasoning, so each prompt continues the one before.
+    assert (len(sequences) == 1) == (template in ("hermes", "Qwen3.8-27B"))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """Memory estimates and layouts, for the released sizes."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import rehearse_exchange
 import rehearse_sync
 import torch
 import transformers
+from support import releases
 from support.models import shared
 from support.ranks import ROOT
 
@@ -24,6 +28,7 @@ RECIPES = [
     *[("gsm8k_0.8b", 1), ("gsm8k_2b", 1), ("gsm8k_4b", 2), ("gsm8k_9b", 8), ("gsm8k_9b_lora", 1), ("long_4b", 8)],
     *[("gsm8k_27b", 16), ("gsm8k_35b_a3b", 16), ("gsm8k_122b_a10b", 64), ("gsm8k_397b_a17b", 256), ("dapo_9b", 8)],
     ("gsm8k_397b_a17b_80gb", 256),
+    ("gsm8k_qwen3_30b_a3b", 16),
 ]
 GPUS_OF_RECIPES = dict(RECIPES) | {
     "code_agent_4b": 8,
@@ -47,6 +52,9 @@ def recipe(name, *settings):
 
 def released(path):
     name = "Qwen3.5-9B" if path == "runs/retool_9b_merged" else path.removeprefix("Qwen/")
+    if name in releases.CONFIGS:
+        with tempfile.TemporaryDirectory() as folder:
+            return HFModelConfig.read(releases.write_config(Path(folder), name)).architecture
     return HFModelConfig.read(shared(f"qwen35/{name}")).architecture
 
 
@@ -59,7 +67,7 @@ def test_each_recipe_has_headroom_and_a_cache_that_holds_its_sequences(name):
     layout.check(model, gpus)
     assert engine_tp_problem(config.rollout.tp, model, min(gpus, 8), gpus) is None
     teachers = {teacher.path: released(teacher.path) for teacher in config.teachers.values()}
-    planner = Planner(model, gpus, card, config.data.max_prompt_tokens, frozen=teachers, has_mtp=True)
+    planner = Planner(model, gpus, card, config.data.max_prompt_tokens, frozen=teachers, has_mtp=bool(model.delta_net))
     plan = planner.estimate(config, layout)
     assert plan.fits
     assert plan.peak <= card - HEADROOM
