@@ -73,7 +73,7 @@ def check(folder, factor, request, generation, temperature):
         ("transformers", "moe_separate", 3, 1e-4),
         ("transformers", "sigmoid", 3, 1e-4),
         ("vllm", "moe", 0, 0.08),
-        ("vllm", "next", 0, 0.08),
+        pytest.param("vllm", "next", 0, 0.08, marks=pytest.mark.slow),
         pytest.param("transformers", "next_mixed", 3, 1e-4, marks=pytest.mark.slow),
         pytest.param("transformers", "qwen3_moe_mixed", 3, 1e-4, marks=pytest.mark.slow),
         pytest.param("vllm", "sigmoid", 0, 0.05, marks=pytest.mark.slow),

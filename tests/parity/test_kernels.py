@@ -13,13 +13,14 @@ def test_triton_kernels_equal_plain_torch_under_the_interpreter():
     output = ranks.program(sys.executable, "-m", "support.kernels", env=INTERPRETED)
     errors = dict(line.split("=") for line in output.succeeded().output.splitlines() if line.count("=") == 1)
     assert float(errors.pop("deviations")) < 3
-    assert len(errors) == 30, output.output
+    assert len(errors) == 31, output.output
     assert all(float(error) < 1e-5 for error in errors.values()), errors
 
 
 @pytest.mark.slow
-def test_a_trainer_with_the_fused_router_and_norms_matches_transformers(model_folder):
-    run = ranks.program(sys.executable, "-m", "support.interpreted", model_folder("moe"), env=INTERPRETED)
+@pytest.mark.parametrize("model", ["moe", "next", "sigmoid"])
+def test_a_trainer_with_the_fused_router_and_norms_matches_transformers(model_folder, model):
+    run = ranks.program(sys.executable, "-m", "support.interpreted", model_folder(model), env=INTERPRETED)
     logprob_error, gradient_error = map(float, run.succeeded().output.partition("errors: ")[2].split()[:2])
     assert logprob_error < 1e-4
     assert gradient_error < 1e-3

@@ -99,7 +99,7 @@ BUILDERS = {
     # Only its last block has experts: the step rules out blocks 0 and 2, and the list rules out block 1.
     "qwen3_moe_mixed": lambda: _qwen3_moe(norm_topk_prob=False, decoder_sparse_step=2, mlp_only_layers=[1]),
     "next": _qwen3_next,
-    "next_mixed": lambda: _qwen3_next(mlp_only_layers=[2], norm_topk_prob=False),
+    "next_mixed": lambda: _qwen3_next(mlp_only_layers=[2]),
     "next_mtp": _qwen3_next,
     "sigmoid": lambda: transformers.Qwen3_5ForCausalLM(
         transformers.Qwen3_5TextConfig(**HYBRID, output_gate_type="sigmoid")

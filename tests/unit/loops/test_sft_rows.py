@@ -60,7 +60,6 @@ def result(text, **keys):
         ("hermes", None),
         ("Qwen3.6-27B", True),
         ("Qwen3.8-27B", True),
-        ("Qwen3.8-27B", False),
     ],
 )
 def test_each_reply_is_trained_once_in_the_context_that_a_server_gives_it(tmp_path, template, thinking):

@@ -51,11 +51,15 @@ def recipe(name, *settings):
 
 
 def released(path):
+    return released_config(path).architecture
+
+
+def released_config(path):
     name = "Qwen3.5-9B" if path == "runs/retool_9b_merged" else path.removeprefix("Qwen/")
     if name in releases.CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
-            return HFModelConfig.read(releases.write_config(Path(folder), name)).architecture
-    return HFModelConfig.read(shared(f"qwen35/{name}")).architecture
+            return HFModelConfig.read(releases.write_config(Path(folder), name))
+    return HFModelConfig.read(shared(f"qwen35/{name}"))
 
 
 @pytest.mark.parametrize("name", RL_RECIPES_FOR_QWEN)
@@ -211,7 +215,7 @@ def test_a_cards_peak_is_that_of_its_whole_name(name, tflops):
 )
 def test_each_recipes_sync_is_planned_whole_and_crosses_each_link_once(name, gpus):
     config, model = recipe(name)
-    spec = HFModelConfig.read(shared(f"qwen35/{config.model.path.removeprefix('Qwen/')}"))
+    spec = released_config(config.model.path)
     counts = rehearse_sync.rehearse(config, spec, gpus)
     whole = 2 * costs.parameters(model)
     assert max(counts.filled.values()) < 1.1 * whole / config.rollout.tp
