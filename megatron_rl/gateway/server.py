@@ -213,7 +213,7 @@ class Gateway:
 
     async def _reply(self, body_type: type[RequestBody], request: Request, caller: _Caller) -> Response:
         body, completion_request = await self._read(body_type, request, caller.session)
-        self._warn_once(completion_request)
+        self._warn_once(completion_request, caller.session)
         pending = await caller.session.start(completion_request, _speaker_of(body.model, caller))
         return Delivery(body, caller.session, pending)
 
@@ -222,7 +222,7 @@ class Gateway:
         count = await caller.session.count_tokens(completion_request, _speaker_of(body.model, caller))
         return _json_response({"input_tokens": count})
 
-    def _warn_once(self, request: CompletionRequest) -> None:
+    def _warn_once(self, request: CompletionRequest, session: Session) -> None:
         """Warn about each unsupported tool and ignored setting the first time that a request has it."""
         new_tools = sorted(set(request.unsupported_tools) - self._warned_tools)
         if new_tools:
@@ -238,6 +238,14 @@ class Gateway:
                 "The agent sets %s, which the gateway overrides: training needs samples of the model's own "
                 "distribution, as `rollout` and `eval` set it.",
                 ", ".join(new_settings),
+            )
+        effort = request.reasoning_effort
+        if effort and "reasoning_effort" not in self._warned_settings and not session.accepted_effort(request):
+            self._warned_settings.add("reasoning_effort")
+            logger.warning(
+                "The agent sets reasoning_effort to %.40r, which the chat template does not take. Such requests get "
+                "the value in data.chat_template_kwargs, or else the template's default.",
+                effort,
             )
 
 
