@@ -381,6 +381,10 @@ class Generation:
     """The version of the weights that sampled each token. The `RequestScheduler` adds them."""
     passes: int = 0
     """The number of decode steps, as vLLM counts them. With speculative decoding, one may give several tokens."""
+    drafted: int = 0
+    """The draft tokens that speculative decoding verified for this reply."""
+    accepted: int = 0
+    """How many of those the policy accepted."""
     top_ids: NDArray[np.int32] | None = None
     top_logprobs: NDArray[np.float32] | None = None
     """`[tokens, score_top]`, likeliest first. A scored prompt comes back as `token_ids`, without its first token."""

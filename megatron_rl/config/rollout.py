@@ -41,9 +41,12 @@ class RolloutConfig(Section):
     """Strings that end a reply. The token that completes such a string is the last one that is sampled and trained
     on."""
     speculative_tokens: NonNegativeInt | Auto = "auto"
-    """The number of draft tokens per decode step in speculative decoding, which vLLM does with the model's multi-token
+    """The most draft tokens per decode step in speculative decoding, which vLLM does with the model's multi-token
     prediction (MTP) layer. 0 turns it off. `auto` is 3 for a dense model of about 9B or more, in a colocated one-GPU
     engine that runs at most 32 sequences, if memory allows. Otherwise `auto` is 0."""
+    adaptive_drafts: bool = True
+    """Whether each decode step has the number of draft tokens that is fastest, by the times and acceptance that the
+    engine measures. With `false`, every step has `rollout.speculative_tokens`."""
     quantization: Literal["fp8"] | None = None
     """With `fp8`, vLLM computes in FP8, and the weights are quantized at every weight sync. `algorithm.correction` then
     defaults to `truncate`."""

@@ -156,7 +156,7 @@ class TrainConfig(Section):
     much as memory requires: first the cheap operations, then whole layers, and last of all each layer twice."""
     replay_routes: bool = False
     """Router replay: the trainer sends each token to the experts that vLLM chose for it. If unset, it is on for an MoE
-    model that samples with vLLM and without speculative decoding."""
+    model that samples with vLLM."""
     max_idle_steps: NonNegativeInt = 10
     """Save a checkpoint and stop after N steps in a row that teach the model nothing. If that is because every response
     was correct, the run counts as finished. 0 never stops."""

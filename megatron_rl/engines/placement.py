@@ -53,7 +53,7 @@ class Placement:
             return spec.kind
         traits = [f"TP {self.tp}"]
         if spec.drafts:
-            traits.append(f"{spec.drafts} MTP drafts a pass")
+            traits.append(f"up to {spec.drafts} MTP draft tokens per decode step")
         if spec.fp8:
             traits.append("FP8")
         state_dtype = spec.options.get("mamba_ssm_cache_dtype", "float32")
@@ -72,7 +72,7 @@ def place(
 
     `serve` passes `served_gpus`, the number of GPUs that it has to itself.
     """
-    _check_model(rollout, source, demand)
+    _check_model(rollout, source)
     uses_vllm = rollout.engine == "vllm" or (rollout.engine != "transformers" and torch.cuda.is_available())
     if rollout.engine == "remote" and not served_gpus:
         placement = Placement(_spec("remote", rollout, source, dtype, demand, options={}))
@@ -84,11 +84,9 @@ def place(
     return replace(placement, tokenizer=tokenizer.read_bytes()) if tokenizer.exists() else placement
 
 
-def _check_model(rollout: RolloutConfig, source: HFCheckpoint, demand: Demand) -> None:
+def _check_model(rollout: RolloutConfig, source: HFCheckpoint) -> None:
     """Refuse settings that the model cannot have."""
     if rollout.drafts:
-        if demand.routes:
-            raise UserError("rollout.speculative_tokens does not work with train.replay_routes. Remove one of them.")
         source.require_mtp("rollout.speculative_tokens is set")
     experts = source.architecture.experts
     if rollout.expert_parallel and (not experts or rollout.tp == 1 or experts.count % rollout.tp):
@@ -112,6 +110,7 @@ def _spec(
         options,
         demand.images,
         drafts=rollout.drafts,
+        adaptive_drafts=rollout.adaptive_drafts,
         fp8=rollout.quantization == "fp8",
         vllm_optimizations=rollout.vllm_optimizations,
     )

@@ -34,13 +34,15 @@ class EngineSpec:
     images: bool = False
     """Whether the model has its vision encoder."""
     drafts: int = 0
-    """The draft tokens per decode step, for speculative decoding with the MTP layer."""
+    """The most draft tokens per decode step, for speculative decoding with the MTP layer."""
+    adaptive_drafts: bool = False
+    """Whether a decode step has fewer draft tokens where that is faster."""
     fp8: bool = False
     vllm_optimizations: bool = True
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that a trainer compares with a server's. Only the kind, device and workers may differ."""
-        left_out = ("files", "options", "vllm_optimizations")
+        left_out = ("files", "options", "vllm_optimizations", "adaptive_drafts")
         settings = {name: value for name, value in asdict(self).items() if name not in left_out}
         settings["device"] = distributed.device().type
         settings["workers"] = self.options.get("tensor_parallel_size", 1)

@@ -53,7 +53,9 @@ class Job:
         # A part's count leaves out the prefill that gave its first token. A reply's leaves out only the first prefill.
         later_prefills = len(self.parts) - 1
         decode_steps = sum(part.passes for part in self.parts) + later_prefills
-        return replace(self.parts[-1], **arrays, passes=decode_steps)
+        drafted = sum(part.drafted for part in self.parts)
+        accepted = sum(part.accepted for part in self.parts)
+        return replace(self.parts[-1], **arrays, passes=decode_steps, drafted=drafted, accepted=accepted)
 
 
 class RequestScheduler:

@@ -233,8 +233,8 @@ def _recorded_config(config: Config) -> Config | None:
 def _engine_reports_routes(config: Config, on_gpus: bool) -> bool:
     rollout = config.rollout
     is_vllm = rollout.engine == "vllm" or (rollout.engine in ("auto", "remote") and on_gpus)
-    # Drafts exclude router replay, and a MoE backend other than our choice may not report routes.
-    is_customised = rollout.drafts > 0 or not rollout.vllm.keys().isdisjoint(("moe_backend", "speculative_config"))
+    # Another MoE backend than ours, or another kind of speculative decoding, may not report routes.
+    is_customised = not rollout.vllm.keys().isdisjoint(("moe_backend", "speculative_config"))
     return is_vllm and not is_customised
 
 

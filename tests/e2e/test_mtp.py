@@ -2,16 +2,21 @@
 
 import asyncio
 import dataclasses
+import itertools
+import json
 import random
+import re
 import shutil
 import sys
 
 import numpy as np
 import pytest
 import torch
+from benchmarks.decoding import SYNTHETIC
 from support import decoding, formulas, models, runs
 from support.ranks import ROOT, TIMEOUT, cli, write_lines
 from support.trainers import make_config, make_router
+from transformers import AutoModelForImageTextToText
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.planning.engine_memory import Demand
@@ -58,17 +63,19 @@ def test_rl_samples_with_drafts_and_keeps_them_trained(counter, tmp_path):
     settings = f"model.path={counter / 'sft/hf'}", f"data.train={counter / 'rows.jsonl'}", "optimizer.lr=1e-4"
     settings += "rollout.engine=vllm", "train.mtp_weight=0.1"
     settings += "rollout.max_new_tokens=20", "rollout.temperature=0.8", "rollout.prompts_per_step=2"
-    settings += ("rollout.vllm.worker_cls=support.replaying_worker.Worker",)
+    settings += ("rollout.vllm.worker_cls=support.replaying_worker.Worker", "rollout.adaptive_drafts=false")
     output = runs.quickstart(tmp_path, *settings, prepare=as_a_large_model_on_a_gpu).succeeded().output
-    assert "3 MTP drafts a pass" in output and "Drafts give only" not in output
+    assert "up to 3 MTP draft tokens" in output and "draft tokens are accepted" not in output
     for step in runs.metrics(tmp_path):
         assert step["draft_tokens_per_pass"] > 2 and step["logprob_gap"] < 0.01 and step["mtp_loss"] < 1
+        # A reply's last step may have tokens past its end.
+        assert 1 + 3 * step["draft_acceptance_rate"] == pytest.approx(step["draft_tokens_per_pass"], abs=0.5)
 
 
-def drafting(folder, logs, monkeypatch, exercise):
+def drafting(folder, logs, monkeypatch, exercise, settings="rollout.adaptive_drafts=false"):
     monkeypatch.syspath_prepend(PLUGIN)
     source = open_model(str(folder)).with_parts(mtp=True)
-    config = make_config(folder, f"rollout.engine=vllm rollout.speculative_tokens=2 output_dir={logs}")
+    config = make_config(folder, f"rollout.engine=vllm rollout.speculative_tokens=2 output_dir={logs} {settings}")
 
     async def run():
         with make_router(config, source, Demand(sequences=8, prompt_tokens=100, max_length=256)) as router:
@@ -89,6 +96,80 @@ def test_greedy_output_is_the_policys_and_a_stale_drafter_stops_the_run(counter,
         await decoding.stops_without(router, source, "mtp.layers.0.self_attn.v_proj.weight")
 
     drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise)
+
+
+@pytest.mark.slow
+def test_the_policy_is_sampled_across_every_change_of_the_draft_length(counter, tmp_path, monkeypatch):
+    """Two of the requests start from a copy of the first one's cache."""
+    policy = formulas.load(counter / "sft/hf")
+
+    async def exercise(router, _):
+        start = await router.generate(Request([12, 4, 13], 6, 0.0, 1.0, 0, (), seed=0), 0)
+        prompt = [12, 4, 13, *start.token_ids.tolist()]
+        requests = [Request(prompt, 17, temperature, 1.0, 0, (), seed=0) for temperature in (0.0, 0.0, 1.0)]
+        for _ in range(5):
+            replies = await asyncio.gather(*(router.generate(request, 0) for request in requests))
+            for request, reply in zip(requests, replies, strict=True):
+                expected = decoding.reference_logprobs(policy, prompt, reply, 1.0)
+                assert request.temperature or reply.token_ids.tolist() == expected.argmax(-1).tolist()
+                assert request.temperature or reply.accepted > reply.drafted / 2
+                assert decoding.error(policy, request, reply, 1.0).mean() < 0.01
+
+    settings = "rollout.speculative_tokens=3 rollout.vllm.worker_cls=support.changing_drafts.CpuWorker"
+    drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise, settings)
+    log = (tmp_path / "logs" / "engine_0_0.log").read_text()
+    assert log.count("STARTS at 8 of 9") == 10
+    changes = set(itertools.pairwise(re.findall(r"DRAFTS (\d)", log)))
+    assert len(changes) == 16
+
+
+def chosen_experts(model, token_ids):
+    """Return transformers' experts for each token and layer, as sets."""
+    with torch.no_grad():
+        router_logits = model(torch.tensor([token_ids]), use_cache=False, output_router_logits=True).router_logits
+    top = torch.stack(router_logits, dim=1).topk(model.config.get_text_config().num_experts_per_tok).indices
+    return top.sort().values.numpy()
+
+
+@pytest.mark.parametrize("model", ["tied_mtp", "moe_mtp"])
+def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_path, monkeypatch, model):
+    """Unlike the model that counts, a random one depends on its whole context. vLLM is told to accept some drafts."""
+    monkeypatch.syspath_prepend(PLUGIN)
+    folder, has_experts = model_folder(model), model == "moe_mtp"
+    policy = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    requests = [Request(list(range(20, 20 + length)), 40, 1.0, 1.0, 0, (), seed=0) for length in (12, 12, 19)]
+
+    async def exercise(router, _):
+        replies = await asyncio.gather(*(router.generate(request, 0) for request in requests))
+        for request, reply in zip(requests, replies, strict=True):
+            assert 0 < reply.accepted < reply.drafted
+            if has_experts:
+                expected = chosen_experts(policy, [*request.prompt, *reply.token_ids.tolist()])
+                assert reply.routes.shape == expected.shape
+                # In bf16, a close call goes the other way.
+                assert (np.sort(reply.routes[:-1]) == expected[:-1]).all(-1).mean() > 0.9
+            else:
+                assert decoding.error(policy, request, reply, 1.0).mean() < 0.05
+
+    accepting = json.dumps(SYNTHETIC, separators=(",", ":"))
+    settings = f"rollout.engine=vllm rollout.speculative_tokens=3 rollout.vllm.speculative_config={accepting}"
+    settings += " rollout.vllm.worker_cls=support.changing_drafts.CpuWorker"
+    settings += f" train.replay_routes={has_experts}"
+    decoding.with_engine(tmp_path, folder, settings, exercise, Demand(4, 20, 64))
+
+
+def test_the_engine_tries_each_draft_length_by_default(counter, tmp_path, monkeypatch):
+    """The first trial has about seven steps of each length, and most drafts are accepted."""
+
+    async def exercise(router, _):
+        request = Request([12, 4, 13], 12, 0.0, 1.0, 0, (), seed=0)
+        replies = [await router.generate(request, 0) for _ in range(4)]
+        assert len({tuple(reply.token_ids) for reply in replies}) == 1
+        per_step = [reply.drafted / reply.passes for reply in replies]
+        assert per_step[0] == 2
+        assert min(per_step) < 1
+
+    drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise, settings="")
 
 
 @pytest.mark.slow

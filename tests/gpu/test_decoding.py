@@ -21,15 +21,18 @@ from model_bridges.weights import StoredWeights
 pytestmark = ONLY_ON_GPU
 ACCEPTING = f"rollout.speculative_tokens=3 rollout.vllm.speculative_config={json.dumps(SYNTHETIC).replace(' ', '')}"
 """Random weights accept no drafts. Forced to, the engine must still report the policy's log-probs."""
+FIXED = "rollout.adaptive_drafts=false"
+CHANGING = "rollout.vllm.worker_cls=support.changing_drafts.GpuWorker"
 CASES = {
     "plain": ("2B", "", 0.03),
     "prefix_cache": ("2B", "rollout.vllm.enable_prefix_caching=true", 0.03),
     "attention_only": (None, "", 0.03),
     "float16_state": ("2B", "rollout.state_dtype=float16", 0.03),
     "drafts": ("2B", "rollout.speculative_tokens=3 rollout.vllm.enable_prefix_caching=true", 0.03),
-    "accepted_drafts": ("2B", ACCEPTING, 0.03),
+    "accepted_drafts": ("2B", f"{ACCEPTING} {FIXED}", 0.03),
+    "changing_drafts": ("2B", f"{ACCEPTING} {CHANGING}", 0.03),
     "extreme_decays": ("2B", "", 0.03),
-    "extreme_decays_and_drafts": ("2B", ACCEPTING, 0.03),
+    "extreme_decays_and_drafts": ("2B", f"{ACCEPTING} {FIXED}", 0.03),
     "no_optimizations": ("2B", "rollout.vllm_optimizations=false", 0.03),
     "fp8": ("2B", "rollout.quantization=fp8", 0.25),
     "fp8_experts": ("35B-A3B, four layers", "rollout.quantization=fp8", 0.25),
@@ -75,7 +78,10 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
             error, tokens_per_step = await decoding.replies_of_all_lengths(router, model, requests, 1.0)
             print(f"{router.placement.describe()}: worst reply {error:.4f}, {tokens_per_step:.1f} tokens per step")
             assert error < tolerance
-            assert (tokens_per_step > 2) == (case not in ("drafts", "no_optimizations"))
+            if case == "changing_drafts":
+                assert 1.3 < tokens_per_step < 2.7
+            else:
+                assert (tokens_per_step > 2) == (case not in ("drafts", "no_optimizations"))
             # The prefix cache now holds the states that decoding left at a block's edge.
             starts = [Request(own.prompt, 120, 1.0, 1.0, 0, (), 0) for own in requests[:2]]
             turns = [[*own.prompt, *(await router.generate(own, 0)).token_ids.tolist(), 7] for own in starts]

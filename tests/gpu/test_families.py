@@ -33,7 +33,7 @@ def test_it_trains_with_vllm_and_replays_its_routes(tmp_path, name):
 def test_qwen3_next_drafts_with_its_mtp_layer_and_trains_it(tmp_path):
     model = four_layers(tmp_path / "model", "Qwen3-Next-80B-A3B")
     settings = "rollout.speculative_tokens=2", "train.mtp_weight=0.1", "train.replay_routes=false"
-    assert "2 MTP drafts" in train(tmp_path / "run", model, *settings)
+    assert "2 MTP draft tokens" in train(tmp_path / "run", model, *settings)
     assert all(step["mtp_loss"] > 0 for step in runs.metrics(tmp_path / "run"))
 
 

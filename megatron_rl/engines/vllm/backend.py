@@ -1,7 +1,7 @@
 """The vLLM backend. It drives vLLM's core directly, whose output processor would build several objects per token."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from vllm.inputs import tokens_input
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.stop_texts import StopTexts
@@ -79,7 +80,8 @@ class VllmBackend:
                 str(key), prompt, parameters, tasks, priority=request.priority
             )
             self._client.add_request(core_request)
-            self._running[str(key)] = _Reply(stops.get(key))
+            draft_metrics = self._core.scheduler.requests[core_request.request_id].spec_decode_metrics
+            self._running[str(key)] = _Reply(stops.get(key), draft_metrics)
 
     def step(self) -> dict[int, Generation]:
         finished = {}
@@ -144,6 +146,8 @@ class VllmBackend:
         reasons["batched prefills"] = None
         if scheduler.has_mamba_layers:
             reasons["prompt forks"] = scheduler.why_no_prompt_forks()
+        if scheduler.num_spec_tokens:
+            reasons["adaptive drafts"] = scheduler.why_no_adaptive_drafts()
         if self._engine.vllm_config.cache_config.use_replayssm:
             reasons["ReplaySSM"] = None
         return reasons
@@ -173,6 +177,8 @@ class _Reply:
     """What a running request has sampled so far."""
 
     stop_texts: StopTexts | None
+    draft_metrics: RequestSpecDecodeMetrics | None
+    """With speculative decoding, the counts that vLLM's scheduler keeps up to date."""
     has_stop_text: bool = False
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -204,7 +210,11 @@ class _Reply:
     def generation(self, *, truncated: bool, routes: NDArray[np.int16] | None = None) -> Generation:
         token_ids = np.array(self.tokens, dtype=np.int32)
         logprobs = np.array(self.logprobs, dtype=np.float32)
-        return Generation(token_ids, logprobs, truncated, routes, passes=self.scheduler_steps)
+        generation = Generation(token_ids, logprobs, truncated, routes, passes=self.scheduler_steps)
+        if self.draft_metrics is None:
+            return generation
+        accepted = sum(count * steps for count, steps in enumerate(self.draft_metrics.histogram))
+        return replace(generation, drafted=self.draft_metrics.num_draft_tokens, accepted=accepted)
 
     def _all_routes(self) -> NDArray[np.int16] | None:
         """Return the experts of every token, as `[tokens, layers, top_k]`, or None without router replay."""

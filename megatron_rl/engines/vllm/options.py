@@ -23,6 +23,8 @@ from model_bridges.runtime import distributed
 
 WORKER = "megatron_rl.engines.vllm.worker.create_worker"
 SCHEDULER = "megatron_rl.engines.vllm.scheduler.RolloutScheduler"
+DRAFT_TABLE = "num_speculative_tokens_per_batch_size"
+"""vLLM's setting with rows of a first batch size, a last one and their draft length."""
 COMMON_ARGUMENTS = {
     "skip_tokenizer_init": True,
     # The model's generation_config.json would add its own top-p, top-k and penalties.
@@ -55,7 +57,9 @@ IMAGE_ARGUMENTS = {
 
 def create_vllm_config(spec: EngineSpec, folder: Path) -> VllmConfig:
     """Patch vLLM in this process, and return its config for the model whose `config.json` is in `folder`."""
-    settings = Settings(optimize=spec.vllm_optimizations, images=spec.images, fp8=spec.fp8)
+    settings = Settings(
+        optimize=spec.vllm_optimizations, images=spec.images, fp8=spec.fp8, adaptive_drafts=_adapts_drafts(spec)
+    )
     patches.apply(settings)
     _check_names(spec.options)
     arguments = _merge(_default_arguments(spec, folder, settings), spec.options)
@@ -67,6 +71,26 @@ def create_vllm_config(spec: EngineSpec, folder: Path) -> VllmConfig:
     config.additional_config |= settings.as_additional_config()
     config.parallel_config.worker_cls = WORKER
     return config
+
+
+def _adapts_drafts(spec: EngineSpec) -> bool:
+    """Return whether our scheduler chooses the draft lengths. A user's own table of them comes first."""
+    has_own_table = DRAFT_TABLE in (spec.options.get("speculative_config") or {})
+    return spec.drafts > 0 and spec.adaptive_drafts and spec.vllm_optimizations and not has_own_table
+
+
+def _speculative_defaults(spec: EngineSpec, settings: Settings) -> dict[str, Any]:
+    """Return our defaults for vLLM's `speculative_config`."""
+    defaults: dict[str, Any] = {}
+    if settings.optimize and current_platform.is_cuda() and distributed.has_fp8():
+        # The draft model reads the head once for each draft token. The policy still verifies with its own head.
+        defaults["draft_lm_head_quantization"] = "fp8"
+    if settings.adaptive_drafts:
+        # vLLM captures CUDA graphs for the draft lengths in this table, and our scheduler chooses among them. An
+        # engine for very few requests drops the later rows.
+        lengths = range(spec.drafts + 1)
+        defaults[DRAFT_TABLE] = [(batch, batch, length) for batch, length in enumerate(lengths, start=1)]
+    return defaults
 
 
 def _check_names(options: dict[str, Any]) -> None:
@@ -90,9 +114,9 @@ def _default_arguments(spec: EngineSpec, folder: Path, settings: Settings) -> di
         arguments |= IMAGE_ARGUMENTS
     if settings.optimize:
         arguments["scheduler_cls"] = SCHEDULER
-    if settings.optimize and spec.drafts and current_platform.is_cuda() and distributed.has_fp8():
-        # The draft model reads the head once for each draft token. The policy still verifies with its own head.
-        arguments["speculative_config"] = {"draft_lm_head_quantization": "fp8"}
+    if spec.drafts:
+        arguments["speculative_config"] = _speculative_defaults(spec, settings)
+        arguments["per_request_spec_decode_metrics"] = "summary"
     if "enable_flashinfer_autotune" in spec.options:
         # vLLM refuses to be given this setting twice.
         arguments.pop("kernel_config", None)

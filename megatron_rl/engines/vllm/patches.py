@@ -68,6 +68,10 @@ def _has_images(settings: Settings) -> bool:
     return settings.images
 
 
+def _adapts_drafts(settings: Settings) -> bool:
+    return settings.adaptive_drafts
+
+
 def _function_returning(value: Any) -> Callable[[Any], Any]:
     """Return a `Patch.replace` that swaps a function for one that only returns `value`."""
     return lambda _original: lambda *_args, **_kwargs: value
@@ -103,6 +107,15 @@ def _without_placeholder_drafts(original: Callable[..., None]) -> Callable[..., 
     return __init__
 
 
+def _for_every_batch_size(original: Callable[..., dict[int, int]]) -> Callable[..., dict[int, int]]:
+    """Wrap the method that maps a decode step's tokens per request to the largest batch that has a graph for them."""
+
+    def get_decode_cudagraph_query_lens(config: Any, longest: int) -> dict[int, int]:
+        return dict.fromkeys(original(config, longest), config.scheduler_config.max_num_seqs)
+
+    return get_decode_cudagraph_query_lens
+
+
 def in_memory_order(cache: Tensor) -> Tensor:
     """Return a view of a layer's cache `[blocks, ...]`, whose other dimensions are in the order of their strides."""
     dimensions = sorted(range(1, cache.dim()), key=cache.stride, reverse=True)
@@ -132,6 +145,12 @@ PATCHES = (
         purpose="prefill a prompt of one token under speculative decoding, or it would sample from a stale state",
         condition=_always,
         replace=_without_placeholder_drafts,
+    ),
+    Patch(
+        target="vllm.config.vllm:VllmConfig.get_decode_cudagraph_query_lens",
+        purpose="capture a CUDA graph for each draft length at each batch size, since the scheduler may choose any",
+        condition=_adapts_drafts,
+        replace=_for_every_batch_size,
     ),
     Patch(
         target="vllm.model_executor.models.registry:_run_in_subprocess",

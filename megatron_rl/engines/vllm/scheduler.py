@@ -1,4 +1,4 @@
-"""Our subclass of vLLM's scheduler. It batches prefills, forks shared prompts and books multi-step decoding."""
+"""Our subclass of vLLM's scheduler. It batches prefills, forks prompts, and books multi-step decoding or drafts."""
 
 import copy
 import math
@@ -9,8 +9,10 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from megatron_rl.engines.draft_lengths import DraftLengths
 from megatron_rl.engines.vllm import patches
 from megatron_rl.engines.vllm.prompt_forks import Fork, PromptForks
+from megatron_rl.engines.vllm.settings import Settings
 
 MAX_DECODE_STEPS = 8
 """The most decode steps in one scheduler step. A new request waits for up to two scheduler steps."""
@@ -26,10 +28,11 @@ def num_decode_steps(output: SchedulerOutput) -> int:
 
 
 class RolloutScheduler(AsyncScheduler):
-    """vLLM's scheduler with three optimizations for RL rollouts.
+    """vLLM's scheduler with our optimizations for RL rollouts.
 
     `schedule` shows their order: followers are forked, prefills are admitted or deferred, vLLM schedules its step, and
-    a batch that only decodes is extended to several decode steps.
+    a batch that only decodes is extended to several decode steps. With speculative decoding, each step also gets the
+    draft length that is fastest.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -38,16 +41,23 @@ class RolloutScheduler(AsyncScheduler):
         self._forks_prompts = self.has_mamba_layers and self.why_no_prompt_forks() is None
         self._prefill_deadline = math.inf
         self._max_multi_step_batch = 0
+        self._draft_lengths: DraftLengths | None = None
+        if Settings.read(self.vllm_config).adaptive_drafts:
+            # vLLM's table starts at the batch size 0.
+            self._draft_lengths = DraftLengths(set(self.dynamic_sd_lookup[1:]))
+        self._last_output_time = time.perf_counter()
 
     def why_no_prompt_forks(self) -> str | None:
         """Return why a hybrid model's prompts cannot be forked, or None if they can."""
-        if self.num_spec_tokens:
-            return "speculative decoding is on"
         if self.aux_output_connector is not None:
             return "router replay needs each request's own routes"
         if self.connector is not None or self.use_pp or self.prefill_chunk_alignment > 1:
             return "it has not run with a KV connector, pipeline parallelism or batch invariance"
         return None
+
+    def why_no_adaptive_drafts(self) -> str | None:
+        """Return why the draft lengths do not follow the measured times and acceptance, or None if they do."""
+        return None if self._draft_lengths else "the config fixes their number"
 
     def enable_multi_step(self, max_batch: int) -> None:
         """Book several decode steps for batches of up to `max_batch` requests. The workers must be able to run them."""
@@ -73,12 +83,22 @@ class RolloutScheduler(AsyncScheduler):
 
     @override
     def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: Any) -> Any:
+        if self._draft_lengths:
+            self._record_step(self._draft_lengths, scheduler_output, model_runner_output.sampled_token_ids)
         steps = num_decode_steps(scheduler_output)
         if steps > 1:
             # vLLM settles its counts of in-flight tokens by what was scheduled. It drops tokens after a stop by itself.
             scheduler_output = copy.copy(scheduler_output)
             scheduler_output.num_scheduled_tokens = dict.fromkeys(scheduler_output.num_scheduled_tokens, steps)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    @override
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        """Choose how many tokens this step drafts for the next, before vLLM books them."""
+        batch_size = len(scheduler_output.num_scheduled_tokens)
+        if self._draft_lengths and batch_size:
+            scheduler_output.num_spec_tokens_to_schedule = self._draft_lengths.choose(batch_size)
+        super()._update_after_schedule(scheduler_output)
 
     @override
     def _clip_prefill_chunk_end(self, request: Request, num_computed_tokens: int, num_new_tokens: int) -> int:
@@ -91,6 +111,24 @@ class RolloutScheduler(AsyncScheduler):
             # vLLM counts one token for each scheduler step. Without draft tokens, every placeholder becomes a token.
             return request.num_output_placeholders
         return super()._min_in_flight_output_tokens(request)
+
+    def _record_step(self, draft_lengths: DraftLengths, step: SchedulerOutput, sampled: list[list[int]]) -> None:
+        """Record a step's time and accepted draft tokens, if all of its requests decoded with one draft length.
+
+        vLLM reports a step's tokens before it drafts the next ones. So the time since the last report covers the
+        drafting and the verification of this step's draft tokens.
+        """
+        now = time.perf_counter()
+        seconds = now - self._last_output_time
+        self._last_output_time = now
+
+        token_counts = set(step.num_scheduled_tokens.values())
+        if len(token_counts) != 1 or step.scheduled_new_reqs or not all(sampled):
+            return
+        length = token_counts.pop() - 1
+        is_prefill = length > 0 and len(step.scheduled_spec_decode_tokens) < len(sampled)
+        if not is_prefill:
+            draft_lengths.record(length=length, accepted=[len(tokens) - 1 for tokens in sampled], seconds=seconds)
 
     def _queue_forks(self) -> list[Fork]:
         """Put the followers that are ready at the front of the waiting queue."""

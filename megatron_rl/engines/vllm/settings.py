@@ -17,6 +17,8 @@ class Settings:
     """Whether the model has its vision encoder."""
     fp8: bool
     """Whether the model's matrices are quantized to FP8."""
+    adaptive_drafts: bool = False
+    """Whether our scheduler chooses the number of draft tokens for each decode step."""
     base_worker: str = ""
     """The worker class that vLLM would have used. Ours extends it."""
 

@@ -75,7 +75,7 @@ def test_each_mode_has_its_learning_rate(command, rank, rate):
         ("35B-A3B", {"on_gpus": False, "rollout": {"engine": "vllm"}}, True),
         ("35B-A3B", {"on_gpus": False}, False),
         ("35B-A3B", {"rollout": {"engine": "transformers"}}, False),
-        ("35B-A3B", {"rollout": {"speculative_tokens": 2}}, False),
+        ("35B-A3B", {"rollout": {"speculative_tokens": 2}}, True),
         ("35B-A3B", {"command": "sft"}, False),
         ("4B", {}, False),
     ],

@@ -1,6 +1,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 
 from megatron_rl.engines import acceptance
 from megatron_rl.engines.balance import Balance
@@ -34,8 +35,19 @@ def test_a_collapse_of_acceptance_gets_one_warning(monkeypatch):
     monkeypatch.setattr(acceptance.logger, "warning", lambda text, *values: warnings.append(text % values))
     monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
     for passes in (4, 5, 8, 12):
-        counter.count(Generation(np.zeros(13), np.zeros(13), False, passes=passes))
-        rates.append(counter.reduce_and_reset()["draft_tokens_per_pass"])
-    assert rates == [3, 2.4, 1.5, 1] and counter.reduce_and_reset() == {}
+        drafts = {"drafted": 3 * passes, "accepted": 12 - passes}
+        counter.count(Generation(np.zeros(13), np.zeros(13), False, passes=passes, **drafts))
+        rates.append(counter.reduce_and_reset())
+    assert [step["draft_tokens_per_pass"] for step in rates] == [3, 2.4, 1.5, 1]
+    assert [step["draft_acceptance_rate"] for step in rates] == [8 / 12, 7 / 15, 4 / 24, 0]
+    assert counter.reduce_and_reset() == {}
     assert len(warnings) == 1
-    assert all(word in warnings[0] for word in ("1.50", "3.00", "train.mtp_weight"))
+    assert all(word in warnings[0] for word in ("17%", "67%", "train.mtp_weight"))
+
+
+def test_a_batch_that_is_faster_without_drafts_gets_no_warning(monkeypatch):
+    counter = acceptance.Acceptance()
+    monkeypatch.setattr(acceptance.logger, "warning", lambda *_: pytest.fail("it warned"))
+    monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
+    counter.count(Generation(np.zeros(501), np.zeros(501), False, passes=480, drafted=30, accepted=20))
+    assert counter.reduce_and_reset() == {"draft_tokens_per_pass": 500 / 480, "draft_acceptance_rate": 2 / 3}

@@ -1,0 +1,103 @@
+"""This module chooses how many draft tokens the next decode step verifies, from what the engine has just measured.
+
+Draft tokens make a decode step slower, and more so in a large batch. They repay that only if enough are accepted. The
+cost depends on the model, the GPU and the host, so it is timed and not calculated. A *draft length* is the number of
+draft tokens per request, as in vLLM.
+"""
+
+import math
+import statistics
+from collections.abc import Collection, Sequence
+
+TRIAL_STEPS = 5
+"""How many decode steps are timed at each draft length. Their median counts, since one may include a pause."""
+STEPS_BETWEEN_TRIALS = 2048
+"""After this many decode steps at one size of batch, its draft lengths are timed again."""
+ACCEPTANCE_WINDOW = 512
+"""About this many of the latest drafts decide an acceptance rate."""
+DOUBTED_WEIGHT = 16
+"""When a trial begins, an acceptance rate counts as so many drafts. It may be from weights that have since changed."""
+LEAST_ACCEPTANCE = 0.1
+"""A draft is not continued past a position that is accepted less often than this."""
+SMALL_BATCH = 8
+"""Batches well below this size cost about the same, since a decode step then mostly reads the weights."""
+
+
+class DraftLengths:
+    """Picks the draft length that yields the most tokens per second, out of `lengths`, of which one must be 0 or 1.
+
+    Batches of a similar size share a trial, in which each length is timed for a few steps. The acceptance rates are
+    updated at every step, so the choice can also change between two trials.
+    """
+
+    def __init__(self, lengths: Collection[int]) -> None:
+        self._lengths = sorted(lengths, reverse=True)
+        self._trials: dict[int, _Trial] = {}
+        self._acceptance = [_RecentRate() for _ in range(max(lengths))]
+        """For each position in a draft, how often it is accepted together with all positions before it."""
+
+    def choose(self, batch_size: int) -> int:
+        """Return the draft length for the next decode step of so many requests."""
+        seconds = self._trial(batch_size).seconds
+        lengths = [length for length in self._lengths if self._is_worth_trying(length)]
+        for length in lengths:
+            if len(seconds[length]) < TRIAL_STEPS:
+                return length
+        return max(lengths, key=lambda length: self._tokens_per_step(length) / statistics.median(seconds[length]))
+
+    def record(self, *, length: int, accepted: Sequence[int], seconds: float) -> None:
+        """Record a decode step in which each request had `length` draft tokens, and `accepted` so many of them."""
+        for position in range(length):
+            hits = sum(count > position for count in accepted)
+            self._acceptance[position].add(hits, len(accepted))
+
+        trial = self._trial(len(accepted))
+        if length in trial.seconds and len(trial.seconds[length]) < TRIAL_STEPS:
+            trial.seconds[length].append(seconds)
+        trial.age += 1
+
+    def _is_worth_trying(self, length: int) -> bool:
+        """Return whether the positions before a draft's last are accepted often enough for that one to matter."""
+        earlier_positions = self._acceptance[: max(0, length - 1)]
+        return all(rate.value >= LEAST_ACCEPTANCE for rate in earlier_positions)
+
+    def _tokens_per_step(self, length: int) -> float:
+        """Return the tokens that a request can expect from one step. The policy always adds one to the accepted."""
+        return 1 + sum(rate.value for rate in self._acceptance[:length])
+
+    def _trial(self, batch_size: int) -> "_Trial":
+        """Return the current trial for this size of batch. Large sizes share one if they are within about 40%."""
+        size_class = math.floor(2 * math.log2(batch_size + SMALL_BATCH))
+        trial = self._trials.get(size_class)
+        if trial is None or trial.age >= STEPS_BETWEEN_TRIALS:
+            trial = self._trials[size_class] = _Trial(self._lengths)
+            for rate in self._acceptance:
+                rate.doubt()
+        return trial
+
+
+class _Trial:
+    """The timed decode steps of each draft length, for batches of a similar size."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.seconds: dict[int, list[float]] = {length: [] for length in lengths}
+        self.age = 0
+        """The decode steps that such batches have taken since the trial began."""
+
+
+class _RecentRate:
+    """A rate of success in which older attempts count less and less. It is 1 before the first attempt."""
+
+    def __init__(self) -> None:
+        self.value = 1.0
+        self._weight = 0.0
+        """How many attempts `value` counts as."""
+
+    def add(self, hits: int, attempts: int) -> None:
+        old_weight = self._weight * math.exp(-attempts / ACCEPTANCE_WINDOW)
+        self._weight = old_weight + attempts
+        self.value = (old_weight * self.value + hits) / self._weight
+
+    def doubt(self) -> None:
+        """Keep the value, but let a few new attempts outweigh it."""
+        self._weight = min(self._weight, DOUBTED_WEIGHT)
