@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_rl.candidates import Candidates
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -123,7 +125,7 @@ class Trajectory:
     loss_mask: NDArray[np.bool_]
     """True where the policy sampled the token."""
     logprobs: NDArray[np.float32] | None = None
-    """The engine's log-prob of each sampled token, after temperature and before top-p and top-k."""
+    """The engine's log-prob of each sampled token, after temperature, and under its sampling mask if it has one."""
     reward: float = 0.0
     """Earned in this sequence. An episode's reward is the sum over its sequences."""
     reward_parts: dict[str, float] = field(default_factory=dict)
@@ -162,6 +164,8 @@ class Trajectory:
     """Its `messages` and `tools` as `sft` reads them. Only `generate` asks for this."""
     trained_turns: tuple[TrainedTurn, ...] = ()
     """The replies that make up its sampled tokens, in order, where those are known."""
+    candidates: Candidates | None = None
+    """Each token's sampling mask and likeliest alternatives, if the run needs them."""
 
     @property
     def tokens(self) -> int:
@@ -305,6 +309,10 @@ class Request:
     """Like `stop_texts`, but these do not count inside the reasoning."""
     starts_in_reasoning: bool = False
     """Whether the prompt has opened the reasoning. Only `answer_stop_texts` depend on it."""
+    with_mask: bool = False
+    """Report the tokens that top-p and top-k keep, and normalise the log-probs over them. It needs a `top_k`."""
+    num_top: int = 0
+    """Report this many of the likeliest tokens at each sampled position."""
 
 
 @dataclass(frozen=True)
@@ -314,7 +322,7 @@ class Generation:
     token_ids: NDArray[np.int32]
     """With the stop token, if there was one."""
     logprobs: NDArray[np.float32]
-    """At the training temperature, before top-p and top-k."""
+    """At the training temperature. If the request is `with_mask`, they are normalised over the kept tokens."""
     truncated: bool
     routes: NDArray[np.int16] | None = None
     """`[prompt and sampled tokens, blocks, top_k]`; -1 for the last, which the model never read."""
@@ -327,3 +335,5 @@ class Generation:
     """`[tokens, score_top]`, likeliest first. A scored prompt comes back as `token_ids`, without its first token."""
     engine: str = ""
     """The name of the engine that sampled it. The `Router` adds it."""
+    candidates: Candidates | None = None
+    """What the request's `with_mask` and `num_top` ask for."""

@@ -12,12 +12,13 @@ from torch import Tensor
 from megatron_rl.algorithms.functions import Function, Spec
 from megatron_rl.algorithms.loss_terms import TermInputs, terms_for
 from megatron_rl.algorithms.loss_types import LossInputs, LossOutput, Needs, Predictions
-from megatron_rl.algorithms.policy_losses import POLICY_LOSSES
+from megatron_rl.algorithms.policy_losses import POLICY_LOSSES, reinforce
 from megatron_rl.config import AlgorithmConfig
 from model_bridges.errors import UserError
 
 INPUTS = (
     "logprobs",
+    "unmasked_logprobs",
     "entropy",
     "old_logprobs",
     "rollout_logprobs",
@@ -58,7 +59,15 @@ class PolicyLoss:
 
     def __init__(self, config: AlgorithmConfig, function: Spec | None = None) -> None:
         settings = config.model_dump(include={"clip_low", "clip_high", "dual_clip"})
-        self.function = Function(function or config.loss, "loss", POLICY_LOSSES, INPUTS, config.options, settings)
+        spec = function or config.loss
+        is_centered = config.correction == "score_centering"
+        built_in = POLICY_LOSSES | {"clip": reinforce} if is_centered else POLICY_LOSSES
+        self.function = Function(spec, "loss", built_in, INPUTS, config.options, settings)
+        if is_centered and spec != "clip":
+            raise UserError(
+                f"{self.function.title} does not work with algorithm.correction=score_centering, which has a loss of "
+                "its own. Set algorithm.loss=clip, or choose another correction."
+            )
         self.author = None if self.function.is_built_in else self.function.title
         self._old_is_rollout = config.old_policy == "rollout"
         reads = self.function.inputs
@@ -94,6 +103,7 @@ class PolicyLoss:
             advantages = term.adjust_advantages(advantages, old_logprobs, inputs)
 
         arguments = vars(inputs) | policy._asdict() | {"old_logprobs": old_logprobs, "advantages": advantages}
+        arguments["unmasked_logprobs"] = policy.unmasked_logprobs
         of_function = self._call_function(arguments)
 
         term_inputs = TermInputs(given=inputs, policy=policy, old_logprobs=old_logprobs, advantages=advantages)
@@ -116,6 +126,7 @@ class PolicyLoss:
         arguments: dict[str, Any] = {name: -numbers.roll(shift) for shift, name in enumerate(INPUTS)}
         arguments |= {
             "logprobs": (-numbers).requires_grad_(),
+            "unmasked_logprobs": (-numbers).requires_grad_(),
             "entropy": numbers.flip(0).requires_grad_(),
             "sequence_ids": (numbers > 1).long(),
             "advantages": numbers.round() - 0.5,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import override
 
+import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.loss_types import LossInputs, LossOutput, Needs, Predictions
@@ -53,11 +54,13 @@ class LossTerm:
 def terms_for(config: AlgorithmConfig, *, function_reads_teacher: bool) -> list[LossTerm]:
     """Return the config's terms, in the order of their use. Masks and weights do not reach the terms after them."""
     terms: list[LossTerm] = []
+    if config.correction == "score_centering":
+        terms.append(ScoreCentering(config))
     if config.off_policy_threshold is not None:
         terms.append(OffPolicyMask(config.off_policy_threshold))
     if config.top_entropy_quantile < 1:
         terms.append(HighEntropyMask(config.top_entropy_quantile))
-    if config.correction != "none":
+    if config.correction in ("truncate", "mask"):
         terms.append(ImportanceCorrection(config))
     if config.teacher_coef > 0 or function_reads_teacher:
         terms.append(SampledDistillation(0 if config.teacher_top_k else config.teacher_coef))
@@ -102,16 +105,32 @@ class HighEntropyMask(LossTerm):
         return LossOutput(losses if mask is None else losses * mask)
 
 
+class ImportanceWeight:
+    """Turns the log of a probability ratio into a weight. `kind` is `truncate`, `mask`, or `none` for a weight of 1."""
+
+    def __init__(self, kind: str, config: AlgorithmConfig) -> None:
+        self._kind = kind
+        self._high = config.correction_high
+        self._low = 1 / self._high if config.correction_low is None else config.correction_low
+
+    def __call__(self, log_ratio: Tensor) -> Tensor:
+        if self._kind == "none":
+            return torch.ones_like(log_ratio)
+        ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        if self._kind == "truncate":
+            return ratio.clamp(max=self._high)
+        is_kept = (ratio >= self._low) & (ratio <= self._high)
+        return ratio * is_kept
+
+
 class ImportanceCorrection(LossTerm):
     """Weights each token by the trainer's old probability over the engine's, truncated or masked."""
 
     needs = Needs(old=True)
 
     def __init__(self, config: AlgorithmConfig) -> None:
-        self._truncates = config.correction == "truncate"
+        self._weight = ImportanceWeight(config.correction, config)
         self._is_per_sequence = config.correction_level == "sequence"
-        self._high = config.correction_high
-        self._low = 1 / self._high if config.correction_low is None else config.correction_low
 
     @override
     def needs_sequences(self, *, policy_has_moved: bool) -> bool:
@@ -122,11 +141,43 @@ class ImportanceCorrection(LossTerm):
         log_ratio = inputs.given.log_mismatch(inputs.policy.logprobs)
         if self._is_per_sequence:
             log_ratio = sequence_sum(log_ratio, inputs.given.sequence_ids)
-        ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-        if self._truncates:
-            return LossOutput(losses * ratio.clamp(max=self._high))
-        is_kept = (ratio >= self._low) & (ratio <= self._high)
-        return LossOutput(losses * (ratio * is_kept))
+        return LossOutput(losses * self._weight(log_ratio))
+
+
+class ScoreCentering(LossTerm):
+    """Weights the loss of `reinforce`, and subtracts its mean over the engine's distribution (arXiv 2609.20807).
+
+    A token's score is the gradient of its log-prob. If the engine differs from the trainer, the mean score is not 0,
+    and pulls the policy towards the engine. That mean is exact over the engine's k likeliest tokens. Over the others,
+    the engine's probabilities are taken to be proportional to the trainer's.
+    """
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self._weight = ImportanceWeight(config.centering_weight, config)
+        self.needs = Needs(rollout=True, rollout_top_k=config.rollout_top_k)
+
+    @override
+    def apply(self, losses: Tensor, inputs: TermInputs) -> LossOutput:
+        engine_top = inputs.given.rollout_top_logprobs
+        policy_top = inputs.policy.at_rollout_top
+        assert engine_top is not None and policy_top is not None
+        is_padding = engine_top.isinf()
+        coefficients = self._coefficients(engine_top, policy_top.detach().masked_fill(is_padding, -math.inf))
+        mean_score = (coefficients.masked_fill(is_padding, 0) * policy_top).sum(1)
+        weights = self._weight(inputs.policy.logprobs.detach() - inputs.given.rollout_logprobs)
+        return LossOutput(losses * weights + inputs.advantages * mean_score)
+
+    def _coefficients(self, engine: Tensor, policy: Tensor) -> Tensor:
+        """Return each top token's factor in the mean weighted score. All three tensors are `[tokens, k]`.
+
+        The trainer's own mean score is 0. So the other tokens' part of it is minus that of the top tokens.
+        """
+        engine_rest = (1 - engine.double().exp().sum(1, keepdim=True)).clamp(min=0)
+        # Only the denominator has a floor. With both at one floor, the ratio would be 1 whatever the masses are.
+        policy_rest = (1 - policy.double().exp().sum(1, keepdim=True)).clamp(min=LEAST_REMAINING_MASS)
+        rest_ratio = (engine_rest / policy_rest).float()
+        rest_weight = rest_ratio * self._weight(-rest_ratio.log())
+        return engine.exp() * self._weight(policy - engine) - rest_weight * policy.exp()
 
 
 class SampledDistillation(LossTerm):
@@ -184,7 +235,8 @@ class KlPenalty(LossTerm):
         reference = inputs.given.reference_logprobs
         if reference is None:
             return LossOutput(losses)
-        kl = self._estimator(inputs.policy.logprobs - reference)
+        # Under a sampling mask, a policy that had collapsed onto one token would have a log-prob without gradient.
+        kl = self._estimator(inputs.policy.unmasked_logprobs - reference)
         return LossOutput(losses + self._coef * kl, {"kl": kl})
 
 

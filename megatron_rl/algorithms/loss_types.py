@@ -12,10 +12,20 @@ class Predictions(NamedTuple):
     """What the policy predicts. These tensors carry gradients."""
 
     logprobs: Tensor
-    """A model with a scalar head gives its values here, and an entropy of zero."""
+    """They are normalised over each token's sampling mask, if it has one. A model with a scalar head gives its values
+    here, and an entropy of zero."""
     entropy: Tensor
     top_logprobs: Tensor | None = None
-    """`[tokens, k]`: the policy's log-probs of the teacher's k likeliest tokens."""
+    """`[tokens, k]`: the policy's log-probs of the teacher's k likeliest tokens, over the whole vocabulary."""
+    at_rollout_top: Tensor | None = None
+    """`[tokens, k]`: the policy's log-probs of the engine's k likeliest tokens, normalised like `logprobs`."""
+    before_mask: Tensor | None = None
+    """The sampled tokens' log-probs over the whole vocabulary, if those are not `logprobs`."""
+
+    @property
+    def unmasked_logprobs(self) -> Tensor:
+        """The sampled tokens' log-probs over the whole vocabulary."""
+        return self.logprobs if self.before_mask is None else self.before_mask
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class LossInputs:
     teacher_logprobs: Tensor | None = None
     teacher_top_logprobs: Tensor | None = None
     """`[tokens, k]`: the log-probs of the teacher's k likeliest tokens."""
+    rollout_top_logprobs: Tensor | None = None
+    """`[tokens, k]`: the log-probs of the engine's k likeliest tokens, with -inf where it has fewer."""
     has_high_entropy: Tensor | None = None
     """Whether the token is within `algorithm.top_entropy_quantile`."""
     unit_ids: Tensor | None = None
@@ -80,6 +92,7 @@ class Needs:
     teacher: bool = False
     """Each of these four stands for that field of `LossInputs`, such as `teacher_logprobs`."""
     teacher_top_k: int = 0
+    rollout_top_k: int = 0
     top_entropy_quantile: float = 1.0
     every_sample: bool = False
     """Whether a sample without advantage has a gradient. If not, the trainer skips it."""
@@ -92,6 +105,7 @@ class Needs:
             reference=self.reference or other.reference,
             teacher=self.teacher or other.teacher,
             teacher_top_k=max(self.teacher_top_k, other.teacher_top_k),
+            rollout_top_k=max(self.rollout_top_k, other.rollout_top_k),
             top_entropy_quantile=min(self.top_entropy_quantile, other.top_entropy_quantile),
             every_sample=self.every_sample or other.every_sample,
         )

@@ -102,6 +102,11 @@ def gmpo(
     return {"loss": -advantages * ratio, "clipped_frac": bounded != log_ratio}
 
 
+def reinforce(logprobs: Tensor, advantages: Tensor) -> Output:
+    """Return the plain policy gradient's loss. Under score centering, it takes the place of `clip`."""
+    return {"loss": -advantages * logprobs}
+
+
 POLICY_LOSSES: dict[str, Callable[..., Output]] = {
     function.__name__: function for function in (clip, gspo, cispo, dppo_tv, dppo_kl, sapo, gmpo)
 }

@@ -102,16 +102,22 @@ class AlgorithmConfig(Section):
     """The estimator of that KL divergence. `low_var_kl` is verl's name for `k3`."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus, which is subtracted from the loss."""
-    correction: Literal["none", "truncate", "mask"] = "none"
+    correction: Literal["none", "truncate", "mask", "score_centering"] = "none"
     """Importance sampling for the mismatch between trainer and engine. The policy loss is weighted by the trainer's
-    probability over the engine's. `truncate` caps that weight (TIS), and `mask` sets it to zero outside a range. If
-    unset, it is `truncate` when `rollout.max_staleness` or `rollout.quantization` is set."""
+    probability over the engine's. `truncate` caps that weight (TIS), and `mask` sets it to zero outside a range.
+    `score_centering` replaces the clipped loss, and also subtracts the gradient that the engine's samples have on
+    average. If unset, it is `truncate` when `rollout.max_staleness` or `rollout.quantization` is set."""
     correction_level: Literal["token", "sequence"] = "token"
     """Whether each token has its own importance weight, or a sequence has the product of its tokens' weights."""
     correction_high: PositiveFloat = 2.0
     """The cap on the importance weight for `truncate`, and the top of the range for `mask`."""
     correction_low: NonNegativeFloat | None = None
     """The bottom of the range for `mask`. If unset, it is `1 / correction_high`."""
+    centering_weight: Literal["none", "truncate", "mask"] = "truncate"
+    """The importance weight that `score_centering` uses. `truncate` and `mask` are as for `algorithm.correction`, and
+    `none` is a weight of 1."""
+    centering_top_k: int = Field(default=8, gt=0, le=256)
+    """For `score_centering`, the engine reports its N likeliest tokens at each position."""
     overlong_buffer: NonNegativeInt = 0
     """DAPO's length penalty. A response loses reward when it reaches into the last N tokens of
     `rollout.max_new_tokens`, and more the further it reaches. 0 turns the penalty off."""
@@ -137,6 +143,11 @@ class AlgorithmConfig(Section):
     """After N rounds of dynamic sampling, a step trains on the groups that it has."""
 
     @property
+    def rollout_top_k(self) -> int:
+        """How many of the engine's likeliest tokens the loss needs at each position."""
+        return self.centering_top_k if self.correction == "score_centering" else 0
+
+    @property
     def needs_whole_batch(self) -> bool:
         """Whether a group's gradient may depend on the step's other groups."""
         is_user_advantage = self.advantage not in BUILT_IN["advantage"]
@@ -156,6 +167,8 @@ class AlgorithmConfig(Section):
     def _check_conflicts(self) -> Self:
         if self.old_policy == "rollout" and self.correction != "none":
             raise ValueError("with old_policy=rollout the ratio already corrects for the engine; set correction=none")
+        if self.correction == "score_centering" and self.correction_level == "sequence":
+            raise ValueError("correction=score_centering weights each token by itself; set correction_level=token")
         if self.teacher_top_k and not self.teacher_coef:
             raise ValueError("teacher_top_k needs teacher_coef above 0, as in algorithm.preset=distill")
         return self

@@ -17,6 +17,10 @@ MAX_GROUP_SIZE = 1 << 16
 MAX_SEQUENCES = 1 << 22
 """The most sequences in a step. There is a limit because every rank holds the metadata of all of them."""
 
+DEFAULT_MASK_TOKENS = 256
+"""The top-k that bounds a sampling mask if only top-p is set. vLLM's top-k kernel is fastest up to this size."""
+MAX_MASK_TOKENS = 1024
+
 
 class RolloutConfig(Section):
     """How responses are sampled, and the inference engines that sample them."""
@@ -37,6 +41,10 @@ class RolloutConfig(Section):
     """The threshold of nucleus (top-p) sampling. 1 turns it off."""
     top_k: NonNegativeInt = 0
     """Sample only among the N likeliest tokens. 0 turns this off."""
+    sampling_mask: bool = True
+    """With `rollout.top_p` or `rollout.top_k`, the engine records the tokens that they keep, and the trainer normalises
+    its probabilities over those. If `rollout.top_k` is 0, training then samples with a top-k of 256, which bounds the
+    record."""
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
     """Strings that end a reply. The token that completes such a string is the last one that is sampled and trained
     on."""
@@ -90,15 +98,36 @@ class RolloutConfig(Section):
         return 0 if self.speculative_tokens == "auto" else self.speculative_tokens
 
     @property
+    def truncates(self) -> bool:
+        """Whether top-p or top-k is on."""
+        return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def records_masks(self) -> bool:
+        """Whether the responses that are trained on have sampling masks."""
+        return self.truncates and self.sampling_mask
+
+    @property
+    def training_top_k(self) -> int:
+        """The top-k of the responses that are trained on."""
+        return self.top_k or (DEFAULT_MASK_TOKENS if self.records_masks else 0)
+
+    @property
     def sequences_in_flight(self) -> int:
         """The most sequences that are being sampled at once, over all engines."""
         return self.prompts_per_step * self.group_size * (1 + self.max_staleness)
 
     @model_validator(mode="after")
-    def _check_size(self) -> Self:
+    def _check_limits(self) -> Self:
         if self.sequences_in_flight > MAX_SEQUENCES:
             raise ValueError(
                 f"prompts_per_step x group_size x (1 + max_staleness) is {self.sequences_in_flight:,} sequences at "
                 f"once, over the limit of {MAX_SEQUENCES:,}; lower one of them"
             )
+        if self.sampling_mask and self.top_k > MAX_MASK_TOKENS:
+            raise ValueError(
+                f"a sampling mask holds at most {MAX_MASK_TOKENS:,} tokens; lower top_k, or set sampling_mask=false"
+            )
+        if self.records_masks and self.vllm.get("logprobs_mode", "processed_logprobs") != "processed_logprobs":
+            raise ValueError("sampling masks need processed log-probs; remove vllm.logprobs_mode")
         return self

@@ -422,6 +422,11 @@ class Config(Section):
             raise ValueError("train.updates_per_step exceeds the number of samples in a step; lower it")
         if algorithm.dynamic_sampling and (rollout.group_size == 1 or is_replay):
             raise ValueError("algorithm.dynamic_sampling needs an engine that samples, and rollout.group_size above 1")
+        if algorithm.correction == "score_centering" and rollout.truncates and not rollout.sampling_mask:
+            raise ValueError(
+                "algorithm.correction=score_centering needs the distribution that was sampled; with rollout.top_p or "
+                "rollout.top_k, set rollout.sampling_mask=true"
+            )
         if self.train.stream_groups is True and not self._can_stream:
             raise ValueError(
                 "train.stream_groups needs an engine that samples and stays awake, one update per step, and neither "

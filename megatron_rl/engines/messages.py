@@ -14,7 +14,7 @@ from megatron_rl.records import Generation, PlacedImage, Request
 from megatron_rl.weight_sync.transports import AnyHandle
 from model_bridges.weights import Entry
 
-VERSION = 7
+VERSION = 8
 """It changes with the messages or the checksums. A trainer and its servers must have the same."""
 
 

@@ -106,7 +106,7 @@ def _spec(
         {name: (folder / name).read_bytes() for name in SPEC_FILES if (folder / name).exists()},
         dtype,
         rollout.temperature,
-        rollout.top_p < 1 or rollout.top_k > 0,
+        rollout.truncates and not rollout.sampling_mask,
         min(demand.max_length, source.architecture.max_positions),
         demand.routes,
         options,

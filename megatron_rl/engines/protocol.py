@@ -23,8 +23,8 @@ class EngineSpec:
     dtype: str
     temperature: float
     """The training temperature, at which log-probs are reported whatever a request samples with."""
-    truncates: bool
-    """Whether training samples with top-p or top-k."""
+    raw_logprobs: bool
+    """Whether training samples with top-p or top-k, and yet needs log-probs over the whole vocabulary."""
     max_length: int
     """The most tokens in a prompt and its reply together."""
     reports_routes: bool

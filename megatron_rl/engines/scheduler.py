@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from megatron_rl.candidates import Candidates
 from megatron_rl.engines import messages
 from megatron_rl.engines.protocol import Backend, EngineSpec
 from megatron_rl.engines.stop_texts import StopTexts
@@ -53,7 +54,8 @@ class Job:
         # A part's count leaves out the prefill that gave its first token. A reply's leaves out only the first prefill.
         later_prefills = len(self.parts) - 1
         decode_steps = sum(part.passes for part in self.parts) + later_prefills
-        return replace(self.parts[-1], **arrays, passes=decode_steps)
+        candidates = Candidates.join([part.candidates for part in self.parts])
+        return replace(self.parts[-1], **arrays, passes=decode_steps, candidates=candidates)
 
 
 class RequestScheduler:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_rl.candidates import Candidates
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.turns import Turn
 from megatron_rl.envs.sft_rows import to_sft_row
@@ -77,6 +78,7 @@ def _build_trajectory(
     versions = np.full(len(token_ids), -1, dtype=np.int32)
     if all(turn.generation.versions is not None for turn in trained):
         versions[loss_mask] = np.concatenate([np.asarray(turn.generation.versions) for turn in trained])
+    candidates = Candidates.join([turn.generation.candidates for turn in trained])
 
     tool_failures = [failed for turn in trained for failed in turn.tool_failures]  # One entry per call.
     num_prompt_tokens = len(context[0].given)
@@ -98,6 +100,7 @@ def _build_trajectory(
         tool_errors=sum(tool_failures),
         images=last.images,
         versions=versions,
+        candidates=candidates.spread(loss_mask) if candidates else None,
         reply=last.reply,
         engine_spans=trained_spans,
         trained_turns=tuple(TrainedTurn(turn.number, len(turn.generation.token_ids), turn.reward) for turn in trained),

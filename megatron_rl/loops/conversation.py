@@ -153,7 +153,7 @@ def _load_backend(model: HFCheckpoint, dtype: str) -> TransformersBackend:
         files={},
         dtype=dtype,
         temperature=1.0,
-        truncates=False,
+        raw_logprobs=False,
         max_length=model.architecture.max_positions,
         reports_routes=False,
         options={},

@@ -46,6 +46,9 @@ class Sampling:
     top_p: float
     top_k: int
     reward_context: RewardContext
+    with_mask: bool = False
+    num_top: int = 0
+    """These two are as in a `Request`."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +199,8 @@ class Collector:
                 stop_texts=self._stop_texts + stop,
                 answer_stop_texts=answer_stop,
                 starts_in_reasoning=bool(answer_stop) and self._renderer.opens_reasoning(tokens),
+                with_mask=sampling.with_mask,
+                num_top=sampling.num_top,
             )
             return await engine.generate(request, slot)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.records import Group, Trajectory
+from megatron_rl.rollout.candidate_fields import write_candidates
 from megatron_rl.rollout.image_files import write_images
 from megatron_rl.utils.text import shorten
 from model_bridges.runtime import distributed
@@ -152,7 +153,7 @@ def _tokens(trajectory: Trajectory, previous: Trajectory | None, step: int) -> L
     versions = trajectory.versions
     if versions is not None and (versions[versions >= 0] != step - 1).any():
         line["versions"] = versions[start:].tolist()
-    return line
+    return line | write_candidates(trajectory)
 
 
 def _continues(trajectory: Trajectory, previous: Trajectory) -> bool:

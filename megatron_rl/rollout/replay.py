@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, NonNegativeI
 from megatron_rl.data.readers import read_table
 from megatron_rl.records import CRASH_NOTE, Group, TrainedTurn, Trajectory
 from megatron_rl.rewards.scores import MAX_REWARD
+from megatron_rl.rollout.candidate_fields import CandidateFields, read_candidates
 from megatron_rl.rollout.image_files import ImageLine, ImageReader
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
@@ -32,7 +33,7 @@ class _TurnLine(BaseModel):
     reward: Reward = 0.0
 
 
-class Line(BaseModel):
+class Line(CandidateFields, BaseModel):
     """One line of a recording. docs/rollouts.md describes the fields."""
 
     group: str | int
@@ -76,6 +77,7 @@ class Replay:
             if line.earlier_tokens:
                 line = _with_earlier_tokens(origin, line, previous)
             trajectory = _trajectory(origin, line, source.architecture.vocab)
+            trajectory.candidates = read_candidates(origin, line, trajectory, source.architecture.vocab)
             images.attach(trajectory, line.images, origin, image_folder)
             group.trajectories.append(trajectory)
             if trajectory.logprobs is None:

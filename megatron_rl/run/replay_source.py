@@ -8,6 +8,7 @@ from megatron_rl.config.keys import with_values
 from megatron_rl.rollout.queue import OnEarlyGroups
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.run.batch_source import DEFAULT_RL_STEPS, BatchSource, RolloutBatch, SourceContext, count_steps
+from megatron_rl.training.readout import has_rollout_top
 from model_bridges.errors import UserError
 
 
@@ -53,5 +54,10 @@ class ReplaySource(BatchSource):
                 has_teacher = "" in config.teachers or group.data_set in config.teachers
                 if config.teachers and not has_teacher:
                     raise UserError(f"The replayed group {group.name} has no `set` with a teacher. Set teacher.path.")
+                if config.algorithm.rollout_top_k and not all(map(has_rollout_top, group.trajectories)):
+                    raise UserError(
+                        f"algorithm.correction=score_centering needs `top_ids` and `top_logprobs`, and the replayed "
+                        f"group {group.name} has none. Record a run with that correction, or choose another."
+                    )
                 longest = max([longest, *(trajectory.tokens for trajectory in group.trajectories)])
         return longest

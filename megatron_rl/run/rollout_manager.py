@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 from statistics import fmean
@@ -31,6 +32,8 @@ from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
 
+logger = logging.getLogger(__name__)
+
 
 class RolloutManager(BatchSource):
     """Samples and scores the groups of each step, and of each evaluation.
@@ -45,6 +48,11 @@ class RolloutManager(BatchSource):
         config = context.config
         self._config = config
         self._collector = load_prompts(config, context.model, ("train", "eval"))
+        if config.rollout.training_top_k != config.rollout.top_k:
+            logger.info(
+                "rollout.top_k is 0, so training samples with a top-k of %d, which bounds the sampling masks.",
+                config.rollout.training_top_k,
+            )
         self._prompts = PromptStream(config, self._collector, context.progress)
         self._in_flight: deque[DrawnPrompt] = deque()
         """The prompts whose groups are in the queue, in its order."""
@@ -157,8 +165,15 @@ class RolloutManager(BatchSource):
 
     def _sampling(self, step: int) -> Sampling:
         rollout = self._config.rollout
-        reward_context = RewardContext(step, stopwatch=self._reward_time)
-        return Sampling(rollout.group_size, rollout.temperature, rollout.top_p, rollout.top_k, reward_context)
+        return Sampling(
+            group_size=rollout.group_size,
+            temperature=rollout.temperature,
+            top_p=rollout.top_p,
+            top_k=rollout.training_top_k,
+            reward_context=RewardContext(step, stopwatch=self._reward_time),
+            with_mask=rollout.records_masks,
+            num_top=self._config.algorithm.rollout_top_k,
+        )
 
     def _start_probes(self, step: int) -> None:
         """Start the step's probes, unless they are under way."""

@@ -71,8 +71,8 @@ def check_has_returns(samples: Sequence[Sample]) -> None:
 
 
 def _for_critic(sample: Sample) -> Sample:
-    """Return the sample without the engine's log-probs and expert routes, which belong to the policy."""
-    return replace(sample, trajectory=replace(sample.trajectory, logprobs=None, routes=None))
+    """Return the sample without the engine's log-probs, candidates and expert routes, which belong to the policy."""
+    return replace(sample, trajectory=replace(sample.trajectory, logprobs=None, candidates=None, routes=None))
 
 
 def _describe_values(samples: Sequence[Sample]) -> Metrics:

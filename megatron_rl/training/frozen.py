@@ -74,16 +74,22 @@ class FrozenModel:
         self._host_weights = HostWeights(weights) if offload else None
 
     def score(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
-        def read_head(head: OutputHead) -> Scores:
-            assert isinstance(head, Head)
-            if top_k:
-                return Scores(*head.likeliest(top_k))
-            return Scores.zeros(head.count, 0, head.hidden.device)._replace(logprobs=head.logprobs())
-
         if not self._replays_routes:
             batches = [replace(batch, routes=None) for batch in batches]
         with self._host_weights.on_device() if self._host_weights else contextlib.nullcontext():
-            return passes.read(self._model, batches, self._temperature, read_head)
+            return score_with(self._model, batches, self._temperature, top_k)
+
+
+def score_with(model: ShardedModel, batches: Sequence[PackedBatch], temperature: float, top_k: int) -> list[Scores]:
+    """Return a model's scores over the whole vocabulary, as a `Scorer` does. This is collective."""
+
+    def read_head(head: OutputHead) -> Scores:
+        assert isinstance(head, Head)
+        if top_k:
+            return Scores(*head.likeliest(top_k))
+        return Scores.zeros(head.count, 0, head.hidden.device)._replace(logprobs=head.logprobs())
+
+    return passes.read(model, batches, temperature, read_head)
 
 
 def choose_linear_layers(model: ShardedModel, config: ModelConfig) -> None:

@@ -8,8 +8,10 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from megatron_rl.algorithms.loss_types import Predictions
 from megatron_rl.training.out_of_memory import run_or_fail_together
 from megatron_rl.training.packing import PackedBatch
+from megatron_rl.training.readout import EVERY_ROW, Readout
 from model_bridges.model.layers import fp8
 from model_bridges.model.layers.head import OutputHead
 from model_bridges.model.layers.recomputation import KEEP_ALL, Recomputation
@@ -91,6 +93,17 @@ def read[T](
     return results
 
 
+def predictions(model: ShardedModel, batches: Sequence[PackedBatch], temperature: float) -> list[Predictions]:
+    """Return each micro-batch's predictions under its samples' sampling masks. Only the last stage has any."""
+    remaining = iter(batches)
+
+    def read_head(head: OutputHead) -> Predictions:
+        readout = Readout(next(remaining).samples)
+        return readout.predictions(EVERY_ROW, *head.predictions(readout.others))
+
+    return read(model, batches, temperature, read_head)
+
+
 def logprobs(model: ShardedModel, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:
     """Return the log-probs or a scalar head's values, `[predictions]` per micro-batch. Only the last stage has any."""
-    return read(model, batches, temperature, lambda head: head.predictions()[0])
+    return [each.logprobs for each in predictions(model, batches, temperature)]

@@ -82,9 +82,9 @@ def _mark_high_entropy(trainer: Trainer, mini_batches: Sequence[MiniBatch], shar
     entropies_by_mini_batch = []
     for mini_batch in mini_batches:
         batches = mini_batch.micro_batches.batches
-        predictions = passes.read(model, batches, trainer.config.temperature, lambda head: head.predictions())
-        mini_batch.old_logprobs = [logprobs for logprobs, _ in predictions]
-        entropies_by_mini_batch.append([entropy for _, entropy in predictions])
+        predictions = passes.predictions(model, batches, trainer.config.temperature)
+        mini_batch.old_logprobs = [each.logprobs for each in predictions]
+        entropies_by_mini_batch.append([each.entropy for each in predictions])
 
     # All tensor- and context-parallel ranks of a last stage have the same entropies, so only one sends them.
     entropies = list(itertools.chain(*entropies_by_mini_batch))

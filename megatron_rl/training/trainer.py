@@ -16,7 +16,7 @@ from megatron_rl.planning import memory
 from megatron_rl.records import Trajectory
 from megatron_rl.training import packing, passes
 from megatron_rl.training.batching import MicroBatches, pack_micro_batches
-from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_linear_layers
+from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_linear_layers, score_with
 from megatron_rl.training.heads.base import AuxiliaryHead
 from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
@@ -147,13 +147,17 @@ class Trainer:
 
     def reference_logprobs(self, batches: Sequence[PackedBatch]) -> list[Tensor]:
         """Return the KL reference's log-probs, `[predictions]` per micro-batch, on the last pipeline stage."""
+        return [scores.logprobs for scores in self.reference_scores(batches)]
+
+    def reference_scores(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
+        """Return the KL reference's scores for each micro-batch, on the last pipeline stage."""
         if self._reference_shares_weights:
             adapters = self._reference_adapters
             with self.model.with_adapters(adapters) if adapters else self.model.without_adapters():
-                return passes.logprobs(self.model, batches, self.config.temperature)
+                return score_with(self.model, batches, self.config.temperature, top_k)
         if self._reference is None:
             raise UserError("The loss needs `reference_logprobs`, and the run has no reference. Set reference.path.")
-        return [scores.logprobs for scores in self._reference.score(batches)]
+        return self._reference.score(batches, top_k)
 
     def teacher_scores(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
         """Return the teachers' scores for each micro-batch, on the last pipeline stage."""

@@ -21,6 +21,7 @@ from megatron_rl.training.minibatch import MiniBatch
 from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.preparation import prepare_mini_batches
+from megatron_rl.training.readout import has_rollout_top
 from megatron_rl.training.repacking import with_smaller_micro_batches
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.clock import Stopwatch
@@ -91,6 +92,11 @@ class Update:
         self._loss_metric_sums.update(dict.fromkeys(loss.metrics, 0))
         if loss.needs.rollout and any(sample.trajectory.logprobs is None for sample in samples):
             raise UserError("The loss needs the engine's log-probs, and a trajectory has none. Give it `logprobs`.")
+        if loss.needs.rollout_top_k and not all(has_rollout_top(sample.trajectory) for sample in samples):
+            raise UserError(
+                "algorithm.correction=score_centering needs the engine's likeliest tokens, and a trajectory has none. "
+                "Train on what `run.sample` returns, or choose another correction."
+            )
 
         def forward_passes() -> list[MiniBatch]:
             self._measure_probes()

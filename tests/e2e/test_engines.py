@@ -88,9 +88,8 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
     request = Request(PROMPT * 6, 12, temperature=0.5, top_p=1.0, top_k=top_k, stop_tokens=(), seed=0)
 
     async def exercise():
-        with engine_for(
-            folder, tmp_path, f"rollout.engine={engine} rollout.temperature=0.5 rollout.top_k={top_k}"
-        ) as own:
+        settings = f"rollout.engine={engine} rollout.temperature=0.5 rollout.top_k={top_k} rollout.sampling_mask=false"
+        with engine_for(folder, tmp_path, settings) as own:
             # The same long prompt both times, so that a prefix cache that outlived the sync would show.
             for factor in (1.0, -1.0):
                 await own.load_weights(Scaled(folder, factor), 0)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.candidates import Candidates
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.stop_texts import StopTexts
 from megatron_rl.engines.transformers.images import embed_images
@@ -33,10 +34,24 @@ class _Sequence:
         self._stop_texts = stop_texts
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
+        self._candidates: list[Candidates] = []
         self._has_stopped = False
         """Whether a stop token or a stop text has ended it."""
 
-    def append(self, token: int, logprob: float) -> None:
+    def append(self, token: int, logprob: float, probabilities: Tensor) -> None:
+        """Add a token. `logprob` is before top-p and top-k, and `probabilities [vocab]` is what it was drawn from."""
+        request = self.request
+        if request.with_mask or request.num_top:
+            logprobs = (probabilities / probabilities.sum()).log().float()
+            count = max(request.top_k if request.with_mask else 0, request.num_top)
+            ranked = logprobs[None].topk(min(count, len(logprobs)))
+            ids = ranked.indices.cpu().numpy()
+            values = ranked.values.cpu().numpy()
+            self._candidates.append(
+                Candidates.from_ranking(ids, values, with_mask=request.with_mask, num_top=request.num_top)
+            )
+            if request.with_mask:
+                logprob = float(logprobs[token])
         self._tokens.append(token)
         self._logprobs.append(logprob)
         if token in self.request.stop_tokens:
@@ -55,6 +70,7 @@ class _Sequence:
             token_ids=np.array(self._tokens, dtype=np.int32),
             logprobs=np.array(self._logprobs, dtype=np.float32),
             truncated=not self._has_stopped,
+            candidates=Candidates.join(self._candidates),
         )
 
 
@@ -204,10 +220,12 @@ class TransformersBackend:
 
             logits = output.logits[:, -1].float()  # [running, vocab]
             uniforms = [sequence.generator.random() for sequence in running]
-            tokens = _sample(logits, [sequence.request for sequence in running], uniforms)
+            probabilities = _probabilities(logits, [sequence.request for sequence in running])
+            tokens = _sample(probabilities, uniforms)
             logprobs = (logits / self._temperature).log_softmax(-1).gather(1, tokens)
-            for sequence, token, logprob in zip(running, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
-                sequence.append(token, logprob)
+            drawn = zip(running, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), probabilities, strict=True)
+            for sequence, token, logprob, its_probabilities in drawn:
+                sequence.append(token, logprob, its_probabilities)
             yield
 
             kept_rows = [row for row, sequence in enumerate(running) if not sequence.has_ended]
@@ -227,11 +245,8 @@ def _pad_left(prompts: Sequence[list[int]], device: torch.device) -> tuple[Tenso
     return input_ids, torch.arange(width, device=device) >= padding
 
 
-def _sample(logits: Tensor, requests: Sequence[Request], uniforms: Sequence[float]) -> Tensor:
-    """Draw a token for each request, by inverting its cumulative distribution at its number from [0, 1).
-
-    `logits` is `[requests, vocab]`, and the result is `[requests, 1]`.
-    """
+def _probabilities(logits: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Return each request's probabilities, `[requests, vocab]`, with 0 for what its top-k and top-p exclude."""
     temperatures = logits.new_tensor([[max(request.temperature, 1e-6)] for request in requests])
     probabilities = ((logits - logits.amax(-1, keepdim=True)) / temperatures).softmax(-1).double()
     for row, request in zip(probabilities, requests, strict=True):
@@ -239,11 +254,19 @@ def _sample(logits: Tensor, requests: Sequence[Request], uniforms: Sequence[floa
         top_k = request.top_k if request.temperature else 1
         if top_k or request.top_p < 1:
             _truncate(row, top_k=top_k, top_p=request.top_p)
+    return probabilities
+
+
+def _sample(probabilities: Tensor, uniforms: Sequence[float]) -> Tensor:
+    """Draw a token for each request, by inverting its cumulative distribution at its number from [0, 1).
+
+    `probabilities` is `[requests, vocab]`, and need not add up to 1. The result is `[requests, 1]`.
+    """
     cumulative = probabilities.cumsum(-1)
     totals = cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms)[:, None] * totals, right=True)
     # NaN logits give an index past the end. The token's NaN log-prob then tells the router what happened.
-    return tokens.clamp(max=logits.shape[1] - 1)
+    return tokens.clamp(max=probabilities.shape[1] - 1)
 
 
 def _truncate(probabilities: Tensor, *, top_k: int, top_p: float) -> None:

@@ -15,6 +15,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.stop_texts import StopTexts
+from megatron_rl.engines.vllm.candidates import CandidateLog
 from megatron_rl.engines.vllm.images import ImagePrompts
 from megatron_rl.engines.vllm.options import create_vllm_config
 from megatron_rl.engines.vllm.scheduler import RolloutScheduler
@@ -47,7 +48,8 @@ class VllmBackend:
 
         self._temperature = spec.temperature
         self._logits_scale = 1.0
-        if spec.truncates:
+        self._vocab = model.architecture.vocab
+        if spec.raw_logprobs:
             # vLLM's processed log-probs would include top-p and top-k, and its raw ones lack the temperature.
             self._apply_temperature_to_logits()
         self.description = _describe(self._enable_optimizations())
@@ -60,6 +62,7 @@ class VllmBackend:
             if is_scored:
                 # vLLM takes a prompt's log-probs without a temperature.
                 self._apply_temperature_to_logits()
+            candidates = CandidateLog(request, self._vocab) if request.with_mask or request.num_top else None
             parameters = SamplingParams(
                 max_tokens=1 if is_scored else request.max_new_tokens,
                 temperature=request.temperature * self._logits_scale,
@@ -67,7 +70,7 @@ class VllmBackend:
                 top_k=request.top_k,
                 stop_token_ids=list(request.stop_tokens),
                 ignore_eos=True,
-                logprobs=0,
+                logprobs=candidates.num_logprobs if candidates else 0,
                 prompt_logprobs=request.score_top,
                 detokenize=False,
             )
@@ -79,13 +82,16 @@ class VllmBackend:
                 str(key), prompt, parameters, tasks, priority=request.priority
             )
             self._client.add_request(core_request)
-            self._running[str(key)] = _Reply(stops.get(key))
+            self._running[str(key)] = _Reply(stops.get(key), candidates)
 
     def step(self) -> dict[int, Generation]:
         finished = {}
-        for output, logprobs in _with_logprobs(self._client.get_output()):
+        step = self._client.get_output()
+        for output, logprobs, first_row in _with_logprobs(step):
             reply = self._running[output.request_id]
-            reply.extend(output, logprobs)
+            count = reply.extend(output, logprobs)
+            if reply.candidates and count:
+                reply.candidates.add(step.packed_logprobs, slice(first_row, first_row + count))
             if reply.has_stop_text and output.finish_reason is None:
                 self._client.abort_requests([output.request_id])
             if reply.has_stop_text or output.finish_reason is not None:
@@ -173,6 +179,7 @@ class _Reply:
     """What a running request has sampled so far."""
 
     stop_texts: StopTexts | None
+    candidates: CandidateLog | None
     has_stop_text: bool = False
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -180,8 +187,8 @@ class _Reply:
     scheduler_steps: int = 0
     """The steps that gave it tokens, after the one that ended its prefill."""
 
-    def extend(self, output: EngineCoreOutput, logprobs: list[float]) -> None:
-        """Add one scheduler step's tokens, up to the one that completes a stop text."""
+    def extend(self, output: EngineCoreOutput, logprobs: list[float]) -> int:
+        """Add one scheduler step's tokens, up to the one that completes a stop text. Return how many those are."""
         if self.tokens and output.new_token_ids:
             self.scheduler_steps += 1
         count = self.stop_texts.stop_after(output.new_token_ids) if self.stop_texts else None
@@ -190,6 +197,7 @@ class _Reply:
         self.logprobs += logprobs[:count]
         if output.routed_experts is not None:
             self.routes.append(output.routed_experts.astype(np.int16))
+        return len(output.new_token_ids) if count is None else count
 
     def finish(self, last_output: EngineCoreOutput) -> Generation:
         reason = FinishReason.STOP if self.has_stop_text else last_output.finish_reason
@@ -204,7 +212,8 @@ class _Reply:
     def generation(self, *, truncated: bool, routes: NDArray[np.int16] | None = None) -> Generation:
         token_ids = np.array(self.tokens, dtype=np.int32)
         logprobs = np.array(self.logprobs, dtype=np.float32)
-        return Generation(token_ids, logprobs, truncated, routes, passes=self.scheduler_steps)
+        candidates = self.candidates.result() if self.candidates else None
+        return Generation(token_ids, logprobs, truncated, routes, passes=self.scheduler_steps, candidates=candidates)
 
     def _all_routes(self) -> NDArray[np.int16] | None:
         """Return the experts of every token, as `[tokens, layers, top_k]`, or None without router replay."""
@@ -218,13 +227,13 @@ class _Reply:
         return np.concatenate([*self.routes, last_token])
 
 
-def _with_logprobs(step: EngineCoreOutputs) -> Iterator[tuple[EngineCoreOutput, list[float]]]:
-    """Yield each request's output with its new tokens' log-probs, which vLLM packs into one array for the step."""
+def _with_logprobs(step: EngineCoreOutputs) -> Iterator[tuple[EngineCoreOutput, list[float], int]]:
+    """Yield each request's output, its new tokens' log-probs, and their first row in the step's packed array."""
     packed = step.packed_logprobs
     logprobs = [] if packed is None else packed.logprobs[:, 0].tolist()
     for index, output in enumerate(step.outputs):
         start = 0 if packed is None else packed.cu_num_generated_tokens[index]
-        yield output, logprobs[start : start + len(output.new_token_ids)]
+        yield output, logprobs[start : start + len(output.new_token_ids)], start
 
 
 def _scored_prompt(scores: Any) -> Generation:

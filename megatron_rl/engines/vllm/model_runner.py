@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from megatron_rl.engines.vllm import patches, sampling_kernel
+from megatron_rl.engines.vllm import candidates, patches, sampling_kernel
 from megatron_rl.engines.vllm.scheduler import num_decode_steps
 
 
@@ -63,7 +63,7 @@ class RolloutModelRunner(GPUModelRunner):
         if self.speculative_config is not None:
             return "speculative decoding is on"
         if self.sampler.logprobs_mode != "processed_logprobs":
-            return "top-p or top-k is on"
+            return "top-p or top-k is on without rollout.sampling_mask"
         has_custom_sampling = (
             type(self.sampler) is not Sampler
             or self.sampler.return_sampling_mask
@@ -160,8 +160,14 @@ class RolloutModelRunner(GPUModelRunner):
         # Where each request has one token, they are in the batch's order.
         last_hidden_states = hidden_states[:count] if batch.num_tokens == count else hidden_states[batch.logits_indices]
         logits = self.model_state.compute_sample_logits(last_hidden_states)
-        temperature = float(self.sampler.sampling_states.temperature.np[batch.idx_mapping_np[0]])
-        tokens, logprobs = sampling_kernel.sample(logits, temperature)
+        first = batch.idx_mapping_np[0]
+        if self.sampler.sampling_states.num_logprobs[first] > 0:
+            ids, logprobs = candidates.sample(logits, self.sampler, first)
+            tokens = ids[:, :1].contiguous()
+        else:
+            temperature = float(self.sampler.sampling_states.temperature.np[first])
+            tokens, logprobs = sampling_kernel.sample(logits, temperature)
+            ids = tokens
 
         num_sampled = _constant(1, count, self.device)
         num_rejected = _constant(0, count, self.device)
@@ -177,14 +183,19 @@ class RolloutModelRunner(GPUModelRunner):
         return SamplerOutput(
             sampled_token_ids=tokens,
             # Nothing reads the ranks, so the tokens stand in for them.
-            logprobs_tensors=LogprobsTensors(tokens, logprobs, selected_token_ranks=tokens[:, 0]),
+            logprobs_tensors=LogprobsTensors(ids, logprobs, selected_token_ranks=tokens[:, 0]),
             num_nans=None,
             num_sampled=num_sampled,
             num_rejected=num_rejected,
         )
 
     def _can_fuse(self, batch: InputBatch) -> bool:
-        """Return whether all requests sample from the whole vocabulary, at one temperature above zero."""
+        """Return whether all requests sample from the whole vocabulary, at one temperature above zero.
+
+        If any request wants candidates, return whether `candidates.sample` applies.
+        """
+        if self._has_fused_sampler and self.sampler.sampling_states.max_num_logprobs(batch.idx_mapping_np) > 0:
+            return not self.model_config.logits_processors and candidates.can_sample(self.sampler, batch.idx_mapping_np)
         if not self._has_fused_sampler or self.sampler.may_mask_logits[batch.idx_mapping_np].any():
             return False
         temperatures = self.sampler.sampling_states.temperature.np[batch.idx_mapping_np]
@@ -194,12 +205,15 @@ class RolloutModelRunner(GPUModelRunner):
 def _concatenate(steps: list[SamplerOutput]) -> SamplerOutput:
     """Join the outputs of several decode steps into the form that vLLM uses for accepted draft tokens."""
     tokens = torch.cat([step.sampled_token_ids for step in steps], dim=1)  # [requests, steps]
-    logprobs = torch.cat([step.logprobs_tensors.logprobs for step in steps], dim=1)  # [requests, steps]
+    logprobs = torch.stack([step.logprobs_tensors.logprobs for step in steps], dim=1)  # [requests, steps, columns]
+    ids = tokens[:, :, None]
+    if logprobs.shape[2] > 1:
+        ids = torch.stack([step.logprobs_tensors.logprob_token_ids for step in steps], dim=1)
     return SamplerOutput(
         sampled_token_ids=tokens,
         logprobs_tensors=LogprobsTensors(
-            logprob_token_ids=tokens.view(-1, 1),
-            logprobs=logprobs.view(-1, 1),
+            logprob_token_ids=ids.flatten(0, 1),
+            logprobs=logprobs.flatten(0, 1),
             selected_token_ranks=tokens.view(-1),
             cu_num_generated_tokens=list(range(0, tokens.numel() + 1, len(steps))),
         ),

@@ -84,8 +84,8 @@ def _default_arguments(spec: EngineSpec, folder: Path, settings: Settings) -> di
     arguments["model"] = str(_stable_model_folder(folder))
     # The weights come from the first sync.
     arguments["load_format"] = fp8.LOAD_FORMAT if spec.fp8 else "dummy"
-    # Processed log-probs include top-p and top-k. With those on, the backend scales the logits and takes raw ones.
-    arguments["logprobs_mode"] = "raw_logprobs" if spec.truncates else "processed_logprobs"
+    # Processed log-probs include top-p and top-k. To avoid that, the backend scales the logits and takes raw ones.
+    arguments["logprobs_mode"] = "raw_logprobs" if spec.raw_logprobs else "processed_logprobs"
     arguments["additional_config"] = settings.as_additional_config()
     if spec.images:
         arguments |= IMAGE_ARGUMENTS

@@ -13,6 +13,7 @@ from megatron_rl.algorithms.aggregation import Normaliser
 from megatron_rl.algorithms.loss_types import LossInputs, LossOutput, Predictions
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.training.minibatch import MiniBatch
+from megatron_rl.training.readout import EVERY_ROW, Readout, upload_rollout_top
 from model_bridges.errors import UserError
 from model_bridges.model.layers.head import OutputHead
 from model_bridges.runtime import distributed
@@ -41,11 +42,10 @@ class LMLoss:
 
     def __call__(self, index: int, head: OutputHead) -> tuple[Tensor, Tensor]:
         """Return a micro-batch's scalar to differentiate, and its `SUMS`."""
-        inputs, weights = self._inputs(index)
-        top_ids = self._mini_batch.teacher_scores[index].top_ids if self._loss.needs.teacher_top_k else None
+        inputs, weights, readout = self._inputs(index)
         precomputed = None
         if head.count and self._loss.needs_sequences(inputs):
-            precomputed = self._on_whole_sequences(inputs, weights, head.predictions(top_ids))
+            precomputed = self._on_whole_sequences(inputs, weights, readout, head.predictions(readout.others))
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=distributed.device())
         old_logprobs = torch.zeros(head.count, device=distributed.device())
         self._old_logprobs[index] = old_logprobs
@@ -63,7 +63,7 @@ class LMLoss:
 
         def chunk_loss(rows: slice, *predictions: Tensor) -> Tensor:
             chunk = inputs[rows]
-            policy = Predictions(*predictions)
+            policy = readout.predictions(rows, *predictions)
             if precomputed is None:
                 return record(rows, chunk, policy, self._loss(chunk, policy)).sum()
             output, gradients = precomputed
@@ -72,7 +72,7 @@ class LMLoss:
             terms = [(values * gradient[rows]).sum() for values, gradient in zip(predictions, gradients, strict=True)]
             return torch.stack(terms).sum()
 
-        return head.loss(chunk_loss, top_ids), sums
+        return head.loss(chunk_loss, readout.others), sums
 
     def local_old_logprobs(self) -> Tensor | None:
         """Return the old log-probs of all micro-batches, `[predictions]`, or None before the last pipeline stage.
@@ -114,7 +114,7 @@ class LMLoss:
             self._metric_weights[name] = total_weight + self._metric_weights.get(name, 0)
 
     def _on_whole_sequences(
-        self, inputs: LossInputs, weights: Tensor, predictions: list[Tensor]
+        self, inputs: LossInputs, weights: Tensor, readout: Readout, predictions: list[Tensor]
     ) -> tuple[LossOutput, Sequence[Tensor]]:
         """Return the loss of a whole micro-batch, and its gradients with respect to the predictions.
 
@@ -122,7 +122,8 @@ class LMLoss:
         """
         author = self._loss.author
         try:
-            output = self._loss(inputs, Predictions(*(values.requires_grad_() for values in predictions)))
+            policy = readout.predictions(EVERY_ROW, *(values.requires_grad_() for values in predictions))
+            output = self._loss(inputs, policy)
             gradients = torch.autograd.grad((output.losses * weights).sum(), predictions, materialize_grads=True)
         except (UserError, RuntimeError) as error:
             # A user's loss reports any error as the cause of a `UserError`. This one is not the loss's fault.
@@ -144,8 +145,8 @@ class LMLoss:
             self._is_finite.append(is_finite | model_failed)
         return output, gradients
 
-    def _inputs(self, index: int) -> tuple[LossInputs, Tensor]:
-        """Return a micro-batch's inputs to the loss, and each token's weight in the mini-batch's loss."""
+    def _inputs(self, index: int) -> tuple[LossInputs, Tensor, Readout]:
+        """Return a micro-batch's inputs to the loss, each token's weight in the mini-batch's loss, and its readout."""
         mini_batch = self._mini_batch
         samples = mini_batch.micro_batches.batches[index].samples
         sample_weights = np.array([self._normaliser.weight(sample.trajectory) for sample in samples], dtype=np.float32)
@@ -156,17 +157,25 @@ class LMLoss:
         def of_micro_batch[T](values: Sequence[T] | None) -> T | None:
             return values[index] if values else None
 
+        needs = self._loss.needs
         teacher = of_micro_batch(mini_batch.teacher_scores)
+        teacher_top_ids = teacher.top_ids if teacher and needs.teacher_top_k else None
+        rollout_top_ids = None
+        rollout_top_logprobs = None
+        if needs.rollout_top_k:
+            rollout_top_ids, rollout_top_logprobs = upload_rollout_top(samples, needs.rollout_top_k)
         inputs = replace(
             inputs_of(samples),
             old_logprobs=of_micro_batch(mini_batch.old_logprobs),
             reference_logprobs=of_micro_batch(mini_batch.reference_logprobs),
             teacher_logprobs=teacher.logprobs if teacher else None,
-            teacher_top_logprobs=teacher.top_logprobs if teacher and self._loss.needs.teacher_top_k else None,
+            teacher_top_logprobs=teacher.top_logprobs if teacher and needs.teacher_top_k else None,
+            rollout_top_logprobs=rollout_top_logprobs,
             has_high_entropy=of_micro_batch(mini_batch.has_high_entropy),
             step=mini_batch.step,
         )
-        return inputs, distributed.upload(weights)
+        readout = Readout(samples, teacher_top_ids=teacher_top_ids, rollout_top_ids=rollout_top_ids)
+        return inputs, distributed.upload(weights), readout
 
 
 def inputs_of(samples: Sequence[Sample]) -> LossInputs:

@@ -93,7 +93,8 @@ class Head(OutputHead):
     def predictions(self, others: Tensor | None = None) -> list[Tensor]:
         """Return the targets' log-probs and the entropies, both float32 `[predictions]` and the same on every rank.
 
-        `others` `[predictions, k]` names further tokens. If it is given, their log-probs are a third result.
+        `others` `[predictions, k]` names further tokens. If it is given, their log-probs are a third result. A row's
+        tokens are distinct. A negative id pads a row: its result means nothing, and must get no gradient.
         """
         results = [self._zeros(), self._zeros()]
         if others is not None:
