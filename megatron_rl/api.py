@@ -33,7 +33,7 @@ type Override = str | Mapping[str, Any]
 """`"optimizer.lr=2e-6"`, or `{"algorithm.loss": function}`."""
 type Metrics = dict[str, Any]
 
-_PLACES_OF_FUNCTIONS = ("loss", "advantage", "rewards", "tools", "env")
+_PLACES_OF_FUNCTIONS = ("loss", "advantage", "rewards", "tools", "env", "prompt")
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,16 @@ class TrainedTurn(NamedTuple):
     """What the environment gave this reply. The episode's final score is not in it."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TeacherPrompt:
+    """The tokens that a teacher reads in place of a trajectory's first `replaces` tokens, which carry no loss."""
+
+    token_ids: NDArray[np.int32]
+    replaces: int
+    image_starts: tuple[int, ...] = ()
+    """Where in `token_ids` each image of the replaced tokens is."""
+
+
 @dataclass
 class Trajectory:
     """One sequence, as the ids that the engine read and sampled. The arrays are all `[tokens]`."""
@@ -166,6 +176,8 @@ class Trajectory:
     """The replies that make up its sampled tokens, in order, where those are known."""
     candidates: Candidates | None = None
     """Each token's sampling mask and likeliest alternatives, if the run needs them."""
+    teacher_prompt: TeacherPrompt | None = None
+    """What `teacher.prompt` has made for it. With None, the teacher reads the sequence as it is."""
 
     @property
     def tokens(self) -> int:

@@ -328,6 +328,16 @@ class Config(Section):
         return {name: teacher for name, teacher in teachers.items() if teacher and teacher.path}
 
     @property
+    def teacher_models(self) -> dict[str, TeacherConfig]:
+        """The `teachers` that are models of their own, and not the policy."""
+        return {name: teacher for name, teacher in self.teachers.items() if not teacher.is_self}
+
+    @property
+    def learns_from_start(self) -> bool:
+        """Whether the weights that the run started from are a teacher. The trainer holds them as its reference."""
+        return any(teacher.frozen for teacher in self.teachers.values())
+
+    @property
     def has_held_out(self) -> bool:
         """Whether any data set has rows to evaluate on."""
         return bool(self.data.eval or self.data.holdout or any(entry.eval for entry in self.data.mix.values()))
@@ -448,6 +458,11 @@ class Config(Section):
         teachers = self.teachers
         if self.algorithm.teacher_coef and not teachers:
             raise ValueError("distillation (algorithm.teacher_coef) needs a teacher: set teacher.path")
+        if self.learns_from_start and self.reference.path:
+            raise ValueError(
+                "teacher.frozen uses the KL reference's weights, which reference.path changes; remove one of them, or "
+                "name the starting model as teacher.path"
+            )
         without_teacher = [name for name in self.data.mix if name not in teachers]
         if teachers and "" not in teachers and without_teacher:
             raise ValueError(f"data.mix.{without_teacher[0]} has no teacher: give it one, or set teacher.path")

@@ -23,7 +23,7 @@ class TrainerSettings:
     max_logprob_gap: float | None
     """The train-inference mismatch above which an update is refused. None turns the check off."""
     starts_as_reference: bool
-    """Whether the loss needs a KL reference, and that reference is the model that the run started from."""
+    """Whether the model that the run started from is needed, as the KL reference or as a teacher."""
     output_head: OutputHeadKind = "lm"
 
     @property
@@ -49,7 +49,7 @@ class TrainerSettings:
             norm_length=algorithm.norm_length or rollout.max_new_tokens,
             # Recorded trajectories come from older weights by design.
             max_logprob_gap=None if rollout.engine == "replay" else rollout.max_logprob_gap,
-            starts_as_reference=config.needs_reference and config.reference.path is None,
+            starts_as_reference=config.learns_from_start or (config.needs_reference and config.reference.path is None),
             output_head=config.output_head,
         )
 

@@ -162,7 +162,7 @@ class Planner:
 
         finders = (self._host_memory_remedy, self._lora_remedy, self._more_gpus_remedy, self._fewer_tokens_remedy)
         remedies = [find(config) for find in finders]
-        if any(teacher.engine == "trainer" for teacher in config.teachers.values()):
+        if any(teacher.engine == "trainer" for teacher in config.teacher_models.values()):
             remedies.append("teacher.engine=remote")
         listed = "; or ".join(filter(None, remedies)) or "GPUs with more memory"
         return f"No layout fits on {self.gpus} GPU(s). Try {listed}."
@@ -340,7 +340,7 @@ class Planner:
         for engine_tp in self._engine_tps(config):
             variant = with_values(config, {"rollout.tp": engine_tp})
             yield variant
-            if config.teachers:
+            if config.teacher_models:
                 yield _with_offloaded_teachers(variant)
 
     def _engine_tps(self, config: Config) -> list[int]:
@@ -393,8 +393,8 @@ def _with_offloaded_teachers(config: Config) -> Config:
     """Return `config` with every teacher on the trainer's ranks offloaded to host memory."""
 
     def offloaded(teacher: TeacherConfig | None) -> TeacherConfig | None:
-        if teacher is None:
-            return None
+        if teacher is None or teacher.is_self:
+            return teacher
         return teacher.model_copy(update={"offload": teacher.engine == "trainer"})
 
     mix = {

@@ -101,6 +101,8 @@ class Collector:
     ) -> None:
         self._data = sets.data
         self._renderer = renderer
+        self.after_scoring: dict[str, Callable[[Prompt, list[Trajectory]], None]] = {}
+        """By a data set's name, a function that may add to the trajectories of each of its scored groups."""
         self._has_skipped = False
         self._stop_tokens = () if ignore_eos else renderer.stop_tokens
         self._stop_texts = tuple(stop_texts)
@@ -216,6 +218,8 @@ class Collector:
         trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, reward_context)
         # The rewards have checked each episode's last sequence, but an environment may pay the earlier ones too.
         check_scores(trajectories, prompt.task.origin)
+        if prompt.data_set.name in self.after_scoring:
+            self.after_scoring[prompt.data_set.name](prompt, trajectories)
         return trajectories
 
     def _add_set(

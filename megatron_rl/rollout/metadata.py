@@ -52,6 +52,7 @@ def metadata_of(trajectory: Trajectory) -> TrajectoryMeta:
         logprobs=None if trajectory.logprobs is None else _NO_LOGPROBS,
         versions=None,
         routes=None,
+        teacher_prompt=None,
         candidates=trajectory.candidates.emptied() if trajectory.candidates else None,
         images=tuple(replace(image, pixels=_NO_PIXELS) for image in trajectory.images),
         notes=notes,

@@ -153,6 +153,9 @@ def _tokens(trajectory: Trajectory, previous: Trajectory | None, step: int) -> L
     versions = trajectory.versions
     if versions is not None and (versions[versions >= 0] != step - 1).any():
         line["versions"] = versions[start:].tolist()
+    teacher_prompt = trajectory.teacher_prompt
+    if teacher_prompt:
+        line["teacher_prompt"] = vars(teacher_prompt) | {"token_ids": teacher_prompt.token_ids.tolist()}
     return line | write_candidates(trajectory)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from megatron_rl.data.readers import read_table
-from megatron_rl.records import CRASH_NOTE, Group, TrainedTurn, Trajectory
+from megatron_rl.records import CRASH_NOTE, Group, TeacherPrompt, TrainedTurn, Trajectory
 from megatron_rl.rewards.scores import MAX_REWARD
 from megatron_rl.rollout.candidate_fields import CandidateFields, read_candidates
 from megatron_rl.rollout.image_files import ImageLine, ImageReader
@@ -33,6 +33,14 @@ class _TurnLine(BaseModel):
     reward: Reward = 0.0
 
 
+class _TeacherPromptLine(BaseModel):
+    """A line's `teacher_prompt`."""
+
+    token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)]
+    replaces: PositiveInt
+    image_starts: list[NonNegativeInt] = []
+
+
 class Line(CandidateFields, BaseModel):
     """One line of a recording. docs/rollouts.md describes the fields."""
 
@@ -55,6 +63,7 @@ class Line(CandidateFields, BaseModel):
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     images: list[ImageLine] = []
     trained_turns: list[_TurnLine] = []
+    teacher_prompt: _TeacherPromptLine | None = None
     earlier_tokens: NonNegativeInt = 0
     """The number of tokens of the previous line that come first. They carry no loss here."""
 
@@ -69,6 +78,8 @@ class Replay:
         by_step: dict[int | None, dict[str, Group]] = {}
         self.has_logprobs = True
         """Whether every line has the engine's log-probs."""
+        self.has_teacher_prompts = False
+        """Whether any line has a teacher's prompt."""
         for origin, line in _lines(path):
             name = str(line.group)
             groups = by_step.setdefault(line.step, {})
@@ -79,6 +90,10 @@ class Replay:
             trajectory = _trajectory(origin, line, source.architecture.vocab)
             trajectory.candidates = read_candidates(origin, line, trajectory, source.architecture.vocab)
             images.attach(trajectory, line.images, origin, image_folder)
+            if line.teacher_prompt:
+                vocab = source.architecture.vocab
+                trajectory.teacher_prompt = _teacher_prompt(origin, line.teacher_prompt, trajectory, vocab)
+                self.has_teacher_prompts = True
             group.trajectories.append(trajectory)
             if trajectory.logprobs is None:
                 self.has_logprobs = False
@@ -136,6 +151,26 @@ def _with_earlier_tokens(origin: str, line: Line, previous: Trajectory | None) -
         "logprobs": [0.0] * count + line.logprobs if line.logprobs else line.logprobs,
     }
     return line.model_copy(update=changes)
+
+
+def _teacher_prompt(origin: str, line: _TeacherPromptLine, trajectory: Trajectory, vocab: int) -> TeacherPrompt:
+    """Check a line's `teacher_prompt` against its trajectory, and return it."""
+    if max(line.token_ids) >= vocab:
+        raise UserError(f"{origin}: `teacher_prompt` has a token that the model's vocabulary of {vocab} lacks.")
+    if line.replaces > trajectory.tokens or trajectory.loss_mask[: line.replaces].any():
+        raise UserError(f"{origin}: `teacher_prompt` may replace only tokens before the first trained one.")
+    images = [image for image in trajectory.images if image.start < line.replaces]
+    # Each image must begin after the one before it has ended, and the last must end within the prompt.
+    stops = [start + image.rows * image.columns for start, image in zip(line.image_starts, images, strict=False)]
+    overlaps = any(
+        stop > start for stop, start in zip(stops, [*line.image_starts[1:], len(line.token_ids)], strict=False)
+    )
+    if len(images) != len(line.image_starts) or overlaps or any(image.stop > line.replaces for image in images):
+        raise UserError(
+            f"{origin}: `teacher_prompt` needs `image_starts` that place each image of the replaced tokens."
+        )
+    token_ids = np.array(line.token_ids, dtype=np.int32)
+    return TeacherPrompt(token_ids=token_ids, replaces=line.replaces, image_starts=tuple(line.image_starts))
 
 
 def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:

@@ -76,7 +76,7 @@ def set_attempt_aside(config: Config) -> None:
 def _inputs(config: Config) -> list[Path]:
     """Return the paths that the config reads, which must stay where they are."""
     names = [config.model.path, config.reference.path, config.rollout.replay_path]
-    names += [teacher.path for teacher in config.teachers.values()]
+    names += [teacher.path for teacher in config.teacher_models.values()]
     for member in SetConfig(config.data, config.env, config.rewards).members():
         names += [member.data.train, member.data.eval]
     return [Path(name).expanduser().resolve() for name in names if name]

@@ -1,5 +1,6 @@
 """This module samples the held-out prompts during training."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from megatron_rl.monitor import correctness
 from megatron_rl.records import Group
 from megatron_rl.rollout import held_out
 from megatron_rl.rollout.collector import Collector
+from megatron_rl.rollout.teacher_prompts import TeacherPrompts, prompt_function
 from megatron_rl.run.batch_source import data_key
 from megatron_rl.run.collecting import make_collector, make_renderer
 from megatron_rl.run.engine_manager import EngineManager
@@ -45,7 +47,15 @@ def note_sets_without_accuracy(groups: Sequence[Group], *, already_noted: set[st
 
 
 def load_prompts(config: Config, model: HFCheckpoint, splits: Sequence[Split]) -> Collector:
-    """Read and check the data of `splits`, and log one prompt as the model reads it."""
-    collector = make_collector(config, make_renderer(config, model), model.architecture.max_positions, splits)
+    """Read and check the data of `splits` and any teacher's prompt, and log one prompt as the model reads it."""
+    renderer = make_renderer(config, model)
+    max_positions = model.architecture.max_positions
+    collector = make_collector(config, renderer, max_positions, splits)
     collector.show_example()
+    for data_set in itertools.chain(*collector.sets.values()):
+        teacher = config.teachers.get(data_set.name) or config.teacher
+        if teacher.prompt:
+            prompts = TeacherPrompts(prompt_function(teacher.prompt, config.algorithm.options), renderer, max_positions)
+            prompts.try_out(next(collector.prompts(data_set, data_set.tasks)))
+            collector.after_scoring[data_set.name] = prompts.attach
     return collector

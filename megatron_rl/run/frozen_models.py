@@ -15,11 +15,12 @@ from megatron_rl.run import end_tokens, record
 from megatron_rl.run.served_teacher import ServedTeacher
 from megatron_rl.run.starting import frozen_paths, starting_model, without_weights
 from megatron_rl.training.frozen import FrozenModel, Scorer
+from megatron_rl.training.self_distillation import PromptedTeacher, SelfTeacher
 from megatron_rl.training.teachers import Teachers
+from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
-from model_bridges.model.sharded import ShardedModel
 from model_bridges.runtime import distributed
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class FrozenModels:
     def __init__(self, config: Config, policy: HFCheckpoint) -> None:
         self._config = config
         self._policy = policy
-        keys = {teacher.path: teacher_key(name) for name, teacher in config.teachers.items()}
+        keys = {teacher.path: teacher_key(name) for name, teacher in config.teacher_models.items()}
         for path, key in (keys | {config.reference.path: "reference"}).items():
             if path:
                 self.check_vocabulary(f"{key}.path", path)
@@ -44,7 +45,7 @@ class FrozenModels:
     def fingerprints(self, *, has_images: bool) -> dict[str, str]:
         """Return a checksum of each model's weights, by the key that names it."""
         named = {path: model.with_parts(vision=has_images) for path, model in self.named.items()}
-        teachers = self._config.teachers.items()
+        teachers = self._config.teacher_models.items()
         models = {f"{teacher_key(name)}.path": named.get(teacher.path or "") for name, teacher in teachers}
         # Checkpoints record the starting model's checksum without its vision encoder.
         models[record.REFERENCE] = named.get(self._config.reference.path or "", self.reference)
@@ -69,16 +70,23 @@ class FrozenModels:
         if model.with_parts(vision=True).image_format(reason).shape.cell != cell:
             raise UserError(f"{path} cuts an image into other tokens than the policy does. Name another model.")
 
-    def load_teachers(self, policy: ShardedModel) -> Teachers | None:
+    def load_teachers(self, trainer: Trainer) -> Teachers | None:
         """Load the teachers, if there are any. A model that teaches several sets is loaded once."""
         teachers = self._config.teachers
-        distinct = {(teacher.path, teacher.engine): teacher for teacher in teachers.values()}
-        scorers = {key: self._load(teacher, policy) for key, teacher in distinct.items()}
-        by_set = {name: scorers[teacher.path, teacher.engine] for name, teacher in teachers.items()}
-        return Teachers(by_set, policy) if by_set else None
+        keys = {name: (teacher.path, teacher.engine, teacher.frozen) for name, teacher in teachers.items()}
+        distinct = {keys[name]: teacher for name, teacher in teachers.items()}
+        plain = {key: self._load(teacher, trainer) for key, teacher in distinct.items()}
+        prompted = {key: PromptedTeacher(scorer, trainer.model.layout) for key, scorer in plain.items()}
+        by_set: dict[str, Scorer] = {}
+        for name, teacher in teachers.items():
+            by_set[name] = prompted[keys[name]] if teacher.prompt else plain[keys[name]]
+        return Teachers(by_set, trainer.model) if by_set else None
 
-    def _load(self, teacher: TeacherConfig, policy: ShardedModel) -> Scorer:
+    def _load(self, teacher: TeacherConfig, trainer: Trainer) -> Scorer:
         config = self._config
+        policy = trainer.model
+        if teacher.is_self:
+            return SelfTeacher(trainer, frozen=teacher.frozen)
         if teacher.engine == "trainer":
             source = self.named[teacher.path or ""]
             return FrozenModel(
@@ -92,7 +100,7 @@ class FrozenModels:
     def _adopt_end_tokens(self) -> None:
         """Make the teachers' end tokens the policy's too. It learns to end as they do, which must stop it."""
         tokens: set[int] = set()
-        paths = {teacher.path for teacher in self._config.teachers.values() if teacher.path}
+        paths = {teacher.path for teacher in self._config.teacher_models.values() if teacher.path}
         with distributed.raise_on_all_ranks():
             for path in paths if distributed.rank() == 0 else ():
                 with without_weights(path) as folder:

@@ -8,6 +8,7 @@ from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.config import Config, RewardConfig
 from megatron_rl.data.mix import SetConfig
 from megatron_rl.rollout import metadata
+from megatron_rl.rollout.teacher_prompts import prompt_function
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
 
@@ -29,7 +30,9 @@ def check_objective(config: Config) -> None:
     """Refuse a loss, an advantage, a teacher and a reference that do not fit together, and try the functions out."""
     loss = PolicyLoss(config.algorithm)
     advantages = make_advantages(config)
-    check_options(config.algorithm.options, loss.function, advantages.function)
+    options = config.algorithm.options
+    prompts = [prompt_function(teacher.prompt, options) for teacher in config.teachers.values() if teacher.prompt]
+    check_options(options, loss.function, advantages.function, *prompts)
     if loss.needs.teacher and not config.teachers:
         raise UserError(f"{loss.function.title} asks for `teacher_logprobs`. Set teacher.path.")
     if config.teachers and not loss.needs.teacher:

@@ -220,7 +220,7 @@ def _load_trainer(
         if reference and adapter and settings.copies_reference:
             reference = adapter.merged_into(reference)
         trainer = Trainer(settings, layout, model, reference, spec=spec, read_adapter=adapter.read if adapter else None)
-        trainer.teachers = frozen.load_teachers(trainer.model)
+        trainer.teachers = frozen.load_teachers(trainer)
         if checkpoint:
             state.restore_optimizer(trainer, checkpoint)
     return trainer

@@ -15,6 +15,7 @@ def specs(config: Config) -> Iterator[tuple[str, str]]:
     if ":" in config.preference.loss:
         yield "loss", config.preference.loss
     yield "advantage", config.algorithm.advantage
+    yield from (("teacher's prompt", teacher.prompt) for teacher in config.teachers.values() if teacher.prompt)
     for member in SetConfig(config.data, config.env, config.rewards).members():
         yield "environment", member.env.name
         yield from (("tool", tool) for tool in member.env.tools)

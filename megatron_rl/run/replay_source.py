@@ -21,6 +21,11 @@ class ReplaySource(BatchSource):
         self._replay = Replay(config.rollout.replay_path.expanduser(), context.model)
         self._tasks_drawn = context.progress.tasks_drawn
         self._check_logprobs(config)
+        if any(teacher.prompt for teacher in config.teachers.values()) and not self._replay.has_teacher_prompts:
+            raise UserError(
+                f"A replay does not call teacher.prompt, and no line of {config.rollout.replay_path} has a "
+                "`teacher_prompt`. Replay a run that had one, or sample with an engine."
+            )
 
         last_step = self._replay.last_step
         steps = count_steps(config, steps_per_epoch=last_step or 1, default=last_step or DEFAULT_RL_STEPS)

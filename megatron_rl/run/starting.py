@@ -82,7 +82,7 @@ def read_architecture(name: str) -> Architecture:
 
 def frozen_paths(config: Config) -> list[str]:
     """Return the paths of the teachers and the named reference that run on the trainer's ranks."""
-    teachers = [teacher.path for teacher in config.teachers.values() if teacher.engine == "trainer"]
+    teachers = [teacher.path for teacher in config.teacher_models.values() if teacher.engine == "trainer"]
     return list(dict.fromkeys(filter(None, [*teachers, config.reference.path])))
 
 

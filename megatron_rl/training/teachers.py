@@ -8,6 +8,7 @@ from megatron_rl.training.batching import SHORTEST_PREFIX
 from megatron_rl.training.frozen import Scorer, Scores
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.prefixes import find_trees
+from model_bridges.model.layout import Layout
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.runtime import distributed
 
@@ -53,9 +54,13 @@ class Teachers:
 
     def _repack_for(self, teacher: Scorer, batch: PackedBatch) -> PackedBatch:
         samples = [sample for sample in batch.samples if self._teacher_of(sample) is teacher]
-        trees = find_trees(samples, SHORTEST_PREFIX[distributed.device().type])
-        layout = self._policy.layout
-        return packing.pack(trees, multiple=layout.tp * layout.cp)
+        return pack_for_teacher(samples, self._policy.layout)
 
     def _teacher_of(self, sample: Sample) -> Scorer:
         return self._by_set.get(sample.data_set) or self._by_set[""]
+
+
+def pack_for_teacher(samples: Sequence[Sample], layout: Layout) -> PackedBatch:
+    """Pack samples into one micro-batch, without their expert routes."""
+    trees = find_trees(samples, SHORTEST_PREFIX[distributed.device().type])
+    return packing.pack(trees, multiple=layout.tp * layout.cp)

@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -24,6 +26,7 @@ from model_bridges.errors import RunError
 from model_bridges.weights import StoredWeights
 
 OUR_RUNNER = "rollout.engine=vllm rollout.vllm.worker_cls=support.replaying_worker.Worker"
+TRUNCATED = Request([2 + n % 9 for n in range(12)], 14, 0.5, 0.7, 6, (), 0)
 
 
 @pytest.fixture
@@ -43,6 +46,7 @@ def test_transformers_stops_at_texts_and_scores(with_engine, folder):
     async def exercise(router, _):
         await decoding.stops_at_a_text(router, folder, Request([3, 4, 5], 12, 0.5, 1.0, 0, (), 0))
         await decoding.scores_a_prompt(router, formulas.load(folder), [3, 4, 5, 9, 2], 0.5, 1e-4, top=5)
+        await decoding.reports_candidates(router, formulas.load(folder), TRUNCATED, 1e-4)
 
     with_engine(folder, "rollout.engine=transformers rollout.temperature=0.5", exercise)
 
@@ -57,6 +61,10 @@ def test_multi_step_decoding_gives_the_policys_tokens(with_engine, folder):
         assert error < 0.05 and tokens_a_trip > 2
         await decoding.stops_at_a_text(router, folder, requests[-1])
         await decoding.aborts_cancelled_requests(router, requests[-1])
+        assert await decoding.reports_candidates(router, model, TRUNCATED, 0.03) > 2
+        stopped = replace(TRUNCATED, with_mask=True, max_new_tokens=30, stop_texts=tuple("012345"), stop_tokens=(6, 7))
+        for reply in await asyncio.gather(*(router.generate(stopped, 0) for _ in range(3))):
+            decoding.check_candidates(model, stopped, reply, 0.05)
         await decoding.scores_a_prompt(router, model, requests[2].prompt, 0.5, 0.05, top=5)
 
     with_engine(folder, f"{OUR_RUNNER} rollout.temperature=0.5", exercise, demand=Demand(4, 30, 48))
@@ -109,9 +117,44 @@ def lengths_of_latecomers(folder):
     return [after_adding(*each) for each in [(range(16), 1e3), ([16], 1e3), ([17], 1e3), ([18], 0)]][1:]
 
 
-def test_new_requests_join_a_large_batch_together(folder):
+@pytest.fixture(scope="module")
+def vllm_process():
     with decoding.process_for_vllm() as call:
-        assert call(lengths_of_latecomers, folder) == [[0], [3, 3], [6, 6, 3]]
+        yield call
+
+
+def test_new_requests_join_a_large_batch_together(folder, vllm_process):
+    assert vllm_process(lengths_of_latecomers, folder) == [[0], [3, 3], [6, 6, 3]]
+
+
+def largest_errors_of_the_candidates_sampler():
+    """Against `topk`, and of the share of 600 draws that each token of a mask gets."""
+    from megatron_rl.engines.vllm import candidates
+
+    torch.manual_seed(0)
+    np.random.seed(0)
+    for vocab in (4096, 4001):
+        logits = torch.randn(5, vocab).bfloat16()
+        logits[0, :: vocab // 32] += 10  # All in one group.
+        values, ids = candidates.likeliest(logits, 20)
+        assert torch.equal(values, logits.topk(20).values) and torch.equal(values, logits.gather(1, ids))
+        assert ids.sort().values.diff().all()
+
+    settings = {"temperature": 0.5, "top_k": 4, "top_p": 0.85}
+    states = SimpleNamespace(
+        **{name: SimpleNamespace(np=[value]) for name, value in settings.items()}, num_logprobs=[5]
+    )
+    # Of the four likeliest tokens, the first three have 89%.
+    logits = torch.tensor([0.05, 0.25, 0.1, 0.4, 0.15, 0.05]).log().mul(0.5).expand(600, -1)
+    ids, logprobs = candidates.sample(logits, SimpleNamespace(sampling_states=states, may_mask_logits=[True]), 0)
+    expected = torch.tensor([0, 0.25, 0, 0.4, 0.15, 0]) / 0.8
+    shares = ids[:, 0].bincount(minlength=6) / len(ids)
+    return (logprobs.exp() - expected[ids]).abs().max().item(), (shares - expected).abs().max().item()
+
+
+def test_our_sampler_draws_from_the_mask_that_it_reports(vllm_process):
+    logprob_error, share_error = vllm_process(largest_errors_of_the_candidates_sampler)
+    assert logprob_error < 1e-5 and share_error < 0.06
 
 
 def in_fp8(folder):

@@ -131,7 +131,7 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
 async def a_request_goes_on_with_the_next_weights(engine, folder, request, tolerance, sleeps):
     """Each token's log-prob is that of its own version, given all of the tokens before it."""
     await engine.load_weights(Scaled(folder, 1.0), 1)
-    request = replace(request, prompt=PROMPT, max_new_tokens=100)
+    request = replace(request, prompt=PROMPT, max_new_tokens=100, num_top=2)
     long = asyncio.create_task(engine.generate(request, 0))
     # Each part needs many tokens: in bf16 one may go to other experts, and would decide a short part's mean.
     await engine.generate(replace(request, max_new_tokens=45), 0)
@@ -145,6 +145,10 @@ async def a_request_goes_on_with_the_next_weights(engine, folder, request, toler
     old = int((got.versions == 1).sum())
     assert 4 < old < 90
     assert got.versions.tolist() == [1] * old + [2] * (100 - old)
+    # The candidates of both parts are joined too.
+    is_listed = got.candidates.top_ids == got.token_ids[:, None]
+    assert is_listed[:old].any() and is_listed[old:].any()
+    assert got.candidates.top_logprobs[is_listed].tolist() == got.logprobs[is_listed.any(1)].tolist()
     for factor, part in ((1.0, slice(old)), (-1.0, slice(old, None))):
         asked = replace(request, prompt=PROMPT + got.token_ids[: part.start or 0].tolist())
         own = replace(got, token_ids=got.token_ids[part], logprobs=got.logprobs[part])

@@ -86,6 +86,8 @@ def test_greedy_output_is_the_policys_and_a_stale_drafter_stops_the_run(counter,
         assert got.token_ids.tolist() == logits.argmax(-1).tolist() and got.passes <= 7
         stopped = await router.generate(dataclasses.replace(request, stop_tokens=(int(got.token_ids[5]),)), 0)
         assert (stopped.token_ids.tolist(), stopped.truncated) == (got.token_ids[:6].tolist(), False)
+        truncated = dataclasses.replace(request, max_new_tokens=12, temperature=1.0, top_p=0.95, top_k=6)
+        assert await decoding.reports_candidates(router, policy, truncated, 0.03) > 1.3
         await decoding.stops_without(router, source, "mtp.layers.0.self_attn.v_proj.weight")
 
     drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise)

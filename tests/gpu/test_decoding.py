@@ -84,6 +84,11 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
                 for prompt, temperature in zip(turns, (1.0, 0.0), strict=True)
             ]
             assert (await decoding.replies_of_all_lengths(router, model, later, 1.0))[0] < tolerance
+            if version == 1 and case in ("plain", "drafts", "no_optimizations"):
+                # With a top-k of 40, `candidates.likeliest` searches this vocabulary by groups.
+                truncated = Request(requests[0].prompt, 40, 1.0, 0.9, 40, (), 0)
+                tokens_per_step = await decoding.reports_candidates(router, model, truncated, tolerance)
+                assert (tokens_per_step > 2) == (case == "plain")
             await router.sleep()
             await router.load_weights(StoredWeights(source, torch.float32), version)
         await decoding.scores_a_prompt(router, model, requests[0].prompt, 1.0, tolerance)

@@ -56,6 +56,17 @@ def test_top_p_and_top_k_sample_from_the_nucleus(tmp_path, model, nvcc):
     assert 0.3 < torch.cat(ranks).mean() < 0.55
 
 
+def test_masks_score_centering_and_self_distillation_train_together(tmp_path, model):
+    settings = "rollout.top_p=0.95", "algorithm.correction=score_centering", "algorithm.teacher_coef=0.1"
+    output = train(
+        tmp_path / "run", model, *settings, "teacher.path=self", "teacher.prompt=examples/hints.py:with_answer"
+    )
+    assert "vLLM runs with multi-step decoding, the fused sampler" in output
+    assert all(step["teacher_kl"] != 0 for step in runs.metrics(tmp_path / "run"))
+    for row in read_lines(tmp_path / "run" / "rollouts" / "step_1.jsonl"):
+        assert len(row["mask_sizes"]) == len(row["top_ids"]) == sum(row["loss_mask"]) and max(row["mask_sizes"]) <= 256
+
+
 def test_experts_replay_their_routes_with_an_engine_that_sleeps(tmp_path):
     model = with_tiny_tokenizer(random_model(tmp_path / "model", "35B-A3B, four layers", num_experts=16))
     assert "asleep" in train(tmp_path / "run", model, "train.replay_routes=true", "rollout.sleep=true")

@@ -33,6 +33,7 @@ from model_bridges.runtime import distributed
 
 SMALL = "train.max_tokens_per_microbatch=90"
 TAUGHT = ("distill", "top-k", "a user's, with frozen models")
+SELF = "teacher.path=self teacher.prompt=never:called reference.path=null"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def make_trainer(folders, settings):
     frozen = FrozenModels(config, source)
     layout = checked_layout(config, source.architecture, distributed.size(), frozen.architectures)
     trainer = Trainer(TrainerSettings.of(config), layout, source, frozen.reference)
-    trainer.teachers = frozen.load_teachers(trainer.model)
+    trainer.teachers = frozen.load_teachers(trainer)
     return trainer
 
 
@@ -70,13 +71,15 @@ def errors(folders, settings, names):
     """For each case: the worst tensor, its gradient's error, the metrics, and the expected loss and KL."""
     trainer, (engine, expected), found = make_trainer(folders, settings), torch.load(folders["expected"]), {}
     prepared = {}
-    for name in sorted(names, key=lambda name: objectives.CASES[name].has_moved):
-        case, update = objectives.CASES[name], Update(trainer, step=3)
+    if any(objectives.ALL_CASES[name].self_teacher for name in names):
+        trainer.optimizer.load_weights(open_model(str(folders["moved"])).tensors.read)
+    for name in sorted(names, key=lambda name: objectives.ALL_CASES[name].has_moved):
+        case, update = objectives.ALL_CASES[name], Update(trainer, step=3)
         trainer.config = dataclasses.replace(trainer.config, algorithm=AlgorithmConfig(**case.algorithm))
         samples, loss = objectives.samples(case, engine), PolicyLoss(trainer.config.algorithm)
         prepared[name] = update, update.prepare(samples, loss, epochs=1 + case.has_moved)[0]
     for name, (update, mini) in prepared.items():
-        if objectives.CASES[name].has_moved:
+        if objectives.ALL_CASES[name].has_moved:
             trainer.optimizer.load_weights(open_model(str(folders["moved"])).tensors.read)
         update.forward_backward(mini, is_last=True)
         update.reduce()
@@ -84,6 +87,13 @@ def errors(folders, settings, names):
         own = comparison.Errors(np.zeros(0), comparison.gradient_errors(trainer, gradients))
         found[name] = own.worst_tensor(), own.relative([own.worst_tensor()]), update.metrics(), *expected[name][1:]
     return found
+
+
+def errors_when_self_taught(folders, settings):
+    """Set `b` keeps its other teacher."""
+    settings = f"{settings} {SELF} teacher.offload=false"
+    current = errors(folders, settings, ["self, current"])
+    return current | errors(folders, f"{settings} teacher.frozen=true", ["self, frozen"])
 
 
 def errors_without_room(folders, names):
@@ -103,10 +113,10 @@ def check(found, tolerance=2e-4):
     for name, (worst, error, metrics, loss, teacher_kl) in found.items():
         assert error < tolerance, (name, worst)
         # The formula of `distill` has the loss's gradient, and another value.
-        assert metrics["loss"] == pytest.approx(teacher_kl if name == "distill" else loss, rel=tolerance, abs=1e-6), (
-            name
-        )
-        if name in TAUGHT:
+        value = teacher_kl if name == "distill" else loss
+        if objectives.ALL_CASES[name].has_exact_value:
+            assert metrics["loss"] == pytest.approx(value, rel=tolerance, abs=1e-6), name
+        if name in (*TAUGHT, *objectives.SELF_TAUGHT):
             assert metrics["teacher_kl"] == pytest.approx(teacher_kl, rel=tolerance), name
 
 
@@ -120,6 +130,25 @@ LAYOUTS = [
 
 def test_each_objective_has_the_plain_gradient(folders, on_ranks):
     check(on_ranks(1, errors, folders, "", list(objectives.CASES)))
+    check(on_ranks(1, errors_when_self_taught, folders, ""))
+
+
+def teachers_error_with_lora(folders, frozen):
+    """How far the teacher is from the base model under the hints, once the adapters have moved."""
+    trainer = make_trainer(folders, f"{SELF} teacher.frozen={frozen} data.mix.b.teacher=null model.lora_rank=4")
+    assert trainer._reference is None
+    for parameter in trainer.model.copy_adapters():
+        parameter.data.normal_(std=0.1)
+    samples = objectives.samples(objectives.SELF_TAUGHT["self, frozen"], torch.load(folders["expected"])[0])
+    (batch,) = trainer.prepare([dataclasses.replace(each, group=index) for index, each in enumerate(samples)]).batches
+    expected = [logp for _, logp in objectives.distributions(formulas.load(folders["policy"]), hinted=True)]
+    (scores,) = trainer.teacher_scores([batch])
+    return (scores.logprobs - torch.cat([expected[sample.group] for sample in batch.samples])).abs().max().item()
+
+
+def test_with_lora_the_starting_weights_teach_without_a_second_model(folders, on_ranks):
+    assert on_ranks(1, teachers_error_with_lora, folders, True) < 1e-4
+    assert on_ranks(1, teachers_error_with_lora, folders, False) > 0.1
 
 
 def test_each_objective_keeps_its_gradient_when_its_micro_batches_are_cut(folders, on_ranks):
@@ -128,7 +157,16 @@ def test_each_objective_keeps_its_gradient_when_its_micro_batches_are_cut(folder
 
 @pytest.mark.parametrize("settings", LAYOUTS)
 def test_what_spans_ranks_has_the_plain_gradient(folders, on_ranks, settings):
-    check(on_ranks(2, errors, folders, settings, ["a user's, wrapped", "gmpo", "entropy mask", "distill"]))
+    names = [
+        "a user's, wrapped",
+        "gmpo",
+        "entropy mask",
+        "distill",
+        "sampling masks",
+        "score centering, with everything",
+    ]
+    check(on_ranks(2, errors, folders, settings, names))
+    check(on_ranks(2, errors_when_self_taught, folders, settings))
 
 
 @pytest.mark.slow
@@ -142,6 +180,7 @@ def test_what_spans_ranks_has_the_plain_gradient(folders, on_ranks, settings):
 )
 def test_each_objective_has_the_plain_gradient_under_a_layout(folders, on_ranks, ranks, settings):
     check(on_ranks(ranks, errors, folders, settings, list(objectives.CASES)))
+    check(on_ranks(ranks, errors_when_self_taught, folders, settings))
 
 
 @contextlib.contextmanager

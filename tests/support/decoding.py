@@ -90,6 +90,60 @@ async def replies_of_all_lengths(router, model, requests, temperature):
     return max(own.mean() for own in errors if len(own) > 4), sum(map(len, errors)) / trips
 
 
+def check_candidates(model, request, reply, tolerance):
+    """Hold a reply's masks, likeliest tokens and log-probs to transformers'. Return the masks' sizes.
+
+    Rounding may move a token across the edge of a mask, so each mask must lie between a narrower and a wider one.
+    """
+    found, count = reply.candidates, len(reply.token_ids)
+    every = reference_logprobs(model, request.prompt, reply, request.temperature)
+    assert (found.mask_ids is not None, found.top_ids is not None) == (request.with_mask, request.num_top > 0)
+    if request.with_mask:
+        kept = np.zeros(every.shape, bool)
+        kept[np.repeat(np.arange(count), found.mask_sizes), found.mask_ids] = True
+        assert kept.sum(1).tolist() == found.mask_sizes.tolist() and kept[np.arange(count), reply.token_ids].all()
+        ordered = -np.sort(-every)[:, : request.top_k]
+        mass_before = (np.exp(ordered).cumsum(1) - np.exp(ordered)) / np.exp(ordered).sum(1, keepdims=True)
+        narrow, wide = ((mass_before < request.top_p + margin).sum(1) for margin in (-tolerance, tolerance))
+        slack = 8 * tolerance
+        assert kept[every > ordered[np.arange(count), narrow - 1, None] + slack].all()
+        assert not kept[every < ordered[np.arange(count), wide - 1, None] - slack].any()
+        assert narrow.mean() - 0.5 < found.mask_sizes.mean() < wide.mean() + 0.5
+        every = torch.tensor(np.where(kept, every, -np.inf)).log_softmax(-1).numpy()
+    assert np.abs(every[np.arange(count), reply.token_ids] - reply.logprobs).mean() < tolerance
+    if request.num_top:
+        is_token, likeliest = found.top_ids >= 0, -np.sort(-every)[:, : request.num_top]
+        assert is_token.tolist() == np.isfinite(likeliest).tolist()
+        for expected in (likeliest, np.take_along_axis(every, found.top_ids, 1)):
+            assert np.abs(expected - found.top_logprobs)[is_token].mean() < tolerance
+    return found.mask_sizes
+
+
+async def reports_candidates(router, model, request, tolerance):
+    """Three like requests at a time, for each kind of candidates. Then all kinds in a batch, beside a greedy request.
+
+    `request` has a top-p and a top-k. Return the tokens for each scheduler step.
+    """
+    kinds = [
+        replace(request, with_mask=True),
+        replace(request, with_mask=True, top_p=1.0, top_k=3, num_top=4),
+        replace(request, top_p=1.0, top_k=0, num_top=4),
+    ]
+    lengths = [request.max_new_tokens - fewer for fewer in (0, 3, 7)]
+    batches = [[replace(kind, max_new_tokens=length, seed=length) for length in lengths] for kind in kinds]
+    greedy = replace(request, temperature=0.0, top_p=1.0, top_k=0)
+    tokens = steps = 0
+    for batch in [*batches, [*kinds, greedy]]:
+        for own, reply in zip(batch, await asyncio.gather(*(router.generate(own, 0) for own in batch)), strict=True):
+            tokens += len(reply.token_ids)
+            steps += reply.passes + 1
+            if own is greedy:
+                assert reply.candidates is None
+            else:
+                check_candidates(model, own, reply, tolerance)
+    return tokens / steps
+
+
 async def stops_at_a_text(router, folder, request):
     """The text begins inside one token of the greedy reply, or with it, and ends in a later one."""
     decode = Tokenizer.from_file(str(folder / "tokenizer.json")).decode
