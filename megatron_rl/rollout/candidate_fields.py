@@ -1,16 +1,19 @@
 """These are the fields in which a recording keeps the sampler's candidates. They cover only a line's trained tokens."""
 
+import base64
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from megatron_rl.candidates import NO_TOKEN, Candidates
 from megatron_rl.records import Trajectory
 from model_bridges.errors import UserError
 
 MAX_ID = 2**31 - 1
+PACKED_ID = "<i4"
+"""The type of the numbers in `mask_ids`, where it is base64 text."""
 ROUNDING = 1e-3
 """By this much, recorded probabilities may add up to more than 1."""
 
@@ -23,16 +26,28 @@ class CandidateFields(BaseModel):
     top_ids: list[list[Annotated[int, Field(ge=NO_TOKEN, le=MAX_ID)]]] | None = None
     top_logprobs: list[list[Annotated[float, Field(ge=-1e30, le=ROUNDING)]]] | None = None
 
+    @field_validator("mask_ids", mode="before")
+    @classmethod
+    def _unpack(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return np.frombuffer(base64.b64decode(value, validate=True), PACKED_ID).tolist()
+
 
 def write_candidates(trajectory: Trajectory) -> dict[str, Any]:
     """Return the fields for a trajectory's line. Without candidates there are none."""
     if trajectory.candidates is None:
         return {}
     trained = trajectory.candidates.at(trajectory.loss_mask)
-    arrays = {name: array for name, array in vars(trained).items() if array is not None}
-    if trained.top_logprobs is not None:
-        arrays["top_logprobs"] = trained.top_logprobs.astype(float).round(6)
-    return {name: array.tolist() for name, array in arrays.items()}
+    fields: dict[str, Any] = {}
+    if trained.mask_sizes is not None and trained.mask_ids is not None:
+        fields["mask_sizes"] = trained.mask_sizes.tolist()
+        # A step has millions of these. Writing them as JSON numbers would hold the step up.
+        fields["mask_ids"] = base64.b64encode(trained.mask_ids.astype(PACKED_ID).tobytes()).decode()
+    if trained.top_ids is not None and trained.top_logprobs is not None:
+        fields["top_ids"] = trained.top_ids.tolist()
+        fields["top_logprobs"] = trained.top_logprobs.astype(float).round(6).tolist()
+    return fields
 
 
 def read_candidates(origin: str, line: CandidateFields, trajectory: Trajectory, vocab: int) -> Candidates | None:
@@ -71,7 +86,7 @@ def _read_masks(
 
 
 def _read_top(origin: str, ids: list[list[int]], logprobs: list[list[float]], count: int, vocab: int) -> dict[str, Any]:
-    widths = {len(row) for row in (*ids, *logprobs)}
+    widths = {*map(len, ids), *map(len, logprobs)}
     if len(ids) != count or len(logprobs) != count or len(widths) > 1 or 0 in widths:
         raise UserError(
             f"{origin}: `top_ids` and `top_logprobs` each need a list for each of the {count} trained tokens, all of "

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.algorithms.advantages import Providers
 from megatron_rl.algorithms.functions import Function
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.monitor import correctness
@@ -85,7 +86,7 @@ class TeacherPrompts:
     def _build(self, prompt: Prompt, group: Group, episode: EpisodeResult) -> TeacherPrompt | None:
         """Call the function for one episode, and tokenize its messages. It may return None for the policy's prompt."""
         task = prompt.task
-        providers = {
+        providers: Providers = {
             # The function may change its copy of the messages in place.
             "task": lambda: replace(task, messages=copy.deepcopy(task.messages)),
             "successes": functools.partial(self._successes, group),

@@ -127,12 +127,10 @@ def test_new_requests_join_a_large_batch_together(folder, vllm_process):
     assert vllm_process(lengths_of_latecomers, folder) == [[0], [3, 3], [6, 6, 3]]
 
 
-def largest_errors_of_the_candidates_sampler():
-    """Against `topk`, and of the share of 600 draws that each token of a mask gets."""
+def search_by_groups():
     from megatron_rl.engines.vllm import candidates
 
     torch.manual_seed(0)
-    np.random.seed(0)
     for vocab in (4096, 4001):
         logits = torch.randn(5, vocab).bfloat16()
         logits[0, :: vocab // 32] += 10  # All in one group.
@@ -140,6 +138,16 @@ def largest_errors_of_the_candidates_sampler():
         assert torch.equal(values, logits.topk(20).values) and torch.equal(values, logits.gather(1, ids))
         assert ids.sort().values.diff().all()
 
+
+def test_the_search_by_groups_finds_the_likeliest_tokens(vllm_process):
+    vllm_process(search_by_groups)
+
+
+def largest_errors_of_the_candidates_sampler():
+    """Of the probabilities that it reports, and of the share of 600 draws that each token gets."""
+    from megatron_rl.engines.vllm import candidates
+
+    np.random.seed(0)
     settings = {"temperature": 0.5, "top_k": 4, "top_p": 0.85}
     states = SimpleNamespace(
         **{name: SimpleNamespace(np=[value]) for name, value in settings.items()}, num_logprobs=[5]
@@ -152,6 +160,7 @@ def largest_errors_of_the_candidates_sampler():
     return (logprobs.exp() - expected[ids]).abs().max().item(), (shares - expected).abs().max().item()
 
 
+@pytest.mark.slow
 def test_our_sampler_draws_from_the_mask_that_it_reports(vllm_process):
     logprob_error, share_error = vllm_process(largest_errors_of_the_candidates_sampler)
     assert logprob_error < 1e-5 and share_error < 0.06

@@ -43,7 +43,8 @@ def test_top_p_and_top_k_sample_from_the_nucleus(tmp_path, model, nvcc):
     bare = {"PATH": os.pathsep.join(f for f in folders if not shutil.which("nvcc", path=f)), "CUDA_HOME": "/none"}
     if nvcc and not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    train(tmp_path / "run", model, "rollout.top_k=50", "rollout.top_p=0.5", env={} if nvcc else bare)
+    settings = "rollout.top_k=50", "rollout.top_p=0.5", "rollout.sampling_mask=false"  # So vLLM's sampler is used.
+    train(tmp_path / "run", model, *settings, env={} if nvcc else bare)
     reference, ranks = Reference(model, torch.float32, torch.device("cuda")), []
     for row in read_lines(tmp_path / "run" / "rollouts" / "step_1.jsonl"):
         ids, sampled = torch.tensor(row["token_ids"]), torch.tensor(row["loss_mask"][1:]).bool()
