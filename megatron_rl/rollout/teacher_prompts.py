@@ -16,7 +16,16 @@ from megatron_rl.algorithms.advantages import Providers
 from megatron_rl.algorithms.functions import Function
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.monitor import correctness
-from megatron_rl.records import EpisodeResult, Group, Message, TeacherPrompt, Trajectory, image_parts
+from megatron_rl.records import (
+    CRASH_NOTE,
+    LIMIT_NOTE,
+    EpisodeResult,
+    Group,
+    Message,
+    TeacherPrompt,
+    Trajectory,
+    image_parts,
+)
 from megatron_rl.rollout.collector import Prompt
 from megatron_rl.utils.warn_once import WarnOnce
 from model_bridges.errors import UserError
@@ -92,7 +101,7 @@ class TeacherPrompts:
             "successes": functools.partial(self._successes, group),
             "response": lambda: episode.steps[-1].response,
             "reward": lambda: episode.reward if episode.scored else None,
-            "feedback": lambda: dict(episode.steps[-1].notes),
+            "feedback": lambda: _feedback(episode),
         }
         messages = self._function(providers)
         if messages is None:
@@ -122,6 +131,11 @@ class TeacherPrompts:
                 f"responses are correct. {correctness.ACCURACY_HELP}"
             )
         return [episode.steps[-1].response for episode in group.attempts if judge.score(episode) == 1]
+
+
+def _feedback(episode: EpisodeResult) -> dict[str, str]:
+    """Return the episode's notes, without those that the run itself has made about a limit or a crash."""
+    return {name: text for name, text in episode.steps[-1].notes.items() if name not in (LIMIT_NOTE, CRASH_NOTE)}
 
 
 def _is_prompt(messages: Any) -> bool:

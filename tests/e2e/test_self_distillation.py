@@ -39,8 +39,9 @@ def test_episodes_on_two_ranks_train_as_their_recording_does(tmp_path):
     for row in rows:
         successes = [other["response"] for other in rows if other["group"] == row["group"] and other["reward"]]
         call = {name: row[name] for name in ("prompt", "response", "reward")}
-        assert call | {"successes": successes, "feedback": row["notes"]} in read_lines(calls)
-        assert "odd_length/length" in row["notes"] and row["observed_tokens"] and max(row["mask_sizes"]) < 16
+        feedback = {"odd_length/length": f"It has {len(row['response'])}."}
+        assert call | {"successes": successes, "feedback": feedback} in read_lines(calls)
+        assert row["observed_tokens"] and max(row["mask_sizes"]) < 16
 
         hint = "" if row["reward"] else f"+{row['answer']}"
         prompt = tokenizer.encode(f"<|user|>{row['prompt']}{hint}<|assistant|>")
