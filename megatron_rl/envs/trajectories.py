@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_rl.candidates import Candidates
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.turns import Turn
 from megatron_rl.envs.sft_rows import to_sft_row
@@ -104,6 +105,7 @@ def _build_trajectory(
         logprobs[reply] = turn.generation.logprobs
         if turn.generation.versions is not None:
             versions[reply] = turn.generation.versions
+    candidates = Candidates.join([turn.generation.candidates for turn in trained])
 
     tool_failures = [failed for turn in own for failed in turn.tool_failures]  # One entry per call.
     num_prompt_tokens = len(context[0].given)
@@ -124,6 +126,7 @@ def _build_trajectory(
         tool_errors=sum(tool_failures),
         images=last.images,
         versions=versions,
+        candidates=candidates.spread(loss_mask) if candidates else None,
         reply=last.reply,
         engine_spans=tuple(span_of[turn] for turn in trained),
         trained_turns=tuple(TrainedTurn(turn.number, len(turn.generation.token_ids), turn.reward) for turn in trained),

@@ -46,6 +46,9 @@ class Sampling:
     top_p: float
     top_k: int
     reward_context: RewardContext
+    with_mask: bool = False
+    num_top: int = 0
+    """These two are as in a `Request`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ class Collector:
     ) -> None:
         self._data = sets.data
         self._renderer = renderer
+        self.after_scoring: dict[str, Callable[[Prompt, list[Trajectory]], None]] = {}
+        """By a data set's name, a function that may add to the trajectories of each of its scored groups."""
         self._has_skipped = False
         self._stop_tokens = () if ignore_eos else renderer.stop_tokens
         self._stop_texts = tuple(stop_texts)
@@ -196,6 +201,8 @@ class Collector:
                 stop_texts=self._stop_texts + stop,
                 answer_stop_texts=answer_stop,
                 starts_in_reasoning=bool(answer_stop) and self._renderer.opens_reasoning(tokens),
+                with_mask=sampling.with_mask,
+                num_top=sampling.num_top,
             )
             return await engine.generate(request, slot)
 
@@ -211,6 +218,8 @@ class Collector:
         trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, reward_context)
         # The rewards have checked each episode's last sequence, but an environment may pay the earlier ones too.
         check_scores(trajectories, prompt.task.origin)
+        if prompt.data_set.name in self.after_scoring:
+            self.after_scoring[prompt.data_set.name](prompt, trajectories)
         return trajectories
 
     def _add_set(

@@ -10,6 +10,7 @@ import numpy as np
 
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.records import DEFAULT_AGENT, Group, Trajectory
+from megatron_rl.rollout.candidate_fields import write_candidates
 from megatron_rl.rollout.image_files import write_images
 from megatron_rl.utils.text import shorten
 from model_bridges.runtime import distributed
@@ -161,7 +162,10 @@ def _tokens(trajectory: Trajectory, previous: Trajectory | None, step: int) -> L
     versions = trajectory.versions
     if versions is not None and (versions[versions >= 0] != step - 1).any():
         line["versions"] = versions[start:].tolist()
-    return line
+    teacher_prompt = trajectory.teacher_prompt
+    if teacher_prompt:
+        line["teacher_prompt"] = vars(teacher_prompt) | {"token_ids": teacher_prompt.token_ids.tolist()}
+    return line | write_candidates(trajectory)
 
 
 def _continues(trajectory: Trajectory, previous: Trajectory) -> bool:

@@ -93,9 +93,8 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
     request = Request(PROMPT * 6, 12, temperature=0.5, top_p=1.0, top_k=top_k, stop_tokens=(), seed=0)
 
     async def exercise():
-        with engine_for(
-            folder, tmp_path, f"rollout.engine={engine} rollout.temperature=0.5 rollout.top_k={top_k}"
-        ) as own:
+        settings = f"rollout.engine={engine} rollout.temperature=0.5 rollout.top_k={top_k} rollout.sampling_mask=false"
+        with engine_for(folder, tmp_path, settings) as own:
             # The same long prompt both times, so that a prefix cache that outlived the sync would show.
             for factor in (1.0, -1.0):
                 await own.load_weights(Scaled(folder, factor), 0)
@@ -137,7 +136,7 @@ def test_an_engine_samples_from_the_weights_of_the_last_sync(
 async def a_request_goes_on_with_the_next_weights(engine, folder, request, tolerance, sleeps):
     """Each token's log-prob is that of its own version, given all of the tokens before it."""
     await engine.load_weights(Scaled(folder, 1.0), 1)
-    request = replace(request, prompt=PROMPT, max_new_tokens=100)
+    request = replace(request, prompt=PROMPT, max_new_tokens=100, num_top=2)
     long = asyncio.create_task(engine.generate(request, 0))
     # Each part needs many tokens: in bf16 one may go to other experts, and would decide a short part's mean.
     await engine.generate(replace(request, max_new_tokens=45), 0)
@@ -151,6 +150,10 @@ async def a_request_goes_on_with_the_next_weights(engine, folder, request, toler
     old = int((got.versions == 1).sum())
     assert 4 < old < 90
     assert got.versions.tolist() == [1] * old + [2] * (100 - old)
+    # The candidates of both parts are joined too.
+    is_listed = got.candidates.top_ids == got.token_ids[:, None]
+    assert is_listed[:old].any() and is_listed[old:].any()
+    assert got.candidates.top_logprobs[is_listed].tolist() == got.logprobs[is_listed.any(1)].tolist()
     for factor, part in ((1.0, slice(old)), (-1.0, slice(old, None))):
         asked = replace(request, prompt=PROMPT + got.token_ids[: part.start or 0].tolist())
         own = replace(got, token_ids=got.token_ids[part], logprobs=got.logprobs[part])

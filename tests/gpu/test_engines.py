@@ -43,7 +43,8 @@ def test_top_p_and_top_k_sample_from_the_nucleus(tmp_path, model, nvcc):
     bare = {"PATH": os.pathsep.join(f for f in folders if not shutil.which("nvcc", path=f)), "CUDA_HOME": "/none"}
     if nvcc and not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    train(tmp_path / "run", model, "rollout.top_k=50", "rollout.top_p=0.5", env={} if nvcc else bare)
+    settings = "rollout.top_k=50", "rollout.top_p=0.5", "rollout.sampling_mask=false"  # So vLLM's sampler is used.
+    train(tmp_path / "run", model, *settings, env={} if nvcc else bare)
     reference, ranks = Reference(model, torch.float32, torch.device("cuda")), []
     for row in read_lines(tmp_path / "run" / "rollouts" / "step_1.jsonl"):
         ids, sampled = torch.tensor(row["token_ids"]), torch.tensor(row["loss_mask"][1:]).bool()
@@ -54,6 +55,17 @@ def test_top_p_and_top_k_sample_from_the_nucleus(tmp_path, model, nvcc):
     # Rounding moves a token by a few places. With either filter missing, half would lie far outside.
     assert (torch.cat(ranks) < 1.25).float().mean() > 0.98
     assert 0.3 < torch.cat(ranks).mean() < 0.55
+
+
+def test_masks_score_centering_and_self_distillation_train_together(tmp_path, model):
+    settings = "rollout.top_p=0.95", "algorithm.correction=score_centering", "algorithm.teacher_coef=0.1"
+    output = train(
+        tmp_path / "run", model, *settings, "teacher.path=self", "teacher.prompt=examples/hints.py:with_answer"
+    )
+    assert "vLLM runs with multi-step decoding, the fused sampler" in output
+    assert all(step["teacher_kl"] != 0 for step in runs.metrics(tmp_path / "run"))
+    for row in read_lines(tmp_path / "run" / "rollouts" / "step_1.jsonl"):
+        assert len(row["mask_sizes"]) == len(row["top_ids"]) == sum(row["loss_mask"]) and max(row["mask_sizes"]) <= 256
 
 
 def test_experts_replay_their_routes_with_an_engine_that_sleeps(tmp_path):

@@ -1,4 +1,4 @@
-"""vLLM workers whose engine changes the draft length at every step. With one worker, the scheduler is in its process."""
+"""vLLM workers whose engine changes the draft length at every step. A single worker shares the scheduler's process."""
 
 import itertools
 
