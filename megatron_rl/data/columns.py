@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.choices import find_choice_columns
-from megatron_rl.data.row_images import find_image_column
+from megatron_rl.data.row_media import find_image_column
 from megatron_rl.data.rows import (
     ANSWER_NAMES,
     CONVERSATION_NAMES,

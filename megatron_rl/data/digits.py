@@ -11,7 +11,7 @@ from PIL import Image
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Drawing, Picture
-from megatron_rl.data.row_images import column_images, find_image_column
+from megatron_rl.data.row_media import column_images, find_image_column
 from megatron_rl.data.rows import Row, RowError, as_text, lookup
 from megatron_rl.data.table import Table
 from model_bridges.errors import UserError

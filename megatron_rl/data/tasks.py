@@ -18,7 +18,7 @@ from megatron_rl.data.columns import Columns, find_columns
 from megatron_rl.data.conversations import Conversation, read_conversation
 from megatron_rl.data.dataset import TableDataset, check_not_rendered
 from megatron_rl.data.pictures import Picture
-from megatron_rl.data.row_images import attach_images, check_unfilled_markers, column_images
+from megatron_rl.data.row_media import attach_images, check_unfilled_markers, column_images
 from megatron_rl.data.rows import ANSWER_NAMES, Row, RowError, as_answer, as_text, lookup, message_text
 from megatron_rl.data.sources import Split, open_source
 from megatron_rl.data.table import Table

@@ -22,7 +22,7 @@ from megatron_rl.data.dataset import TableDataset, check_not_rendered
 from megatron_rl.data.demonstrations import REPLY_NAMES, Demonstration, read_sft_row
 from megatron_rl.data.passages import check_passages_are_shown
 from megatron_rl.data.recorded import as_conversation_row, is_recorded
-from megatron_rl.data.row_images import attach_images, check_unfilled_markers, column_images
+from megatron_rl.data.row_media import attach_images, check_unfilled_markers, column_images
 from megatron_rl.data.rows import Row, RowError, as_text, lookup
 from megatron_rl.data.sources import Split, open_source
 from megatron_rl.data.table import Table
