@@ -19,6 +19,8 @@ CRASH_NOTE = "env/crash"
 """The note of an episode whose agent failed. It holds the cause."""
 LIMIT_NOTE = "env/limit"
 """The note of a truncated episode. It names the limit that ended it, such as `env.max_turns`."""
+MEDIA_KINDS = ("image", "video")
+"""The types of a message's parts that the vision encoder reads."""
 DEFAULT_AGENT = "policy"
 """The agent whose reply it is, where an environment names none."""
 
@@ -45,24 +47,27 @@ class Task:
     @property
     def images(self) -> "list[Image]":
         """The prompt's images, in RGB and at their own size. The group shares them, so draw on a copy."""
-        return [part["image"].full for part in image_parts(self.messages)]
+        return [part["image"].full for part in media_parts(self.messages) if part["type"] == "image"]
 
 
-def image_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
-    """Return the content parts of `messages` that are images."""
+def media_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Return the content parts of `messages` that are images or videos. A part holds its media under its `type`."""
     contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
-    return [part for content in contents for part in content if part.get("type") == "image"]
+    return [part for content in contents for part in content if part.get("type") in MEDIA_KINDS]
 
 
 @dataclass(frozen=True, eq=False)
 class PlacedImage:
-    """An image in a sequence, where it takes `rows * columns` tokens from `start` on, whatever their ids are."""
+    """An image in a sequence, where it takes `rows * columns` tokens from `start` on, whatever their ids are.
+
+    A video is a series of these, one for each pair of frames. The trainer and the engines treat both kinds alike.
+    """
 
     start: int
     rows: int
     columns: int
     pixels: NDArray[np.uint8]
-    """`[height, width, 3]`, resized as the model sees it. A group's sequences share the one array."""
+    """`[height, width, 3]` or `[frames, height, width, 3]`, as the model sees it. A group shares the one array."""
     digest: str
     """A hash of the pixels and their shape."""
 
@@ -71,9 +76,15 @@ class PlacedImage:
         return self.start + self.rows * self.columns
 
     @property
-    def file(self) -> str:
-        """Where it is stored, from the folder of a file of trajectories."""
-        return f"images/{self.digest}.png"
+    def is_video(self) -> bool:
+        return self.pixels.ndim == 4
+
+    @property
+    def files(self) -> list[str]:
+        """Where the image or each of the frames is stored, from the folder of a file of trajectories."""
+        if self.is_video:
+            return [f"images/{self.digest}.{frame}.png" for frame in range(len(self.pixels))]
+        return [f"images/{self.digest}.png"]
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,8 @@ class VisionShape:
     activation: str
     placeholder: int
     """The id of the token that stands in for an image in the text."""
+    video_placeholder: int
+    """The id of the token that stands in for a video's frames."""
     weights: int = 0
     """The number of the encoder's weights, which the family counts from its weight table."""
 

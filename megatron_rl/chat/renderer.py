@@ -20,7 +20,8 @@ from megatron_rl.config import DataConfig
 from megatron_rl.data.messages import tool_call
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
-from megatron_rl.records import Message, PlacedImage, Reply, Task, image_parts
+from megatron_rl.data.videos import Video
+from megatron_rl.records import Message, PlacedImage, Reply, Task, media_parts
 from model_bridges.errors import UserError
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.tensor_files import read_json
@@ -124,7 +125,7 @@ class Renderer:
         """Return the tokens that the model reads before its first reply to a task. `tools` replace the task's."""
         if self._data.rendered_prompts:
             tokens = self._encode_rendered_prompt(task)
-        elif self._tokenizer.chat_template or image_parts(task.messages):
+        elif self._tokenizer.chat_template or media_parts(task.messages):
             tokens = self._tokenize_prompt(task.messages, tools or task.tools, task.origin)
         else:
             tokens = self._encode_plain_prompt(task)
@@ -243,7 +244,7 @@ class Renderer:
         without_tools = self._render([_PROBE_QUESTION], (), "the tools")
         return with_tools != without_tools
 
-    # Images.
+    # Images and videos.
 
     @property
     def expects_images(self) -> bool:
@@ -264,8 +265,14 @@ class Renderer:
             return image
         return Picture(copy.copy(image), origin, self._data)
 
+    def video(self, part: dict[str, Any], origin: str) -> Video:
+        """Wrap the video in a part of an environment's message."""
+        if isinstance(part.get("video"), Video):
+            return part["video"]
+        return Video(copy.deepcopy(part), origin, self._data)
+
     def images(self, tokens: list[int], messages: Sequence[Message], offset: int = 0) -> tuple[PlacedImage, ...]:
-        """Decode the messages' images, and return each with its position in the sequence.
+        """Decode the messages' media, and return each image and pair of frames with its position in the sequence.
 
         `tokens` are what `prompt`, `context` or `bridge` returned for these messages, and start at position `offset`.
         """
@@ -274,16 +281,18 @@ class Renderer:
         return self._image_processor.locate(tokens, messages, offset)
 
     def recorded(self, messages: Sequence[Message]) -> list[Message]:
-        """Return the messages as they are written to `rollouts/`, with file names instead of images."""
+        """Return the messages as they are written to `rollouts/`, with file names instead of pixels."""
         if self._image_processor is None:
             return list(messages)
         return self._image_processor.with_file_names(messages)
 
     def _expand_images(self, tokens: list[int], messages: Sequence[Message], origin: str) -> list[int]:
-        if not image_parts(messages):
+        if not media_parts(messages):
             return tokens
         if self._image_processor is None:
-            raise UserError(f"There is an image in {origin}, but the run began without any. Set env.images=true.")
+            raise UserError(
+                f"There is an image or video in {origin}, but the run began without any. Set env.images=true."
+            )
         return self._image_processor.expand_placeholders(tokens, messages, origin)
 
     # Tokenizing with the chat template.
@@ -318,7 +327,10 @@ class Renderer:
             if message["role"] == "assistant":
                 is_trained = not add_generation_prompt and index == len(escaped) - 1
                 escaped[index] = self._move_reasoning(message, is_trained=is_trained)
-        return self._apply_template(escaped, schemas, origin, add_generation_prompt=add_generation_prompt)
+        text = self._apply_template(escaped, schemas, origin, add_generation_prompt=add_generation_prompt)
+        if self._image_processor is None:
+            return text
+        return self._image_processor.add_timestamps(text, messages, origin)
 
     def _move_reasoning(self, reply: Message, *, is_trained: bool) -> Message:
         """Return a reply with its reasoning where this template looks for it: in `reasoning_content` or in the text."""
@@ -383,9 +395,9 @@ class Renderer:
 
     def _encode_rendered_prompt(self, task: Task) -> list[int]:
         """Tokenize a prompt that already holds a template's text, under `data.rendered_prompts`."""
-        if len(task.messages) > 1 or image_parts(task.messages):
+        if len(task.messages) > 1 or media_parts(task.messages):
             raise UserError(
-                f"{task.origin} has several messages or an image, and data.rendered_prompts takes one text. "
+                f"{task.origin} has several messages, an image or a video, and data.rendered_prompts takes one text. "
                 "Put all of the prompt in that text, or unset the key."
             )
         text = message_text(task.messages[0])

@@ -36,6 +36,8 @@ class DataSetConfig(Section):
     """The set's answer column. If unset, it is `data.answer_key`."""
     image_key: str | Literal[False] | None = None
     """The set's image column. If unset, it is `data.image_key`."""
+    video_key: str | Literal[False] | None = None
+    """The set's video column. If unset, it is `data.video_key`."""
     system_prompt: str | None = None
     """The set's system message. If unset, it is `data.system_prompt`."""
     env: EnvConfig | None = None
@@ -110,6 +112,9 @@ class DataConfig(Section):
     image_key: str | Literal[False] | None = None
     """The column that holds a row's image or images. If unset, the usual column names are tried. `false` reads no
     images."""
+    video_key: str | Literal[False] | None = None
+    """The column that holds a row's video or videos. If unset, the usual column names are tried. `false` reads no
+    videos."""
     ignore_columns: list[str] = Field(default=[])
     """Columns that are not part of the prompt although their names suggest it, such as `choices`. Rewards and
     environments can still read them."""
@@ -136,9 +141,20 @@ class DataConfig(Section):
     """An image that would take fewer than N tokens is scaled up. If unset, it is the model's minimum, which is 64 for
     Qwen3.5."""
     max_image_pixels: int = Field(default=100_000_000, gt=0, le=170_000_000)
-    """An image of more than N pixels is an error, and is not decoded."""
+    """An image or a video's frame of more than N pixels is an error, and is not decoded."""
+    video_fps: float = Field(default=2.0, gt=0, le=1000)
+    """Take N frames per second from a video file. The frames of a list are all taken, and count as N per second."""
+    max_video_frames: PositiveInt = 64
+    """From a video that would give more than N frames, N evenly spaced ones are taken."""
+    max_video_tokens: PositiveInt = 2048
+    """A video whose frames would take more than N tokens is scaled down. In Qwen3.5 a token covers 32 x 32 pixels of
+    two frames. The timestamps between the frames are not counted."""
+    max_video_seconds: PositiveInt = 3600
+    """A video file that is longer than N seconds is an error, and is not decoded."""
+    max_video_bytes: PositiveInt = 1 << 31
+    """A video file of more than N bytes is an error, and is not opened."""
     allow_image_urls: bool = False
-    """Download the images that the data gives as http or https URLs."""
+    """Download the images and videos that the data gives as http or https URLs."""
     digits: DigitsConfig = DigitsConfig()
     shuffle: bool = True
     """Shuffle the training rows in every epoch."""

@@ -59,8 +59,8 @@ class EnvConfig(Section):
     max_calls_per_turn: PositiveInt = 8
     """Only the first N tool calls in a reply are run."""
     images: bool = False
-    """Set this if the environment shows images to the model. You need it only if the data has no images and no tool's
-    return type is `Image`."""
+    """Set this if the environment shows images or videos to the model. You need it only if the data has none and no
+    tool's return type is `Image`."""
     max_crashes: PositiveInt = 32
     """Save a checkpoint and stop when N of a rank's last 2N episodes crashed before any reply, or when all 2N
     crashed."""

@@ -4,10 +4,11 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.choices import find_choice_columns
-from megatron_rl.data.row_media import find_image_column
+from megatron_rl.data.row_media import column_media, find_media_column
 from megatron_rl.data.rows import (
     ANSWER_NAMES,
     CONVERSATION_NAMES,
@@ -35,8 +36,8 @@ _CONTEXT_NAMES = (
     "functions",
 )
 """Columns that usually belong in the prompt. Only the data's author knows where, so they are reported and not added."""
-_UNSUPPORTED_MEDIA_NAME = re.compile(r"(video|audio)s?(_(path|url|file)s?)?")
-"""A column such as `video`, `audios` or `video_path`."""
+_UNSUPPORTED_MEDIA_NAME = re.compile(r"audios?(_(path|url|file)s?)?")
+"""A column such as `audio`, `audios` or `audio_path`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class Columns:
     prompts: tuple[str, ...]
     answers: tuple[str, ...]
     image: str | None
+    video: str | None
     system: str | None
     history: str | None
     tools: str | None
@@ -56,8 +58,12 @@ class Columns:
     @property
     def names(self) -> list[str]:
         """All columns that have a role."""
-        single = [name for name in (self.image, self.system, self.history, self.tools) if name]
+        single = [name for name in (self.image, self.video, self.system, self.history, self.tools) if name]
         return [*self.prompts, *self.answers, *single, *self.context, *self.choices, *self.unsupported_media]
+
+    def media(self, row: Row) -> dict[str, list[Any]]:
+        """Return what the row's image column and video column hold, by kind."""
+        return {"image": column_media(row, self.image, "image"), "video": column_media(row, self.video, "video")}
 
     def prompt_columns(self, row: Row) -> tuple[str, ...]:
         """Return the column that holds this row's prompt, or the two columns of Alpaca's `instruction` and `input`."""
@@ -91,7 +97,9 @@ class Columns:
 def find_columns(names: Iterable[str], config: DataConfig) -> Columns:
     """Return the roles of the columns with these names. The keys in `config` override the search by name."""
     ignored = tuple(config.ignore_columns)
-    return _find_columns(tuple(names), config.prompt_key, config.answer_key, config.image_key, ignored)
+    return _find_columns(
+        tuple(names), config.prompt_key, config.answer_key, config.image_key, config.video_key, ignored
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -100,6 +108,7 @@ def _find_columns(
     prompt_key: str | None,
     answer_key: str | None,
     image_key: str | bool | None,
+    video_key: str | bool | None,
     ignore_columns: tuple[str, ...],
 ) -> Columns:
     ignored = {normalize_name(name) for name in ignore_columns}
@@ -133,7 +142,8 @@ def _find_columns(
     return Columns(
         prompts=prompts,
         answers=answers,
-        image=find_image_column(names, image_key),
+        image=find_media_column("image", [name for name in names if name != video_key], image_key),
+        video=find_media_column("video", remaining, video_key),
         system=first_unused(_SYSTEM_NAMES),
         history=first_unused(["history"]),
         tools=first_unused(["tools"]),

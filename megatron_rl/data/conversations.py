@@ -12,8 +12,8 @@ from megatron_rl.data.rows import (
     RowError,
     as_text,
     from_text,
-    is_image_part,
     lookup,
+    media_kind,
     message_text,
     unseen_column_remark,
 )
@@ -38,7 +38,7 @@ class Conversation:
 
 
 def read_conversation(row: Row, columns: Columns, system_prompt: str | None) -> Conversation:
-    """Return the row's system message, history and prompt as one conversation. Its images are not attached yet.
+    """Return the row's system message, history and prompt as one conversation. Its media are not attached yet.
 
     The system message is the first that exists of: one among the messages, the row's system column, `system_prompt`.
     """
@@ -46,7 +46,7 @@ def read_conversation(row: Row, columns: Columns, system_prompt: str | None) -> 
     for name in columns.unsupported_media:
         if as_text(row[name]):
             raise RowError(
-                f"has video or audio in its column `{name}`, and only text and images are supported. If the model "
+                f"has audio in its column `{name}`, and only text, images and video are supported. If the model "
                 f"does not need it, set data.ignore_columns=[{name}]."
             )
     remarks: list[str] = []
@@ -102,7 +102,7 @@ def _is_nonempty_user_message(message: Message) -> bool:
     if message_text(message).strip():
         return True
     content = message["content"]
-    return isinstance(content, list) and any(map(is_image_part, content))
+    return isinstance(content, list) and any(map(media_kind, content))
 
 
 def _read_history(value: Any, remarks: list[str]) -> list[Message]:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.columns import find_columns
+from megatron_rl.data.media import with_article
 from megatron_rl.data.rows import Row, RowError, lookup
 from megatron_rl.data.sources import Split
 from megatron_rl.data.table import Table
@@ -47,8 +48,8 @@ class TableDataset(abc.ABC):
         checksum = sum(number * table.checksum for number, table in enumerate(tables, 1)) % (1 << 32)
         self.fingerprint = f"{row_count:,} rows with the checksum {checksum:08x}"
         """Identifies the rows. A resumed run compares it with its checkpoint's, so even its wording must not change."""
-        self.first_with_image: str | None = None
-        """The origin of a row with an image, if there is one."""
+        self.first_with_media: dict[str, str] = {}
+        """The origin of a row with an image and of one with a video, by kind, if there are such rows."""
         self.remarks: dict[str, str] = {}
         """Warnings about what rows hold and the model does not get, each with the origin of the first such row."""
 
@@ -64,15 +65,26 @@ class TableDataset(abc.ABC):
         view.fingerprint = f"{len(kept):,} (selection {self._selection_checksum(kept):08x}) of {self.fingerprint}"
         return view
 
-    def check_image_key(self, config: DataConfig) -> None:
-        """Refuse a `data.image_key` under which no row has an image. Call this once all rows have been read."""
-        if config.image_key and self.first_with_image is None:
-            table_number, row_index = self._locate(0)
-            columns = ", ".join(self._tables[table_number].row(row_index))
-            raise UserError(
-                f"No row of {self.source} has an image in `{config.image_key}` (data.image_key). "
-                f"Its columns: {columns}."
-            )
+    @property
+    def reason_for_images(self) -> str | None:
+        """Why the rows need a vision encoder, as the start of an error message. None if they are only text."""
+        return next((f"{origin} has {with_article(kind)}" for kind, origin in self.first_with_media.items()), None)
+
+    def refuse_videos(self, reason: str) -> None:
+        """Raise a `UserError` if a row has a video. `reason` says what cannot take one."""
+        if "video" in self.first_with_media:
+            raise UserError(f"{self.first_with_media['video']} has a video, and {reason}. Give its frames as images.")
+
+    def check_media_keys(self, config: DataConfig) -> None:
+        """Refuse a `data.image_key` or `data.video_key` that no row fills. Call this once all rows have been read."""
+        for kind, key in (("image", config.image_key), ("video", config.video_key)):
+            if key and kind not in self.first_with_media:
+                table_number, row_index = self._locate(0)
+                columns = ", ".join(self._tables[table_number].row(row_index))
+                raise UserError(
+                    f"No row of {self.source} has {with_article(kind)} in `{key}` (data.{kind}_key). "
+                    f"Its columns: {columns}."
+                )
 
     @abc.abstractmethod
     def _selection_checksum(self, indices: NDArray[np.int64]) -> int:

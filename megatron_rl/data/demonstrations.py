@@ -52,8 +52,8 @@ class Demonstration(Conversation):
 
 
 def read_sft_row(row: Row, config: DataConfig) -> Demonstration:
-    """Read a row as a conversation, up to its last trained reply. Its images are not attached yet."""
-    if _is_generated(row):
+    """Read a row as a conversation, up to its last trained reply. Its media are not attached yet."""
+    if is_generated(row):
         # Its other columns, and the keys that name them, describe the row that it was sampled for.
         row = {name: row[name] for name in ("messages", "tools") if name in row}
         config = config.model_copy(update={"prompt_key": "messages", "answer_key": None})
@@ -96,7 +96,7 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("loss") is not False
 
 
-def _is_generated(row: Row) -> bool:
+def is_generated(row: Row) -> bool:
     """Return whether `generate` wrote this row."""
     messages = row.get("messages")
     ends_in_reply = isinstance(messages, list) and bool(messages) and _is_reply(messages[-1])

@@ -11,7 +11,7 @@ from PIL import Image
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Drawing, Picture
-from megatron_rl.data.row_media import column_images, find_image_column
+from megatron_rl.data.row_media import column_media, find_media_column
 from megatron_rl.data.rows import Row, RowError, as_text, lookup
 from megatron_rl.data.table import Table
 from model_bridges.errors import UserError
@@ -119,7 +119,7 @@ def table_glyphs(tables: Sequence[Table], config: DataConfig) -> list[Glyph]:
             origin = table.origin(index)
             try:
                 label = as_text(lookup(row, "label"))
-                images = column_images(row, find_image_column(row, image_key=None))
+                images = column_media(row, find_media_column("image", row, key=None), "image")
             except RowError as error:
                 raise UserError(f"{origin} {error}") from None
             if label not in _DIGITS or len(images) != 1:

@@ -1,7 +1,7 @@
 """Check a conversation's messages, and convert them to the form that chat templates expect.
 
 Data sets and agent logs have many names for a message's role, reasoning, tool calls and loss. After `read_messages`,
-every message has a `role` and a `content`, which is text unless it includes an image. A reply may also have
+every message has a `role` and a `content`, which is text unless it includes media. A reply may also have
 `reasoning_content`, `tool_calls` and `loss: False`.
 """
 
@@ -9,7 +9,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_rl.data.rows import RowError, is_image_part, message_text
+from megatron_rl.data.rows import RowError, media_kind, message_text
 from megatron_rl.data.tool_results import IdsOf, calls_and_results, in_call_order, openai_ids
 from megatron_rl.records import Message
 
@@ -65,7 +65,7 @@ _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 
 TEXT_PART_TYPES = ("text", "input_text", "output_text")
 REASONING_PART_TYPES = ("thinking", "reasoning")
-_UNSUPPORTED_PART_TYPES = ("video", "video_url", "audio", "audio_url", "input_audio")
+_UNSUPPORTED_PART_TYPES = ("audio", "audio_url", "input_audio")
 
 
 def read_messages(raw_messages: Sequence[Any], remarks: list[str]) -> list[Message]:
@@ -158,7 +158,7 @@ def _check_keys(message: Message, remarks: list[str]) -> None:
     """Refuse media outside the message's content, and warn about unknown keys."""
     for key in _MEDIA_KEYS:
         if message.get(key):
-            raise RowError(f"has `{key}` in a message. Only text and images are read, as parts of its `content`.")
+            raise RowError(f"has `{key}` in a message. Images and videos are read only as parts of its `content`.")
     for key, value in message.items():
         if key not in _KNOWN_KEYS and value not in ("", [], {}):
             remarks.append(f"has the key `{key}` in a message, which has no effect unless the chat template reads it")
@@ -185,7 +185,7 @@ def _read_loss_keys(message: Message, remarks: list[str]) -> bool:
 
 
 def _read_parts(raw_parts: list[Any], role: str) -> tuple[str | list[dict[str, Any]], str]:
-    """Return a message's content and its reasoning. The content is one text, unless it includes an image."""
+    """Return a message's content and its reasoning. The content is one text, unless it includes media."""
     content: list[dict[str, Any]] = []
     reasoning = ""
     for raw in raw_parts:
@@ -198,11 +198,11 @@ def _read_parts(raw_parts: list[Any], role: str) -> tuple[str | list[dict[str, A
         part = {key: value for key, value in raw.items() if value is not None}
         part_type = part.get("type", "text")
         if part_type in _UNSUPPORTED_PART_TYPES or part.keys() & _UNSUPPORTED_PART_TYPES:
-            raise RowError("has video or audio in a message. Only text and images are supported; remove it.")
-        holds_image = part.get("image") or part.get("image_url")
-        if part_type in TEXT_PART_TYPES and isinstance(part.get("text"), str) and not holds_image:
+            raise RowError("has audio in a message. Only text, images and video are supported; remove it.")
+        holds_media = any(part.get(key) for key in ("image", "image_url", "video", "video_url"))
+        if part_type in TEXT_PART_TYPES and isinstance(part.get("text"), str) and not holds_media:
             content.append({"type": "text", "text": part["text"]})
-        elif is_image_part(part):
+        elif media_kind(part):
             if part.get("text"):
                 raise _unreadable_part(part, role)
             content.append(part)
@@ -213,7 +213,7 @@ def _read_parts(raw_parts: list[Any], role: str) -> tuple[str | list[dict[str, A
             reasoning += text
         else:
             raise _unreadable_part(part, role)
-    if any(map(is_image_part, content)):
+    if any(map(media_kind, content)):
         return content, reasoning
     return "".join(part["text"] for part in content), reasoning
 

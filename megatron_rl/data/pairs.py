@@ -8,7 +8,7 @@ from megatron_rl.data.conversations import MESSAGES_AS_TEXT
 from megatron_rl.data.demonstrations import Demonstration, preference_side, read_sft_row
 from megatron_rl.data.rows import Row, RowError, as_text, normalize_name
 
-_UNSUPPORTED_COLUMNS = ("rejected_images", "rejected_tools")
+_UNSUPPORTED_COLUMNS = ("rejected_images", "rejected_videos", "rejected_tools")
 """ms-swift's columns for a rejected side with another prompt."""
 
 

@@ -1,95 +1,121 @@
-"""Find a row's images, and attach them to its messages. docs/data.md lists the accepted forms."""
+"""Find a row's images and videos, and attach them to its messages. docs/data.md lists the accepted forms."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megatron_rl.config import DataConfig
+from megatron_rl.data.media import unwrap, with_article
 from megatron_rl.data.pictures import Picture
-from megatron_rl.data.rows import Row, RowError, as_text, from_text, is_image_part, lookup, message_text, normalize_name
+from megatron_rl.data.rows import Row, RowError, as_text, from_text, lookup, media_kind, message_text, normalize_name
 from megatron_rl.data.table import Table
-from megatron_rl.records import Message
+from megatron_rl.data.videos import Video
+from megatron_rl.records import MEDIA_KINDS, Message
 
-_IMAGE_COLUMN_NAMES = ("images", "image", "image_paths", "image_path", "image_urls", "image_url", "img")
-"""In order of preference, because many sets keep an image's original path beside the image itself."""
-_IMAGE_MARKER = re.compile(r"<image>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>")
-"""What marks an image's position in a text: `<image>`, or Qwen's own three tokens."""
-_NESTED_VALUE_AS_TEXT = re.compile(r"\s*(\[\s*[\"'\]{]|\{)")
-"""The start of a list or an object in a flat file's cell: `["a.png"]` or `{"path": ...}`, but not `[1] cat.png`."""
-_WRAPPER_KEYS = ("bytes", "image", "image_url", "path", "url")
-"""The keys under which hub sets, Qwen, OpenAI and transformers wrap an image, in order of preference."""
-_MARKER_REMEDIES = {
-    "<image>": "If a column holds images, name it in data.image_key",
-    "<video>": "Video is not supported",
-    "<audio>": "Audio is not supported",
+_COLUMN_NAMES = {
+    "image": ("images", "image", "image_paths", "image_path", "image_urls", "image_url", "img"),
+    "video": ("videos", "video", "video_paths", "video_path", "video_files", "video_file", "video_urls", "video_url"),
 }
+"""In order of preference, because many sets keep an image's original path beside the image itself."""
+_MARKERS = {kind: re.compile(rf"<{kind}>|<\|vision_start\|><\|{kind}_pad\|><\|vision_end\|>") for kind in MEDIA_KINDS}
+"""What marks a position in a text: `<image>` or `<video>`, or Qwen's own three tokens."""
+_NESTED_VALUE_AS_TEXT = re.compile(r"\s*(\[\s*([\"'\]{]|\[\s*[\"'{])|\{)")
+"""The start of a list or an object in a flat file's cell: `["a.png"]` or `{"path": ...}`, but not `[1] cat.png`."""
+_FRAME_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".ppm")
+_MARKER_REMEDIES = {
+    "<image>": ("If a column holds images, name it in data.image_key", "data.image_key"),
+    "<video>": ("If a column holds videos, name it in data.video_key", "data.video_key"),
+    "<audio>": ("Audio is not supported", "data.image_key"),
+}
+"""For a marker with nothing to fill it: the remedy, and the key that is set to false if the marker is only text."""
 
 type _Parts = list[dict[str, Any]]
-"""A message's content, as parts `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`."""
+"""A message's content, as parts such as `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`."""
 
 
-def find_image_column(names: Iterable[str], image_key: str | bool | None) -> str | None:
-    """Return the column that holds the images, if any. `image_key` names it, and False says that there is none."""
-    if image_key is not None:
-        return image_key if isinstance(image_key, str) and image_key else None
+def find_media_column(kind: str, names: Iterable[str], key: str | bool | None) -> str | None:
+    """Return the column that holds the images or the videos, if any. `key` names it, and False says there is none."""
+    if key is not None:
+        return key if isinstance(key, str) and key else None
     spelling = {normalize_name(name): name for name in names}
-    return next((spelling[name] for name in _IMAGE_COLUMN_NAMES if name in spelling), None)
+    return next((spelling[name] for name in _COLUMN_NAMES[kind] if name in spelling), None)
 
 
-def column_images(row: Row, column: str | None) -> list[Any]:
-    """Return the images in a row's image column, as paths, URLs, bytes or pixels. Empty entries are dropped."""
+def column_media(row: Row, column: str | None, kind: str) -> list[Any]:
+    """Return the images or videos in a row's column, as `Picture` and `Video` take them. Empty entries are dropped."""
     if column is None:
         return []
     cell = lookup(row, column)
     if isinstance(cell, str) and _NESTED_VALUE_AS_TEXT.match(cell):
         cell = from_text(cell)
     entries = cell if isinstance(cell, list) else [cell]
-    images = []
-    for image in map(_unwrap, entries):
-        # pandas writes a missing value as NaN.
-        is_empty = isinstance(image, str | float | None) and not as_text(image)
-        if not is_empty:
-            images.append(image)
-    return images
+    entries = [entry for entry in entries if not _is_empty(unwrap(entry, kind))]
+    if kind == "image":
+        return [unwrap(entry, kind) for entry in entries]
+    # A list of image files is one video. Any other video keeps its wrapper, which may hold its options.
+    is_frame_list = all(isinstance(entry, str) and entry.lower().endswith(_FRAME_SUFFIXES) for entry in entries)
+    return [entries] if entries and is_frame_list else entries
 
 
-def attach_images(
-    messages: list[Message], images: list[Any], table: Table, index: int, config: DataConfig
+def attach_media(
+    messages: list[Message],
+    media: Mapping[str, list[Any]],
+    table: Table,
+    index: int,
+    config: DataConfig,
+    remarks: list[str],
 ) -> list[Message]:
-    """Return the messages of a table's row, with each image as a part `{"type": "image", "image": Picture}`.
+    """Return the messages of a table's row, with a `Picture` in each image part and a `Video` in each video part.
 
-    `images` come from the row's image column. They fill the markers and the empty image parts in order. If there are
-    none of those, they go at the start of the first user message.
+    `media` has the contents of the row's columns, by kind. They fill the markers and the empty parts of their kind in
+    order. If there are none of those, they go at the start of the first user message.
     """
-    if not images and not any(isinstance(message["content"], list) for message in messages):
+    if not any(media.values()) and not any(isinstance(message["content"], list) for message in messages):
         return messages
-    contents = [_to_parts(message, split_at_markers=bool(images)) for message in messages]
-    slots = [part for parts in contents for part in parts if part["type"] == "image" and part["image"] is None]
-    if images and not slots:
-        slots = [{"type": "image", "image": None} for _ in images]
+    marked_kinds = [kind for kind in MEDIA_KINDS if media.get(kind)]
+    contents = [_to_parts(message, marked_kinds) for message in messages]
+    unmarked: _Parts = []
+    for kind in MEDIA_KINDS:
+        values = media.get(kind, [])
+        slots = [part for parts in contents for part in parts if part["type"] == kind and unwrap(part, kind) is None]
+        if values and not slots:
+            slots = [{"type": kind} for _ in values]
+            unmarked += slots
+        if len(slots) != len(values):
+            raise RowError(
+                f"has {len(values)} {kind}(s) in its {kind} column and {len(slots)} marker(s) for them in its "
+                f"messages. Write one <{kind}> for each, or none at all; data.{kind}_key names the column."
+            )
+        for slot, value in zip(slots, values, strict=True):
+            slot[kind] = value
+    if unmarked:
         first_user = [message["role"] for message in messages].index("user")
-        contents[first_user] = slots + contents[first_user]
-    if len(slots) != len(images):
-        raise RowError(
-            f"has {len(images)} image(s) in its image column and {len(slots)} marker(s) for them in its messages. "
-            "Write one <image> for each, or none at all; data.image_key names the column."
-        )
-    for slot, image in zip(slots, images, strict=True):
-        slot["image"] = image
+        contents[first_user] = unmarked + contents[first_user]
 
+    origin = table.origin(index)
     attached = []
     for message, parts in zip(messages, contents, strict=True):
-        image_parts = [part for part in parts if part["type"] == "image"]
-        if image_parts and message["role"] not in ("user", "tool"):
-            raise RowError(f"has an image in its {message['role']} message. Move it to a user's or a tool's.")
-        for part in image_parts:
-            part["image"] = Picture(part["image"], table.origin(index), config, table.folder)
-        attached.append(message | {"content": parts} if image_parts else message)
+        kinds = [part["type"] for part in parts if part["type"] in MEDIA_KINDS]
+        if kinds and message["role"] not in ("user", "tool"):
+            raise RowError(
+                f"has {with_article(kinds[0])} in its {message['role']} message. Move it to a user's or a tool's."
+            )
+        for position, part in enumerate(parts):
+            if part["type"] == "image":
+                picture = Picture(unwrap(part, "image"), origin, config, table.folder)
+                parts[position] = {"type": "image", "image": picture}
+            elif part["type"] == "video":
+                video = Video(part, origin, config, table.folder)
+                parts[position] = {"type": "video", "video": video}
+                remarks += [
+                    f"has `{key}` beside a video, which has no effect" for key in video.options.model_extra or ()
+                ]
+        attached.append(message | {"content": parts} if kinds else message)
     return attached
 
 
 def check_unfilled_markers(messages: list[Message], config: DataConfig, remarks: list[str]) -> None:
-    """Refuse a user message that starts or ends with `<image>`, `<video>` or `<audio>` after `attach_images`.
+    """Refuse a user message that starts or ends with `<image>`, `<video>` or `<audio>` after `attach_media`.
 
     In the middle of a text, such a marker may be an HTML tag that the question is about, and only gets a warning.
     """
@@ -99,37 +125,41 @@ def check_unfilled_markers(messages: list[Message], config: DataConfig, remarks:
         if message["role"] != "user":
             continue
         text = message_text(message).strip()
-        for marker, remedy in _MARKER_REMEDIES.items():
+        for marker, (remedy, key) in _MARKER_REMEDIES.items():
+            if marker == "<video>" and config.video_key is False:
+                continue
             if text.startswith(marker) or text.endswith(marker):
                 raise RowError(
                     f"has {marker} in its prompt, and nothing to put there. {remedy}. If it is meant as text, set "
-                    "data.image_key=false."
+                    f"{key}=false."
                 )
             if marker in text:
                 remarks.append(f"has {marker} in its prompt, which the model reads as text. {remedy}")
 
 
-def _to_parts(message: Message, *, split_at_markers: bool) -> _Parts:
-    """Return a message's content as new parts. A slot for one of the column's images has None as its image."""
+def _to_parts(message: Message, marked_kinds: list[str]) -> _Parts:
+    """Return a message's content as new parts, with an empty part in place of each marker of these kinds."""
     content = message["content"]
     original_parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     parts: _Parts = []
     for part in original_parts:
-        if is_image_part(part):
-            parts.append({"type": "image", "image": _unwrap(part)})
-            continue
-        text = str(part.get("text") or "")
-        pieces = _IMAGE_MARKER.split(text) if split_at_markers else [text]
-        for position, piece in enumerate(pieces):
-            if position > 0:
-                parts.append({"type": "image", "image": None})
-            if piece:
-                parts.append({"type": "text", "text": piece})
-    return parts
+        kind = media_kind(part)
+        parts.append(part | {"type": kind} if kind else {"type": "text", "text": str(part.get("text") or "")})
+    for kind in marked_kinds:
+        parts = [piece for part in parts for piece in _split_at_markers(part, kind)]
+    return [part for part in parts if part["type"] != "text" or part["text"]]
 
 
-def _unwrap(value: Any) -> Any:
-    """Return the image inside wrappers such as `{"image_url": {"url": ...}}`, or None if they are empty."""
-    while isinstance(value, dict) and value.keys() & {*_WRAPPER_KEYS, "type"}:
-        value = next((value[key] for key in _WRAPPER_KEYS if value.get(key) is not None), None)
-    return value
+def _split_at_markers(part: dict[str, Any], kind: str) -> _Parts:
+    if part["type"] != "text":
+        return [part]
+    first, *others = _MARKERS[kind].split(part["text"])
+    pieces: _Parts = [{"type": "text", "text": first}]
+    for text in others:
+        pieces += [{"type": kind}, {"type": "text", "text": text}]
+    return pieces
+
+
+def _is_empty(value: Any) -> bool:
+    # pandas writes a missing value as NaN.
+    return isinstance(value, str | float | None) and not as_text(value)

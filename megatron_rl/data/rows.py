@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from megatron_rl.records import Message
+from megatron_rl.records import MEDIA_KINDS, Message
 
 type Row = Mapping[str, Any]
 
@@ -56,7 +56,7 @@ def lookup(row: Any, name: str) -> Any:
 
 
 def message_text(message: Message) -> str:
-    """Return a message's text. If its content is a list of parts, their texts are joined and images are left out."""
+    """Return a message's text. If its content is a list of parts, their texts are joined and media are left out."""
     content = message.get("content")
     if isinstance(content, str):
         return content
@@ -67,10 +67,13 @@ def message_text(message: Message) -> str:
     raise RowError(f"has a {message['role']} message whose content is {content!r:.80}. It must be text.")
 
 
-def is_image_part(part: dict[str, Any]) -> bool:
-    """Return whether one part of a message's content is an image, or an empty slot for one."""
-    holds_image = part.get("image") is not None or part.get("image_url") is not None
-    return holds_image or part.get("type") in ("image", "image_url")
+def media_kind(part: dict[str, Any]) -> str | None:
+    """Return `image` or `video` if one part of a message's content is that, or an empty slot for it."""
+    for kind in MEDIA_KINDS:
+        names = (kind, f"{kind}_url")
+        if part.get("type") in names or any(part.get(name) is not None for name in names):
+            return kind
+    return None
 
 
 def as_answer(value: Any) -> str:

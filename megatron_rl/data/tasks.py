@@ -18,18 +18,20 @@ from megatron_rl.data.columns import Columns, find_columns
 from megatron_rl.data.conversations import Conversation, read_conversation
 from megatron_rl.data.dataset import TableDataset, check_not_rendered
 from megatron_rl.data.pictures import Picture
-from megatron_rl.data.row_media import attach_images, check_unfilled_markers, column_images
+from megatron_rl.data.row_media import attach_media, check_unfilled_markers
 from megatron_rl.data.rows import ANSWER_NAMES, Row, RowError, as_answer, as_text, lookup, message_text
 from megatron_rl.data.sources import Split, open_source
 from megatron_rl.data.table import Table
 from megatron_rl.data.text_files import MAX_ROW_CHARS
-from megatron_rl.records import Task, image_parts
+from megatron_rl.data.videos import Video
+from megatron_rl.records import Task, media_parts
 from model_bridges.errors import UserError
 
 # A prompt's length is measured in bytes. These rough rates give an image a comparable length.
 _PIXELS_PER_BYTE = 256
 _BYTES_PER_TOKEN = 4
 _DEFAULT_MIN_IMAGE_TOKENS = 64
+_TIMESTAMP_BYTES_PER_FRAME = 10
 
 _DUPLICATE_WARNING_RATIO = 1.25
 """A set gets a warning if it has at least this many rows per distinct prompt."""
@@ -52,7 +54,7 @@ class TaskSet(TableDataset, Sequence[Task]):
         """A hash of each prompt without its system message. They are comparable only within this process."""
         self.answer_columns = _unique(name for scan in self._scans for name in scan.answer_columns)
         for scan in self._scans:
-            self.first_with_image = self.first_with_image or scan.first_with_image
+            self.first_with_media = scan.first_with_media | self.first_with_media
             for remark, origin in scan.remarks.items():
                 self.remarks.setdefault(remark, origin)
 
@@ -117,7 +119,7 @@ def load_tasks(source: str, config: DataConfig, split: Split) -> TaskSet:
             f"{first.origin} has no answer in `{config.answer_key}` (data.answer_key), nor have the rows after it. "
             f"Its columns: {', '.join(first.columns)}."
         )
-    tasks.check_image_key(config)
+    tasks.check_media_keys(config)
     return tasks
 
 
@@ -192,7 +194,7 @@ class _TableScan:
         self.lengths = array("q")
         self.prompt_hashes = array("q")
         self.remarks: dict[str, str] = {}
-        self.first_with_image: str | None = None
+        self.first_with_media: dict[str, str] = {}
 
         self._scan_rows()
         self._check_prompt_columns()
@@ -216,9 +218,9 @@ class _TableScan:
         )
 
     def _finish_prompt(self, conversation: Conversation, row: Row, columns: Columns, index: int) -> None:
-        """Turn a row's conversation into an RL prompt, in place, by adding its choices and images."""
+        """Turn a row's conversation into an RL prompt, in place, by adding its choices and media."""
         messages = conversation.messages
-        images = column_images(row, columns.image)
+        media = columns.media(row)
         # A reply at the end would give the answer away.
         while messages[-1]["role"] == "assistant":
             messages.pop()
@@ -226,7 +228,7 @@ class _TableScan:
             answer_columns = columns.filled_answers(row)
             answer = as_answer(lookup(row, answer_columns[0])) if answer_columns else ""
             messages = with_choices(messages, row, columns.choices, answer, conversation.remarks)
-        conversation.messages = attach_images(messages, images, self._table, index, self._config)
+        conversation.messages = attach_media(messages, media, self._table, index, self._config, conversation.remarks)
 
     def _scan_rows(self) -> None:
         table = self._table
@@ -252,8 +254,8 @@ class _TableScan:
         roles = ""
         system_text = ""
         text = ""
-        pictures: list[Picture] = []
-        # What the chat template shows besides text and images: tool schemas, tool calls and reasoning.
+        media: list[Picture | Video] = []
+        # What the chat template shows besides text and media: tool schemas, tool calls and reasoning.
         extras: list[Any] = list(conversation.tools)
         for message in conversation.messages:
             roles += message["role"][0]
@@ -263,20 +265,20 @@ class _TableScan:
                 text += message_text(message)
             is_plain_text = len(message) <= 2 and isinstance(message["content"], str)
             if not is_plain_text:
-                pictures += [part["image"] for part in image_parts([message])]
+                media += [part[part["type"]] for part in media_parts([message])]
                 extras += [message[key] for key in ("tool_calls", "reasoning_content") if message.get(key)]
 
-        self.lengths.append(self._prompt_bytes(system_text + text, extras, pictures))
-        self.prompt_hashes.append(hash((text.strip(), *[picture.identity for picture in pictures])))
-        if pictures and self.first_with_image is None:
-            self.first_with_image = self._table.origin(index)
+        self.lengths.append(self._prompt_bytes(system_text + text, extras, media))
+        self.prompt_hashes.append(hash((text.strip(), *[item.identity for item in media])))
+        for item in media:
+            self.first_with_media.setdefault(item.kind, self._table.origin(index))
         if "<" in text:
             check_unfilled_markers(conversation.messages, self._config, conversation.remarks)
         for remark in conversation.remarks:
             if remark not in self.remarks:
                 self.remarks[remark] = self._table.origin(index)
 
-        shape = (names, roles, conversation.prompt_columns, *answer_columns, bool(extras), bool(pictures))
+        shape = (names, roles, conversation.prompt_columns, *answer_columns, bool(extras), bool(media))
         is_new_shape = self.first_of_shape.setdefault(shape, index) == index
         # Rows of one shape use the same columns. They can differ only in the prompt columns that they pass over.
         if is_new_shape or len(columns.prompts) > 1:
@@ -284,7 +286,7 @@ class _TableScan:
             self._prompt_usage.record(index, read=conversation.prompt_columns, passed_over=passed_over)
             self._answer_usage.record(index, read=answer_columns[:1], passed_over=answer_columns[1:])
 
-    def _prompt_bytes(self, text: str, extras: list[Any], pictures: list[Picture]) -> int:
+    def _prompt_bytes(self, text: str, extras: list[Any], media: list[Picture | Video]) -> int:
         """Return a prompt's length in bytes, with its other contents counted as at least as many bytes as tokens."""
         if len(text) > MAX_ROW_CHARS:
             raise RowError(f"has a prompt over the limit of {MAX_ROW_CHARS:,} characters. Shorten it.")
@@ -292,9 +294,16 @@ class _TableScan:
         if extras:
             # Doubled, because a template may write these at greater length than JSON does.
             size += 2 * len(json.dumps(extras, default=str))
-        for picture in pictures:
-            size += self._image_bytes(picture)
+        for item in media:
+            size += self._video_bytes(item) if isinstance(item, Video) else self._image_bytes(item)
         return size
+
+    def _video_bytes(self, video: Video) -> int:
+        max_tokens = self._config.max_video_tokens
+        if video.is_remote:
+            return max_tokens + _TIMESTAMP_BYTES_PER_FRAME * self._config.max_video_frames
+        frames, pixels = video.estimate()
+        return min(max_tokens, frames * pixels // _PIXELS_PER_BYTE) + _TIMESTAMP_BYTES_PER_FRAME * frames
 
     def _image_bytes(self, picture: Picture) -> int:
         max_bytes = _BYTES_PER_TOKEN * self._config.max_image_tokens

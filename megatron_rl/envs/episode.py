@@ -345,7 +345,7 @@ class Episode:
         return copies
 
     def _prepare_images(self, content: Any) -> Any:
-        """Return a message's content, with each image converted to the renderer's form."""
+        """Return a message's content, with each image and video converted to the renderer's form."""
         if not isinstance(content, list):
             return content
         origin = f"On {self.task.origin}, the environment"
@@ -353,6 +353,8 @@ class Episode:
         for part in content:
             if part.get("type") == "image":
                 part = part | {"image": self._tree.renderer.picture(part.get("image"), origin)}
+            elif part.get("type") == "video":
+                part = {"type": "video", "video": self._tree.renderer.video(part, origin)}
             parts.append(part)
         return parts
 

@@ -8,7 +8,7 @@ from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.replies import answer_start
 from megatron_rl.chat.turns import Turn
 from megatron_rl.data.messages import tool_call
-from megatron_rl.records import Message
+from megatron_rl.records import MEDIA_KINDS, Message, media_parts
 from model_bridges.errors import UserError
 
 
@@ -32,10 +32,18 @@ def to_sft_row(context: Sequence[Turn], trained: Collection[Turn], renderer: Ren
 
 def _given_message(message: Message) -> Message:
     """Return a copy of a message that the model read, but did not sample."""
+    if media_parts([message]):
+        message = message | {"content": [_storable_part(part) for part in message["content"]]}
     if message["role"] == "assistant":
         return message | {"loss": False}
     # Results are already in the order of their calls, and the sampled calls have no ids.
     return {key: value for key, value in message.items() if key != "tool_call_id"}
+
+
+def _storable_part(part: dict[str, Any]) -> dict[str, Any]:
+    """Return a part of a message, with an image or a video as its absolute path, its URL or its bytes."""
+    kind = part.get("type")
+    return part[kind].as_part() if kind in MEDIA_KINDS else part
 
 
 def _reply_message(turn: Turn, renderer: Renderer) -> Message | None:

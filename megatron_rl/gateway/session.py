@@ -20,7 +20,7 @@ from megatron_rl.gateway.completions import (
 from megatron_rl.gateway.endpoint import Endpoint
 from megatron_rl.gateway.history import History, SentReply
 from megatron_rl.gateway.parsing import Parser, assistant_message, with_instruction
-from megatron_rl.records import Message, image_parts
+from megatron_rl.records import Message, media_parts
 
 MAX_ABANDONED = 64
 """An episode ends when its client has given up this many requests in a row. They use up neither turns nor time."""
@@ -196,7 +196,7 @@ class Session:
         if request.tools and not self._has_checked_tools:
             renderer.check_tools(request.tools, "The request has tools")
             self._has_checked_tools = True
-        for part in image_parts(new_messages):
+        for part in media_parts(new_messages):
             if not renderer.expects_images:
                 raise ApiError("The request has an image, but the run began without any. Set env.images=true.")
             # Reading the size loads the image, which may be a download.

@@ -92,6 +92,8 @@ async def sample_endpoint(config: Config, name: str, endpoint: EndpointSampler, 
             renderer = make_renderer_without_weights(config, folder, spec)
             positions = spec.architecture.max_positions
             collector = make_collector(config, renderer, positions, ["eval"], crash_consequence=_CRASH_CONSEQUENCE)
+            for data_set in collector.sets["eval"]:
+                data_set.tasks.refuse_videos(f"the endpoint {name} is sent only text and images")
             prompts = held_out.select_prompts(config.eval, collector)
         logger.info("Evaluating the endpoint %s on %s.", name, _sources(collector))
         sampling = held_out.sampling_for(config.eval, step=0)

@@ -144,11 +144,6 @@ def _load_prompts(config: Config, model: HFCheckpoint, selection: Selection, loa
         crash_consequence=_CRASH_CONSEQUENCE,
         loaded=loaded,
     )
-    for data_set in collector.sets["train"]:
-        origin = data_set.tasks.first_with_image
-        reason = f"{origin} has an image" if origin else data_set.environment.reason_for_images()
-        if reason:
-            raise UserError(f"{reason}, and generate writes only text. Use data and an environment without images.")
     collector.show_example()
     return collector
 

@@ -19,15 +19,16 @@ from megatron_rl.data import retool
 from megatron_rl.data.columns import find_columns
 from megatron_rl.data.conversations import Conversation
 from megatron_rl.data.dataset import TableDataset, check_not_rendered
-from megatron_rl.data.demonstrations import REPLY_NAMES, Demonstration, read_sft_row
+from megatron_rl.data.demonstrations import REPLY_NAMES, Demonstration, is_generated, read_sft_row
 from megatron_rl.data.passages import check_passages_are_shown
 from megatron_rl.data.recorded import as_conversation_row, is_recorded
-from megatron_rl.data.row_media import attach_images, check_unfilled_markers, column_images
+from megatron_rl.data.row_media import attach_media, check_unfilled_markers
 from megatron_rl.data.rows import Row, RowError, as_text, lookup
 from megatron_rl.data.sources import Split, open_source
 from megatron_rl.data.table import Table
+from megatron_rl.data.videos import Video
 from megatron_rl.envs.tools import Tool, load_tools
-from megatron_rl.records import Message, Task, Trajectory, image_parts
+from megatron_rl.records import Message, Task, Trajectory, media_parts
 from megatron_rl.run.batch_source import data_key
 from model_bridges.errors import UserError
 from model_bridges.runtime import distributed
@@ -39,7 +40,7 @@ class PromptDigest(NamedTuple):
     """Identifies a conversation apart from its replies. Unlike Python's `hash`, it is the same on every rank."""
 
     turns: bytes
-    """The digest of the user messages, the tool results and the images."""
+    """The digest of the user messages, the tool results and the media."""
     system: bytes
     """The digest of the system messages."""
 
@@ -50,10 +51,10 @@ class _ParsedRow:
     values: Row
     demonstration: Demonstration
     """The conversation as the row has it."""
-    images: list[Any]
-    """The contents of the row's image column."""
+    media: list[Any]
+    """The contents of the row's image column and video column."""
     conversation: Conversation
-    """The conversation as the model gets it, with its images and with the run's tools if the row has none."""
+    """The conversation as the model gets it, with its media and with the run's tools if the row has none."""
 
 
 class SFTDataset(TableDataset):
@@ -102,10 +103,9 @@ class SFTDataset(TableDataset):
 
     def agree(self) -> None:
         """Combine all ranks' checks, log what was read, and drop the overlong rows. This is collective."""
-        image_origins = [origin for origin in distributed.gather(self.first_with_image) if origin]
-        if image_origins:
-            self._expect_images(image_origins[0])
-        self.check_image_key(self._config.data)
+        self.first_with_media = _merge(distributed.gather(self.first_with_media))
+        self._expect_media()
+        self.check_media_keys(self._config.data)
 
         all_findings = distributed.gather((self.remarks, self._columns_read, self._first_reply_rows))
         all_remarks, all_columns, all_reply_rows = zip(*all_findings, strict=True)
@@ -159,21 +159,29 @@ class SFTDataset(TableDataset):
         return longest_sequence(self._renderer, conversation, origin, self._max_tokens)
 
     def _parse_row(self, row_id: int) -> list[_ParsedRow]:
-        """Return each of a row's conversations, with its images and tools."""
+        """Return each of a row's conversations, with its media and tools."""
         data = self._config.data
         table_number, index = self._locate(row_id)
         table = self._tables[table_number]
         origin = table.origin(index)
         parsed = []
+        videos: dict[int, Video] = {}
         try:
             values, demonstrations = self._read_row(table.without_arrow_nulls(table.row(index)), table, index)
-            images = column_images(values, find_columns(values, data).image)
+            in_columns = find_columns(values, data).media(values)
             for demonstration in demonstrations:
                 tools = self._env_tools
                 if retool.is_retool(demonstration):
                     demonstration = retool.with_tool_calls(demonstration)
                     tools = tools or [self._interpreter_tool]
-                messages = attach_images(demonstration.messages, images, table, index, data)
+                # A line of `generate` has its media in its messages, and keeps the columns that they came from.
+                is_repeated = is_generated(values) and media_parts(demonstration.messages)
+                media = {} if is_repeated else in_columns
+                messages = attach_media(demonstration.messages, media, table, index, data, demonstration.remarks)
+                # The sides of a pair share their videos, so that each is decoded once.
+                for part in media_parts(messages):
+                    if part["type"] == "video":
+                        part["video"] = videos.setdefault(part["video"].identity, part["video"])
                 check_unfilled_markers(messages, data, demonstration.remarks)
                 conversation = replace(demonstration, messages=messages, tools=demonstration.tools or tools)
                 parsed.append(
@@ -181,7 +189,7 @@ class SFTDataset(TableDataset):
                         origin=origin,
                         values=values,
                         demonstration=demonstration,
-                        images=images,
+                        media=[item for items in media.values() for item in items],
                         conversation=conversation,
                     )
                 )
@@ -193,7 +201,7 @@ class SFTDataset(TableDataset):
         """Tokenize one of a row's conversations, and record what `agree` needs to know about it."""
         demonstration = row.demonstration
         table_number, index = self._locate(row_id)
-        self._digests.setdefault(row_id, _prompt_digest(demonstration.messages, row.images))
+        self._digests.setdefault(row_id, _prompt_digest(demonstration.messages, row.media))
         if index == 0:
             task = Task(row.origin, row.conversation.messages, columns=row.values)
             check_passages_are_shown(task, self._config.data)
@@ -208,8 +216,9 @@ class SFTDataset(TableDataset):
         if demonstration.reply_column:
             self._first_reply_rows.setdefault((table_number, demonstration.reply_column), index)
 
-        if image_parts(row.conversation.messages):
-            self._expect_images(row.origin)
+        for part in media_parts(row.conversation.messages):
+            self.first_with_media.setdefault(part["type"], row.origin)
+        self._expect_media()
         self._check_length(row_id, row)
 
     def _check_length(self, row_id: int, row: _ParsedRow) -> None:
@@ -252,9 +261,9 @@ class SFTDataset(TableDataset):
     def _template_shows_tools(self) -> bool:
         return self._renderer.shows_tools([self._interpreter_tool])
 
-    def _expect_images(self, origin: str) -> None:
-        self._renderer.expect_images(f"{origin} has an image")
-        self.first_with_image = self.first_with_image or origin
+    def _expect_media(self) -> None:
+        if self.reason_for_images:
+            self._renderer.expect_images(self.reason_for_images)
 
 
 def _merge[K, V](per_rank: Sequence[dict[K, V]]) -> dict[K, V]:
@@ -266,11 +275,11 @@ def _merge[K, V](per_rank: Sequence[dict[K, V]]) -> dict[K, V]:
     return merged
 
 
-def _prompt_digest(messages: Sequence[Message], images: Sequence[Any]) -> PromptDigest:
-    """Digest a row's messages and its image column. The images must not be attached yet: `Picture` hides its bytes."""
+def _prompt_digest(messages: Sequence[Message], media: Sequence[Any]) -> PromptDigest:
+    """Digest a row's messages and its media columns. The media must not be attached yet: `Media` hides its bytes."""
     turns = [message["content"] for message in messages if message["role"] in ("user", "tool")]
     system = [message["content"] for message in messages if message["role"] == "system"]
-    return PromptDigest(turns=_digest([turns, images]), system=_digest(system))
+    return PromptDigest(turns=_digest([turns, media]), system=_digest(system))
 
 
 def _digest(value: Any) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_rl.chat.replies import split_reply
-from megatron_rl.records import Message, Reply, Task, Trajectory, image_parts
+from megatron_rl.records import MEDIA_KINDS, Message, Reply, Task, Trajectory, media_parts
 from megatron_rl.utils.clock import Stopwatch
 
 ROW_COLUMNS = "row_columns"
@@ -185,8 +185,8 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _without_pixels(message: Message) -> Message:
-    """Return `message` with only a mark in place of each image, as in TRL's prompts."""
-    if not image_parts([message]):
+    """Return `message` with only a mark in place of each image or video, as in TRL's prompts."""
+    if not media_parts([message]):
         return message
-    parts = [{"type": "image"} if part.get("type") == "image" else part for part in message["content"]]
+    parts = [{"type": part["type"]} if part.get("type") in MEDIA_KINDS else part for part in message["content"]]
     return message | {"content": parts}

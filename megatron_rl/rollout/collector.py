@@ -1,5 +1,6 @@
 """The collector turns the rows of the data sets into prompts, and prompts into groups of scored trajectories."""
 
+import asyncio
 import functools
 import itertools
 import logging
@@ -21,7 +22,7 @@ from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
 from megatron_rl.envs.environment import Environment
 from megatron_rl.planning.engine_memory import Demand
-from megatron_rl.records import Generation, Group, PlacedImage, Request, Task, Trajectory
+from megatron_rl.records import Generation, Group, PlacedImage, Request, Task, Trajectory, media_parts
 from megatron_rl.rewards.arguments import RewardContext
 from megatron_rl.rewards.scores import check_scores
 from megatron_rl.rollout.answer_format import BOXED_PROMPT, needs_boxed_prompt
@@ -116,10 +117,11 @@ class Collector:
         if not self.sets[splits[0]]:
             raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
         for data_set in (data_set for sets in self.sets.values() for data_set in sets):
-            origin = data_set.tasks.first_with_image
-            reason = f"{origin} has an image" if origin else data_set.environment.reason_for_images()
+            reason = data_set.tasks.reason_for_images or data_set.environment.reason_for_images()
             if reason:
                 self._renderer.expect_images(reason)
+            if data_set.environment.config.name == "agent":
+                data_set.tasks.refuse_videos("the environment `agent` cannot pass one through the gateway")
         self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
 
     def show_example(self) -> None:
@@ -208,6 +210,9 @@ class Collector:
     ) -> list[Trajectory]:
         """Run and score one episode per sampler."""
         environment = prompt.data_set.environment
+        if any(part["type"] == "video" for part in media_parts(prompt.task.messages)):
+            # A thread decodes the videos for the whole group, so that other groups go on meanwhile.
+            await asyncio.to_thread(self._renderer.images, prompt.tokens, prompt.task.messages)
         trajectories = await environment.rollout(prompt.task, prompt.tokens, samplers, reward_context)
         # The rewards have checked each episode's last sequence, but an environment may pay the earlier ones too.
         check_scores(trajectories, prompt.task.origin)

@@ -21,7 +21,8 @@ VISION_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video
 VISION_TEMPLATE = TEMPLATE.replace(
     "{{ message.content }}",
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}",
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}",
 )
 TEXT: dict[str, Any] = {
     "eos_token_id": len(TOKENS) - 1,
@@ -73,6 +74,9 @@ def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
     limits = {"size": {"shortest_edge": (2 * PATCH) ** 2, "longest_edge": 64 * (2 * PATCH) ** 2}}
     colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor | limits | colours, indent=2) + "\n")
+    processor = {"video_processor_type": "Qwen3VLVideoProcessor", "patch_size": PATCH}
+    limits = {"size": {"shortest_edge": 2 * (2 * PATCH) ** 2, "longest_edge": 512 * (2 * PATCH) ** 2}}
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(processor | limits | colours, indent=2) + "\n")
     RandomTensors(folder, seed, deviation=0.4 / text["hidden_size"] ** 0.5, dtype="F32", encoder=True).write()
 
 

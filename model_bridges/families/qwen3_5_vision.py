@@ -29,6 +29,7 @@ def translate(config: Any) -> VisionShape | None:
         rope_theta=rope.get("rope_theta", 1e4),
         activation=vision.hidden_act,
         placeholder=config.image_token_id,
+        video_placeholder=config.video_token_id,
     )
     return replace(shape, weights=sum(math.prod(rule.sources[0].shape) for rule in table(shape)))
 

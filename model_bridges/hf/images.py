@@ -1,7 +1,8 @@
 """Image preprocessing that the trainer and the engines share: target sizes, patches and position ids."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,7 @@ from torch import Tensor
 from model_bridges.architecture import VisionShape
 from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import read_json
-
-MAX_SIDE_TOKENS = 4096
-"""The longest side of an image, in tokens. vLLM's vision encoder has no rotary angles for patches beyond it."""
+from model_bridges.hf.videos import MAX_SIDE_TOKENS, VideoFormat
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class ImageFormat:
     """How a model resizes and normalises images. The defaults are those of every Qwen3.5 release."""
 
     shape: VisionShape
+    video: VideoFormat
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
     least_pixels: int = 1 << 16
@@ -33,24 +33,27 @@ class ImageFormat:
 
     @classmethod
     def read(cls, folder: Path, shape: VisionShape) -> "ImageFormat":
-        """Read the image processor's settings from a model's folder."""
-        # transformers has saved them in two different files, and prefers the newer one.
-        path = folder / "processor_config.json"
-        values = read_json(path).get("image_processor") if path.exists() else None
-        if values is None:
-            path = folder / "preprocessor_config.json"
-            values = read_json(path) if path.exists() else {}
-        try:
+        """Read the settings of the image processor and the video processor from a model's folder."""
+        with _processor_settings(folder, "image_processor", "preprocessor_config.json") as values:
             size = values.get("size") or {}
-            return cls(
+            mean = _per_channel(values.get("image_mean", cls.mean))
+            deviation = _per_channel(values.get("image_std", cls.deviation))
+            least_pixels = int(values.get("min_pixels") or size.get("shortest_edge") or cls.least_pixels)
+            most_pixels = int(values.get("max_pixels") or size.get("longest_edge") or cls.most_pixels)
+        with _processor_settings(folder, "video_processor", "video_preprocessor_config.json") as values:
+            size = values.get("size") or {}
+            is_capped = values.get("cap_pixels_per_frame")
+            video = VideoFormat(
                 shape,
-                mean=_per_channel(values.get("image_mean", cls.mean)),
-                deviation=_per_channel(values.get("image_std", cls.deviation)),
-                least_pixels=int(values.get("min_pixels") or size.get("shortest_edge") or cls.least_pixels),
-                most_pixels=int(values.get("max_pixels") or size.get("longest_edge") or cls.most_pixels),
+                mean=_per_channel(values.get("image_mean", mean)),
+                deviation=_per_channel(values.get("image_std", deviation)),
+                least_pixels=int(size.get("shortest_edge") or VideoFormat.least_pixels),
+                most_pixels=int(size.get("longest_edge") or VideoFormat.most_pixels),
+                least_frames=int(values.get("min_frames") or VideoFormat.least_frames),
+                most_frames=int(values.get("max_frames") or VideoFormat.most_frames),
+                most_frame_tokens=int(values.get("max_video_tokens") or 768) if is_capped else None,
             )
-        except (AttributeError, TypeError, ValueError) as error:
-            raise UserError(f"{path} does not describe an image processor ({error}). Restore it.") from None
+        return cls(shape, video, mean=mean, deviation=deviation, least_pixels=least_pixels, most_pixels=most_pixels)
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """Return the rows and columns of tokens that an image of this size in pixels is resized to.
@@ -74,20 +77,39 @@ class ImageFormat:
         return (short, long) if height <= width else (long, short)
 
     def patches(self, pixels: Tensor) -> Tensor:
-        """Normalise an image and split it into patches, with the patches of each token next to each other.
+        """Normalise an image or a pair of frames, and split it into patches, with each token's next to each other.
 
-        `pixels` is uint8 `[height, width, 3]`. The result is float32 `[patches, 3 * frames * patch * patch]`.
+        `pixels` is uint8 `[height, width, 3]` or `[frames, height, width, 3]`. The result is float32
+        `[patches, 3 * frames * patch * patch]`.
         """
         patch = self.shape.patch
         merge = self.shape.merge
-        channels = zip(pixels.unbind(-1), self.mean, self.deviation, strict=True)
+        is_video = pixels.ndim == 4
+        colours = self.video if is_video else self
+        frames = pixels if is_video else pixels[None]
+        channels = zip(frames.unbind(-1), colours.mean, colours.deviation, strict=True)
         values = torch.stack([(channel / 255 - mean) / deviation for channel, mean, deviation in channels])
-        # [3, rows, merge, patch, columns, merge, patch]
-        values = values.unflatten(2, (-1, merge, patch)).unflatten(1, (-1, merge, patch))
-        # [rows, columns, merge, merge, 3, patch, patch]
-        values = values.permute(1, 4, 2, 5, 0, 3, 6)
-        # The vision encoder reads video, so a still image is repeated as equal frames.
-        return values.flatten(0, 3)[:, :, None].expand(-1, -1, self.shape.frames, -1, -1).flatten(1)
+        # [3, frames, rows, merge, patch, columns, merge, patch]
+        values = values.unflatten(3, (-1, merge, patch)).unflatten(2, (-1, merge, patch))
+        # [rows, columns, merge, merge, 3, frames, patch, patch]
+        values = values.permute(2, 5, 3, 6, 0, 1, 4, 7)
+        # A still image is repeated as equal frames.
+        return values.flatten(0, 3).expand(-1, -1, self.shape.frames, -1, -1).flatten(1)
+
+
+@contextlib.contextmanager
+def _processor_settings(folder: Path, name: str, own_file: str) -> Iterator[Any]:
+    """Yield the settings of one of a model's processors. A bad value inside the block becomes a `UserError`."""
+    # transformers has saved them in two different files, and prefers the newer one.
+    path = folder / "processor_config.json"
+    values = read_json(path).get(name) if path.exists() else None
+    if values is None:
+        path = folder / own_file
+        values = read_json(path) if path.exists() else {}
+    try:
+        yield values
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"{path} does not describe the {name.replace('_', ' ')} ({error}). Restore it.") from None
 
 
 def _per_channel(value: Any) -> tuple[float, ...]:
@@ -103,7 +125,7 @@ class Grid:
     rows: int
     columns: int
     pixels: NDArray[np.uint8]
-    """`[rows * cell, columns * cell, 3]`."""
+    """`[rows * cell, columns * cell, 3]`. A video's pair of frames has a first axis of 2."""
 
     @property
     def stop(self) -> int:

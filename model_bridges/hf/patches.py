@@ -50,12 +50,13 @@ def exact(model: Any) -> Iterator[None]:
         yield
 
 
-def images_at(model: Any, mask: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Make a model insert its image embeddings where `mask` `[1, tokens]` is true.
+def images_at(model: Any, *, is_image: torch.Tensor, is_video: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Make a model insert the embeddings of images and videos where their masks `[1, tokens]` are true.
 
     transformers would look for the placeholder's id, and refuse a sequence in which the policy has sampled that id.
     """
-    return mock.patch.object(model.model, "get_placeholder_mask", return_value=(mask[..., None], None))
+    masks = (is_image[..., None], is_video[..., None])
+    return mock.patch.object(model.model, "get_placeholder_mask", return_value=masks)
 
 
 def _unaccelerated(wrapper: torch.nn.Module) -> Callable[..., Any]:

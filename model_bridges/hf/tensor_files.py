@@ -20,7 +20,7 @@ from model_bridges.slices import TensorSlice
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-SPEC_FILES = ("config.json", "processor_config.json", "preprocessor_config.json")
+SPEC_FILES = ("config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 """The only files of a folder that an `HFModelConfig` reads."""
 DTYPES = {
     "BF16": torch.bfloat16,

@@ -128,7 +128,6 @@ def test_what_cannot_work_is_refused_and_leaves_no_file(config, tmp_path):
 
     command = ("generate", config, "--out", tmp_path / "out.jsonl")
     cli(*command, "--keep", "best", "rewards=[]").refused("rewards")
-    cli(*command, "model.path=builtin:tiny_vision", "env.images=true", f"output_dir={tmp_path / 'v'}").refused("images")
     assert not list(tmp_path.glob("out.*"))
 
 

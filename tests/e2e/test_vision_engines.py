@@ -1,4 +1,4 @@
-"""Images in the engines' own processes: transformers, and the real vLLM on the CPU."""
+"""Images and videos in the engines' own processes: transformers, and the real vLLM on the CPU."""
 
 import asyncio
 from dataclasses import replace
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import pictures
+from support.pictures import Pair
 from support.ranks import ROOT
 from support.trainers import make_config, make_router
 
@@ -63,6 +64,10 @@ def test_an_engine_sees_the_images_with_the_encoder_of_the_last_sync(
         # Long enough for vLLM's prefix cache.
         (TEXT, (12, 30, 4), TEXT[:2]),
         (TEXT, STRAY),
+        # A video that ends in a still scene, the same with two frames swapped, and a video before an image.
+        (TEXT, Pair(2, 9, 1, 2), TEXT, Pair(2, 9, 3, 3), TEXT, Pair(2, 9, 3, 3), TEXT[:2]),
+        (TEXT, Pair(2, 9, 2, 1), TEXT, Pair(2, 9, 3, 3), TEXT, Pair(2, 9, 3, 3), TEXT[:2]),
+        (TEXT, Pair(9, 2, 5, 6), [pictures.VIDEO_PLACEHOLDER], TEXT[:1], (9, 2, 3), TEXT[:2]),
     ]:
         ids, images = pictures.sequence(model.vision.cell, *pieces)
         requests.append(Request(ids, 12 + len(requests), 1.0, 1.0, 0, (), seed=len(requests), images=images))
@@ -80,6 +85,7 @@ def test_an_engine_sees_the_images_with_the_encoder_of_the_last_sync(
                     assert gap(references[factor], request, reply) < tolerance
                     assert not request.images or gap(references[-factor], request, reply) > 0.15
                 assert gap(references[factor], replace(requests[2], images=requests[0].images), replies[2]) > 0.1
+                assert gap(references[factor], replace(requests[7], images=requests[6].images), replies[7]) > 0.1
 
             deliver = own.pool.deliver
 

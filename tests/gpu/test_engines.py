@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 import torch
-from support import runs
+from support import runs, videos
 from support.gpu import ONE_CARD, ONLY_ON_GPU, SMALL, attention_only_model, random_model, with_tiny_tokenizer
-from support.ranks import ROOT, cli, read_lines
+from support.ranks import ROOT, cli, read_lines, write_lines
 
 from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.records import Trajectory
@@ -69,13 +69,31 @@ def test_an_fp8_trainer_stays_near_its_engine(tmp_path, model, engine):
     assert "our linear layers in FP8" in output
 
 
-def test_images_reach_the_engine_and_its_encoder_is_synced(tmp_path):
-    model = random_model(tmp_path / "model", real_encoder=True, **SMALL)
+def vision_model(folder):
+    """The 2B's whole encoder before four of its layers, with the tokenizer of `builtin:tiny_vision`."""
+    model = random_model(folder, real_encoder=True, **SMALL)
     with_tiny_tokenizer(model, "builtin:tiny_vision")
     config = json.loads((model / "config.json").read_text())
     roles = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
     config |= {role: len(tiny.TOKENS) + index for index, role in enumerate(roles)}
     (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def test_videos_reach_the_engine_with_the_gap_of_images(tmp_path):
+    """Each clip has six pairs of 220 tokens, which vLLM prefills in chunks and shares within a group."""
+    rows = []
+    for index in range(4):
+        frames = [videos.numbered(60 * index + number, 640, 360) for number in range(60)]
+        rows.append({"prompt": "<video>?", "videos": [str(videos.write_video(tmp_path / f"{index}.mp4", frames))]})
+    data = write_lines(tmp_path / "rows.jsonl", [row | {"answer": "1"} for row in rows])
+    settings = f"data.train={data}", "data.eval=null", "model.train_vision=true", "rollout.prompts_per_step=4"
+    train(tmp_path / "run", vision_model(tmp_path / "model"), *settings, "data.max_prompt_tokens=2048")
+    assert all(len(row["images"]) == 6 for row in read_lines(tmp_path / "run" / "rollouts" / "step_3.jsonl"))
+
+
+def test_images_reach_the_engine_and_its_encoder_is_synced(tmp_path):
+    model = vision_model(tmp_path / "model")
     settings = f"model.path={model}", f"output_dir={tmp_path / 'run'}", *LEARNING, "rollout.prompts_per_step=4"
     settings += "eval.max_prompts=8", "optimizer.warmup_steps=0"
     print(cli("train", ROOT / "configs" / "quickstart_vision.yaml", *settings).succeeded().output)

@@ -1,4 +1,4 @@
-"""Packed samples with images against transformers, which sees one sample at a time."""
+"""Packed samples with images and videos against transformers, which sees one sample at a time."""
 
 import json
 
@@ -25,6 +25,7 @@ CASES = [
     (2, "seeing", f"parallel.tp=2 parallel.sequence=false {SMALL} {TRAINED}"),
     (2, "untied", f"parallel.pp=2 parallel.interleave=2 {SMALL} {TRAINED}"),
     *[(2, "seeing", f"{layout} {LORA} {SMALL} {TRAINED}") for layout in ("parallel.tp=2", "parallel.cp=2")],
+    (2, "moe", f"parallel.ep=2 {SMALL} {TRAINED}"),
     (4, "seeing", f"parallel.tp=2 parallel.cp=2 {SMALL} {TRAINED}"),
     (4, "seeing", f"parallel.pp=2 {LORA} {SMALL} {TRAINED}"),
 ]
@@ -44,11 +45,12 @@ def test_matches_transformers(on_ranks, model_folder, ranks, model, settings):
 def test_a_shared_image_is_encoded_once_and_another_shares_nothing_from_there_on(on_ranks, model_folder):
     folder = model_folder("seeing")
     lengths = [len(sample.trajectory.token_ids) for sample in pictures.samples_for(folder)]
-    assert on_ranks(1, pictures.encoded_images, folder, "train.share_prefixes=false") == (11, sum(lengths))
+    assert on_ranks(1, pictures.encoded_images, folder, "train.share_prefixes=false") == (24, sum(lengths))
     # Five more samples open with the 9 tokens of the first. Two of them go on with its image and 5 tokens, one of those
-    # with 10 more; the two with other images do not. The last pair has a prompt of 86.
-    saved = 5 * 9 + 2 * 15 + 10 + 86
-    assert on_ranks(1, pictures.encoded_images, folder, "") == (7, sum(lengths) - saved)
+    # with 10 more; the two with other images do not. Another pair has a prompt of 86.
+    # Two samples share a prompt of 46 with a video. A third shares its first pair of frames, up to token 18.
+    saved = 5 * 9 + 2 * 15 + 10 + 86 + 46 + 18
+    assert on_ranks(1, pictures.encoded_images, folder, "") == (16, sum(lengths) - saved)
 
 
 @pytest.mark.parametrize("size", ["0.8B", "35B-A3B"])
@@ -68,6 +70,6 @@ def transpose_patches():
 
 def test_verify_shows_images_and_names_the_encoder_when_it_differs(model_folder):
     finished = cli("verify", model_folder("seeing"), TRAINED, "model.dtype=bfloat16")
-    assert "text and images" in finished.succeeded().output
+    assert "text, images and video" in finished.succeeded().output
     cli("verify", model_folder("seeing"), prepare=transpose_patches).refused("FAIL", "the vision encoder", status=1)
     cli("verify", model_folder("text"), TRAINED).refused("model.train_vision", "no vision encoder")

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +28,17 @@ from support.agents import xml_call
 from support.trainers import make_config
 
 PLACEHOLDER = models.PLACEHOLDERS["image_token_id"]
+VIDEO_PLACEHOLDER = models.PLACEHOLDERS["video_token_id"]
 ZOOM = xml_call("zoom", box=[0, 0, 500, 1000])
+
+
+class Pair(NamedTuple):
+    """A pair of frames, by the seeds of their noise."""
+
+    rows: int
+    columns: int
+    first: int
+    second: int
 
 
 def noise(width, height, seed=0):
@@ -35,10 +46,14 @@ def noise(width, height, seed=0):
 
 
 def sequence(cell, *pieces):
-    """Tokens and images from runs of tokens and from `(rows, columns, seed)`."""
+    """Tokens and images from runs of tokens and from `(rows, columns, seed)`. `Pair` has two frames of a video."""
     ids, images = [], []
     for piece in pieces:
-        if isinstance(piece, tuple):
+        if isinstance(piece, Pair):
+            frames = [noise(piece.columns * cell, piece.rows * cell, seed) for seed in (piece.first, piece.second)]
+            images.append(replace(placed(np.stack(frames), cell), start=len(ids)))
+            piece = [VIDEO_PLACEHOLDER] * (piece.rows * piece.columns)
+        elif isinstance(piece, tuple):
             rows, columns, seed = piece
             images.append(replace(placed(np.array(noise(columns * cell, rows * cell, seed)), cell), start=len(ids)))
             piece = [PLACEHOLDER] * (rows * columns)
@@ -47,7 +62,10 @@ def sequence(cell, *pieces):
 
 
 def image_samples(cell):
-    """Equal tokens with other images, or with one turned; a tool's image; a sampled placeholder; and plain text."""
+    """Equal tokens with other images, or with one turned; a tool's image; a sampled placeholder; and plain text.
+
+    Then a video, the same with two frames swapped, and videos beside an image of the same size.
+    """
     random = np.random.default_rng(0)
     a, b, c, d, e = (random.integers(120, size=n) for n in (9, 5, 20, 3, 40))
     wide, other, turned, large = (2, 5, 1), (2, 5, 2), (5, 2, 1), (7, 10, 3)
@@ -61,6 +79,10 @@ def image_samples(cell):
         ([large, d, wide, d], [d], 3),
         ([a], [e], 4),
         ([e, c], [e], 5),
+        ([b, Pair(2, 5, 1, 2), d, Pair(2, 5, 3, 4), d, Pair(2, 5, 5, 5), b], [c], 6),
+        ([b, Pair(2, 5, 1, 2), d, Pair(2, 5, 3, 4), d, Pair(2, 5, 5, 5), b], [d, [VIDEO_PLACEHOLDER], d], 6),
+        ([b, Pair(2, 5, 1, 2), d, Pair(2, 5, 4, 3), d, Pair(2, 5, 5, 5), b], [c], 7),
+        ([d, Pair(2, 5, 6, 7), d, wide, d, Pair(4, 1, 8, 9), d, Pair(4, 1, 8, 9), d], [b], 8),
     ]
     samples = []
     for prompt, response, group in rows:

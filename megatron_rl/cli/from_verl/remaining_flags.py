@@ -72,6 +72,7 @@ _HARMLESS_VALUES = {
     r"actor\.(megatron\.)?router_replay\.mode": ("disabled",),
     r"actor\.megatron\.override_transformer_config\.\w+_(loss_coeff|dropout)": ("0", "0.", "0.0"),
     r"data\.image_key": ("images",),
+    r"data\.video_key": ("videos",),
     r"data\.reward_fn_key": ("data_source",),
     r"actor\.optim\.optimizer": ("adamw", "adam"),
 }

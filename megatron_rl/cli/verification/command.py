@@ -92,19 +92,22 @@ def make_samples(vocab: int, seed: int) -> list[Sample]:
 
 
 def make_image_samples(vocab: int, shape: VisionShape, seed: int) -> list[Sample]:
-    """Return two groups whose prompts each have a wide image and a tall one.
+    """Return two groups whose prompts each have a wide image, a tall one and a video.
 
     The prompts have the same tokens and differ only in the tall image, so prefix sharing must tell them apart.
     """
     random = np.random.default_rng([seed, 1])
 
-    def random_image(*, start: int, rows: int, columns: int) -> PlacedImage:
-        pixels = random.integers(256, size=(rows * shape.cell, columns * shape.cell, 3), dtype=np.uint8)
+    def random_image(*, start: int, rows: int, columns: int, frames: tuple[int, ...] = ()) -> PlacedImage:
+        pixels = random.integers(256, size=(*frames, rows * shape.cell, columns * shape.cell, 3), dtype=np.uint8)
         return replace(placed(pixels, shape.cell), start=start)
 
     wide = random_image(start=3, rows=3, columns=7)
     tall_images = [random_image(start=30, rows=5, columns=2) for _ in range(2)]
-    prompt = random.integers(vocab, size=45)
+    video = [random_image(start=start, rows=2, columns=3, frames=(shape.frames,)) for start in (44, 54)]
+    prompt = random.integers(vocab, size=65)
+    for pair in video:
+        prompt[pair.start : pair.stop] = shape.video_placeholder
     for image in (wide, tall_images[0]):
         prompt[image.start : image.stop] = shape.placeholder
 
@@ -114,7 +117,7 @@ def make_image_samples(vocab: int, shape: VisionShape, seed: int) -> list[Sample
             token_ids = np.concatenate([prompt, random.integers(vocab, size=length)]).astype(np.int32)
             # A policy may sample the placeholder, which is then a token like any other.
             token_ids[-2] = shape.placeholder
-            trajectory = Trajectory(token_ids, np.arange(len(token_ids)) >= len(prompt), images=(wide, tall))
+            trajectory = Trajectory(token_ids, np.arange(len(token_ids)) >= len(prompt), images=(wide, tall, *video))
             samples.append(Sample(trajectory, advantage=random.normal(), group=group))
     return samples
 
@@ -154,7 +157,7 @@ def _verify(config: Config) -> None:
     trainer.warm_up()
     logger.info(
         "Verifying %s in %s on %d rank(s) with %s. Kernels: %s.",
-        "text and images" if has_images else "text",
+        "text, images and video" if has_images else "text",
         config.model.dtype,
         distributed.size(),
         layout.describe(),

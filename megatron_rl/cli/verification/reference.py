@@ -1,9 +1,11 @@
 """The reference of `verify`: the transformers model, run one sample at a time. It shares no layer with ours."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_rl.algorithms.samples import Sample
-from megatron_rl.records import Trajectory
+from megatron_rl.records import PlacedImage, Trajectory
 from megatron_rl.weight_sync.check import bare_name
 from model_bridges.hf import patches
 
@@ -69,14 +71,18 @@ class Reference:
         with patches.exact(self.model), contextlib.ExitStack() as stack:
             image_inputs = {}
             if trajectory.images:
-                token_types = torch.zeros_like(token_ids)  # 0 is text and 1 is an image.
+                token_types = torch.zeros_like(token_ids)  # 0 is text, 1 an image and 2 a video.
                 for image in trajectory.images:
-                    token_types[0, image.start : image.stop] = 1
-                image_inputs = {"mm_token_type_ids": token_types, **self._pixel_inputs(trajectory)}
+                    token_types[0, image.start : image.stop] = 2 if image.is_video else 1
+                image_inputs = {"mm_token_type_ids": token_types}
+                image_inputs |= self._image_inputs([image for image in trajectory.images if not image.is_video])
+                image_inputs |= self._video_inputs([image for image in trajectory.images if image.is_video])
                 # transformers takes every placeholder token for part of an image, but a policy can sample one as text.
-                is_image = token_types.bool()
-                if not torch.equal(is_image, token_ids == self.model.config.image_token_id):
-                    stack.enter_context(patches.images_at(self.model, is_image))
+                config = self.model.config
+                by_id = (token_ids == config.image_token_id) + 2 * (token_ids == config.video_token_id)
+                if not torch.equal(token_types, by_id):
+                    masks = patches.images_at(self.model, is_image=token_types == 1, is_video=token_types == 2)
+                    stack.enter_context(masks)
             return self.model(token_ids, use_cache=False, **image_inputs).logits[0]
 
     @torch.no_grad()
@@ -108,22 +114,39 @@ class Reference:
         logprobs = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
         return logprobs[torch.tensor(trajectory.loss_mask[1:])]
 
-    def _pixel_inputs(self, trajectory: Trajectory) -> dict[str, Tensor]:
-        """Return the vision encoder's inputs for a trajectory's images, which already have their final size."""
-        processor_class = transformers.Qwen2VLImageProcessorPil
+    def _image_inputs(self, images: Sequence[PlacedImage]) -> dict[str, Tensor]:
+        """Return the vision encoder's inputs for images, which already have their final size."""
+        if not images:
+            return {}
+        processor = transformers.Qwen2VLImageProcessorPil(**self._processor_arguments(video=False))
+        inputs = processor([image.pixels for image in images], input_data_format="channels_last", return_tensors="pt")
+        return dict(inputs.to(self.model.device))
+
+    def _video_inputs(self, pairs: Sequence[PlacedImage]) -> dict[str, Tensor]:
+        """Return the vision encoder's inputs for pairs of frames. Consecutive ones of the same size are one video."""
+        if not pairs:
+            return {}
+        by_size = itertools.groupby((pair.pixels for pair in pairs), key=np.shape)
+        videos = [np.concatenate(list(pixels)) for _, pixels in by_size]
+        arguments = self._processor_arguments(video=True)
+        processor = transformers.Qwen3VLVideoProcessor(**arguments, do_sample_frames=False, cap_pixels_per_frame=False)
+        inputs = processor(videos, input_data_format="channels_last", return_tensors="pt")
+        return {name: inputs[name].to(self.model.device) for name in processor.model_input_names}
+
+    def _processor_arguments(self, *, video: bool) -> dict[str, Any]:
         settings = {}
         with contextlib.suppress(OSError):
-            settings = processor_class.get_image_processor_dict(self._folder)[0]
+            if video:
+                settings = transformers.Qwen3VLVideoProcessor.get_video_processor_dict(self._folder)[0]
+            else:
+                settings = transformers.Qwen2VLImageProcessorPil.get_image_processor_dict(self._folder)[0]
         encoder = self.model.config.vision_config
-        processor = processor_class(
+        return {
             # If the model's files lack these, use the values of the released Qwen3.5 models.
-            image_mean=settings.get("image_mean", [0.5] * 3),
-            image_std=settings.get("image_std", [0.5] * 3),
-            patch_size=encoder.patch_size,
-            merge_size=encoder.spatial_merge_size,
-            temporal_patch_size=encoder.temporal_patch_size,
-            do_resize=False,
-        )
-        pixels = [image.pixels for image in trajectory.images]
-        inputs = processor(pixels, input_data_format="channels_last", return_tensors="pt")
-        return dict(inputs.to(self.model.device))
+            "image_mean": settings.get("image_mean", [0.5] * 3),
+            "image_std": settings.get("image_std", [0.5] * 3),
+            "patch_size": encoder.patch_size,
+            "merge_size": encoder.spatial_merge_size,
+            "temporal_patch_size": encoder.temporal_patch_size,
+            "do_resize": False,
+        }

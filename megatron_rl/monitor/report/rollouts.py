@@ -13,7 +13,8 @@ from megatron_rl.records import DEFAULT_AGENT, EpisodeResult, Group, Message, Re
 
 
 class _ImageReference(BaseModel):
-    file: str
+    file: str | list[str]
+    """A list is a pair of a video's frames."""
 
 
 class _TrajectoryRow(BaseModel):
@@ -56,9 +57,11 @@ class RecordedTrajectory(Trajectory):
 class Part(NamedTuple):
     """A part of a message's content."""
 
-    kind: Literal["text", "image"]
+    kind: Literal["text", "image", "video"]
     value: str
     """The text, or the image's file."""
+    frames: tuple[str, ...] = ()
+    """The files of a video's frames."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,10 +180,16 @@ def _to_trajectory(row: _TrajectoryRow, previous: Trajectory | None) -> Recorded
     )
 
 
-def _with_prompt_images(messages: list[Message], image_files: list[str]) -> list[Message]:
+def _with_prompt_images(messages: list[Message], image_files: list[str | list[str]]) -> list[Message]:
     """Return the messages, with the images that none of them mentions at the start of the first user message."""
-    mentioned = {part.value for message in messages for part in _parts(message) if part.kind == "image"}
-    images = [{"type": "image", "file": file} for file in image_files if file not in mentioned]
+    parts = [part for message in messages for part in _parts(message) if part.kind != "text"]
+    mentioned = {file for part in parts for file in (part.value, *part.frames)}
+    images: list[dict[str, Any]] = [
+        {"type": "image", "file": file} for file in image_files if isinstance(file, str) and file not in mentioned
+    ]
+    pairs = [files for files in image_files if isinstance(files, list) and mentioned.isdisjoint(files)]
+    if pairs:
+        images.append({"type": "video", "video": [file for files in pairs for file in files]})
     if not images:
         return messages
     roles = [message.get("role") for message in messages]
@@ -215,10 +224,12 @@ def _parts(message: Message) -> list[Part]:
 
 
 def _to_part(item: Any) -> Part:
-    """Convert an item of a message's content. What is neither text nor an image is shown as JSON."""
+    """Convert an item of a message's content. What is neither text nor media is shown as JSON."""
     if isinstance(item, dict):
         if item.get("type") == "image":
             return Part("image", str(item.get("file")))
+        if item.get("type") == "video" and isinstance(item.get("video"), list) and item["video"]:
+            return Part("video", "", frames=tuple(map(str, item["video"])))
         item = item.get("text", item)
     if isinstance(item, str):
         return Part("text", item)

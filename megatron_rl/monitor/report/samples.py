@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from megatron_rl.config.secrets import without_url_secrets
@@ -32,6 +33,9 @@ _MAX_NOTE_CHARS = 2000
 _MAX_NOTES = 8
 _MAX_ADVANTAGES = 8
 _MAX_IMAGE_SIDE = 512
+_MAX_STRIP_FRAMES = 8
+_MAX_FRAME_SIDE = 160
+_FRAME_GAP = 2
 _MAX_PNG_BYTES = 40_000
 _MARKUP_BYTES = 200
 """An estimate of the HTML around each piece of text."""
@@ -212,7 +216,9 @@ class _SampleBuilder:
                 pieces.append(Piece("note", "The rest is left out."))
                 break
             if part.kind == "image":
-                new_pieces = [_image_piece(self._run, self._image_folder, part.value)]
+                new_pieces = [_image_piece(self._run, self._image_folder, (part.value,))]
+            elif part.kind == "video":
+                new_pieces = _video_pieces(self._run, self._image_folder, part.frames)
             else:
                 new_pieces = _text_pieces(part.value, role)
             for piece in new_pieces:
@@ -242,22 +248,36 @@ def _text_pieces(text: str, role: str) -> list[Piece]:
     return pieces
 
 
-@functools.lru_cache(maxsize=64)
-def _image_piece(run: RunFiles, folder: str, file: str) -> Piece:
-    """Return an image as a data URL, or a note on why it cannot be shown.
+def _video_pieces(run: RunFiles, folder: str, frames: tuple[str, ...]) -> list[Piece]:
+    """Return a strip of evenly spaced frames, and a note on how many the model saw."""
+    count = min(len(frames), _MAX_STRIP_FRAMES)
+    shown = tuple(frames[round(index)] for index in np.linspace(0, len(frames) - 1, count))
+    return [_image_piece(run, folder, shown), Piece("note", f"A video: {count} of its {len(frames)} frames.")]
 
-    The image is shrunk and encoded anew, so that nothing but its pixels reaches the page.
+
+@functools.lru_cache(maxsize=64)
+def _image_piece(run: RunFiles, folder: str, files: tuple[str, ...]) -> Piece:
+    """Return images side by side as one data URL, or a note on why they cannot be shown.
+
+    The images are shrunk and encoded anew, so that nothing but their pixels reaches the page.
     """
-    path = run.find(f"./{folder}/{file}")
-    if path is None:
-        return Piece("note", f"The image {file:.100} is not in the run's folder.")
-    try:
-        with Image.open(path, formats=("PNG", "JPEG", "WEBP", "GIF", "BMP")) as image:
-            image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
-            pixels = image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return Piece("note", f"The image {file:.100} cannot be read.")
-    pixels.info.clear()
+    side = _MAX_IMAGE_SIDE if len(files) == 1 else _MAX_FRAME_SIDE
+    thumbnails = []
+    for file in files:
+        path = run.find(f"./{folder}/{file}")
+        if path is None:
+            return Piece("note", f"The image {file:.100} is not in the run's folder.")
+        try:
+            with Image.open(path, formats=("PNG", "JPEG", "WEBP", "GIF", "BMP")) as image:
+                image.thumbnail((side, side))
+                thumbnails.append(image.convert("RGB"))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+            return Piece("note", f"The image {file:.100} cannot be read.")
+    step = max(thumbnail.width for thumbnail in thumbnails) + _FRAME_GAP
+    height = max(thumbnail.height for thumbnail in thumbnails)
+    pixels = Image.new("RGB", (step * len(thumbnails) - _FRAME_GAP, height), "gray")
+    for index, thumbnail in enumerate(thumbnails):
+        pixels.paste(thumbnail, (index * step, 0))
 
     # Diagrams stay exact as PNG. Photographs would be several times larger than as JPEG.
     image_format = "png"

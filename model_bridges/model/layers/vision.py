@@ -1,5 +1,6 @@
 """Qwen3.5's vision encoder, a vision transformer that turns an image into token embeddings.
 
+Each pair of a video's frames counts as one image here.
 It is not sharded: every rank of the first pipeline stage holds all of it. Its parameters have the checkpoint's names.
 """
 
@@ -153,7 +154,7 @@ class VisionEncoder(nn.Module):
         if images:
             rows = _token_indices(images) - first_token
             embedded = embedded.index_fill(0, distributed.upload(rows[(rows >= 0) & (rows < length)]), 0)
-        local_images = sorted(images[tp.rank() :: tp.size()], key=_grid_size)
+        local_images = sorted(images[tp.rank() :: tp.size()], key=_pixel_shape)
         if local_images:
             rows = _token_indices(local_images) - first_token
             inside = ((rows >= 0) & (rows < length)).nonzero()[:, 0]
@@ -186,11 +187,12 @@ class VisionEncoder(nn.Module):
         position_embeddings = []
         angles = []
         groups = []
-        for (rows, columns), same_size in itertools.groupby(images, key=_grid_size):
+        for shape, same_size in itertools.groupby(images, key=_pixel_shape):
+            rows, columns = (side // self.shape.cell for side in shape[-3:-1])
             pixels = [torch.tensor(image.pixels) for image in same_size]
             count = len(pixels)
             # Images that are stacked from top to bottom give the same patches as they would one by one.
-            patches.append(self.format.patches(distributed.upload(torch.cat(pixels))).to(dtype))
+            patches.append(self.format.patches(distributed.upload(torch.cat(pixels, dim=-3))).to(dtype))
             image_embeddings, image_angles = self._patch_positions(rows, columns)
             position_embeddings.append(image_embeddings.to(dtype).repeat(count, 1))
             angles.append(image_angles.repeat(count, 1))
@@ -221,8 +223,8 @@ class VisionEncoder(nn.Module):
         return embeddings, angles
 
 
-def _grid_size(image: Grid) -> tuple[int, int]:
-    return image.rows, image.columns
+def _pixel_shape(image: Grid) -> tuple[int, ...]:
+    return image.pixels.shape
 
 
 def _token_indices(images: Sequence[Grid]) -> Tensor:

@@ -27,6 +27,7 @@ from megatron_rl.data.pictures import Picture
 from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.videos import VideoFormat
 
 A, B = noise(40, 24, 1), noise(16, 56, 2)
 SHAPE = qwen3_5_vision.translate(Qwen3_5Config())
@@ -80,7 +81,7 @@ def test_every_form_of_a_row_gives_the_same_messages(folder):
     ]
     tasks = load(write_lines(folder / "rows.jsonl", [row for row, _ in rows]))
     assert [read(task) for task in tasks] == [wanted for _, wanted in rows]
-    assert tasks.first_with_image.endswith("line 3")
+    assert tasks.first_with_media["image"].endswith("line 3")
 
 
 def test_parquet_bytes_and_a_hub_image_column_mix_with_text(folder):
@@ -147,7 +148,7 @@ def test_patches_equal_those_of_transformers_processor(tmp_path, width, height):
 
 @given(st.integers(1, 100_000), st.integers(1, 100_000), st.integers(1, 2000))
 def test_any_aspect_ratio_stays_within_the_limit(height, width, most):
-    image_format = ImageFormat(SHAPE, least_pixels=min(64, most) * 1024, most_pixels=most * 1024)
+    image_format = ImageFormat(SHAPE, VideoFormat(SHAPE), least_pixels=min(64, most) * 1024, most_pixels=most * 1024)
     rows, columns = image_format.grid(height, width)
     assert 1 <= rows * columns <= most
     assert sorted(image_format.grid(width, height)) == sorted((rows, columns))
@@ -169,7 +170,6 @@ def test_any_aspect_ratio_stays_within_the_limit(height, width, most):
         ({"image": {"name": "pics/a.png"}}, {}, "for an image"),
         ({"prompt": "<image><image>", "image": "pics/a.png"}, {}, "1 image.* 2 marker"),
         ({"prompt": user("x", {"type": "image"})}, {}, "0 image.* 1 marker"),
-        ({"prompt": user("x", {"type": "video", "video": "a.mp4"})}, {}, "video"),
         ({"prompt": [{"role": "system", "content": "<image>"}, *user("x")], "image": "pics/a.png"}, {}, "system"),
     ],
 )

@@ -51,7 +51,8 @@ class Stage(agents.Stage):
         (folder / "own.py").write_text(ENVIRONMENTS)
         super().__init__(folder, thinking=False, rewards=["digits"], **sections)
         placeholder = tokenizer.convert_tokens_to_ids("<|image_pad|>")
-        self.format = ImageFormat(qwen3_5_vision.translate(transformers.Qwen3_5Config(image_token_id=placeholder)))
+        shape = qwen3_5_vision.translate(transformers.Qwen3_5Config(image_token_id=placeholder))
+        self.format = ImageFormat.read(folder, shape)
         self.renderer = Renderer(folder, self.config.data, 1000, lambda _: self.format)
         self.environment = make_environment(self.config, self.renderer)
         self.shown = []
@@ -106,7 +107,7 @@ def test_a_group_decodes_its_images_once_and_reads_what_the_processor_makes(tmp_
     for trajectory, shown in zip(group, stage.shown, strict=True):
         assert trajectory.images == shown
         assert all(own.pixels is first.pixels for own, first in zip(shown, group[0].images, strict=True))
-    assert group[0].conversation[0]["content"][1] == {"type": "image", "file": group[0].images[0].file}
+    assert group[0].conversation[0]["content"][1] == {"type": "image", "file": group[0].images[0].files[0]}
 
 
 def test_zoom_returns_the_box_enlarged_and_a_bad_box_is_the_models_mistake(tmp_path):

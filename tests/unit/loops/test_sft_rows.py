@@ -189,12 +189,12 @@ def test_sharegpt_with_a_system_message_and_a_tool(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "<video>What falls?", "videos": ["a.mp4"]}, "`videos`"),
+        ({"prompt": "<video>What falls?", "videos": ["a.mp4"]}, "`a.mp4` that is not a file"),
         ({"prompt": "Who speaks?", "audio": {"path": "a.wav"}}, "`audio`"),
         ({"prompt": "<video>What falls?", "clip": "a.mp4"}, "<video>"),
         ({"prompt": "Who speaks? <audio>"}, "<audio>"),
         ({"prompt": "<image>What is it?", "scan": "a.png"}, "<image>.*data.image_key"),
-        ({"prompt": chat([{"type": "audio_url", "audio_url": {"url": "a.wav"}}, "Who?"])}, "video or audio"),
+        ({"prompt": chat([{"type": "audio_url", "audio_url": {"url": "a.wav"}}, "Who?"])}, "audio in a message"),
         ({"prompt": [{"role": "user", "content": "Who?", "audio": "a.wav"}]}, "`audio`"),
         ({"prompt": chat([{"type": "file", "file": {}}, "Sum it up."])}, "part.*user message.*'file'"),
     ],
