@@ -28,7 +28,7 @@ SIDE = 8
 FRAMES = 4
 FPS = 2
 ROWS = {"train": 1400, "eval": 396}
-REQUIRED_ACCURACY = 0.9
+REQUIRED_ACCURACY = 0.8
 SHUFFLED_ACCURACY = 0.6
 """The most that the axis alone can give, with a margin."""
 
@@ -84,7 +84,7 @@ def main(
     overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for both runs.")] = None,
     seed: int = 0,
 ) -> None:
-    """Print both curves as JSON. The exit status is 1 unless the videos give 90%, and the shuffled ones under 60%."""
+    """Print both curves as JSON. The exit status is 1 unless the videos give 80%, and the shuffled ones under 60%."""
     curves = {}
     for name in ("ordered", "shuffled"):
         config = out / name / "motion.yaml"

@@ -51,7 +51,7 @@ def run(command, folder, out, *settings, **options):
 def logprob_of(folder, prompt, reply):
     """transformers' log-probs of a reply about a.mp4, with its own decoder and processor."""
     model = folder / "model"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
     size = {"shortest_edge": 128, "longest_edge": 18 * 128}
     for_videos = transformers.Qwen3VLVideoProcessor.from_pretrained(model, size=size, cap_pixels_per_frame=False)
     processor = transformers.Qwen3VLProcessor(transformers.Qwen2VLImageProcessorPil(), tokenizer, for_videos)
@@ -106,11 +106,10 @@ def test_sft_reads_the_videos_of_generate_and_of_a_recording_alike(tmp_path, fol
 
 def test_dpo_has_the_log_probs_of_transformers(tmp_path, folder):
     row = {"prompt": "<video>1", "videos": [str(folder / "a.mp4")], "chosen": "45", "rejected": "6"}
-    data = f"data.train={write_lines(tmp_path / 'pairs.jsonl', [row])}", "sft.batch_size=1", "train.steps=1"
+    data = f"data.train={write_lines(tmp_path / 'pairs.jsonl', [row])}", "train.steps=1"
     run("dpo", folder, tmp_path / "run", *data).succeeded()
     (step,) = runs.metrics(tmp_path / "run")
-    print(step)
-    assert step["logprob_chosen"] == pytest.approx(float(logprob_of(folder, "1", "45").sum()), abs=1e-4)
+    assert step["chosen_logprob"] == pytest.approx(float(logprob_of(folder, "1", "45").sum()), abs=1e-4)
 
 
 def test_eval_samples_videos_and_what_cannot_take_one_says_so(tmp_path, folder):

@@ -64,9 +64,9 @@ def test_an_engine_sees_the_images_with_the_encoder_of_the_last_sync(
         # Long enough for vLLM's prefix cache.
         (TEXT, (12, 30, 4), TEXT[:2]),
         (TEXT, STRAY),
-        # A video that ends in a still scene, the same with two frames swapped, and a video before an image.
-        (TEXT, Pair(2, 9, 1, 2), TEXT, Pair(2, 9, 3, 3), TEXT, Pair(2, 9, 3, 3), TEXT[:2]),
-        (TEXT, Pair(2, 9, 2, 1), TEXT, Pair(2, 9, 3, 3), TEXT, Pair(2, 9, 3, 3), TEXT[:2]),
+        # A video that repeats a pair, the same with each pair's frames swapped, and a video before an image.
+        (TEXT, Pair(2, 9, 1, 2), TEXT[:2], Pair(2, 9, 3, 4), TEXT[:2], Pair(2, 9, 3, 4), TEXT[:2]),
+        (TEXT, Pair(2, 9, 2, 1), TEXT[:2], Pair(2, 9, 4, 3), TEXT[:2], Pair(2, 9, 4, 3), TEXT[:2]),
         (TEXT, Pair(9, 2, 5, 6), [pictures.VIDEO_PLACEHOLDER], TEXT[:1], (9, 2, 3), TEXT[:2]),
     ]:
         ids, images = pictures.sequence(model.vision.cell, *pieces)
