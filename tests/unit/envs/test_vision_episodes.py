@@ -12,10 +12,11 @@ from support import agents
 from support.agents import make_environment
 from support.pictures import ZOOM, noise
 from support.ranks import write_lines
+from support.videos import number_of, write_video
 
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.replies import split_reply
-from megatron_rl.data import pictures
+from megatron_rl.data import load_tasks, pictures
 from megatron_rl.envs.builtin.vision import CHECK
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Group, Task
@@ -25,6 +26,7 @@ from megatron_rl.run.tiny import VISION_TOKENS
 from model_bridges.errors import UserError
 from model_bridges.families import qwen3_5_vision
 from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.videos import VideoFormat
 
 WIDE, TALL = noise(500, 210, 1), noise(90, 300, 2)
 ENVIRONMENTS = '''
@@ -51,7 +53,9 @@ class Stage(agents.Stage):
         (folder / "own.py").write_text(ENVIRONMENTS)
         super().__init__(folder, thinking=False, rewards=["digits"], **sections)
         placeholder = tokenizer.convert_tokens_to_ids("<|image_pad|>")
-        shape = qwen3_5_vision.translate(transformers.Qwen3_5Config(image_token_id=placeholder))
+        video_placeholder = tokenizer.convert_tokens_to_ids("<|video_pad|>")
+        config = transformers.Qwen3_5Config(image_token_id=placeholder, video_token_id=video_placeholder)
+        shape = qwen3_5_vision.translate(config)
         self.format = ImageFormat.read(folder, shape)
         self.renderer = Renderer(folder, self.config.data, 1000, lambda _: self.format)
         self.environment = make_environment(self.config, self.renderer)
@@ -200,3 +204,24 @@ def test_the_digits_reward(response, score):
         "score": pytest.approx(score),
         "acc": score == 1,
     }
+
+
+REWATCH = """
+async def rewatch(episode):
+    await episode.generate()
+    again = {"type": "video", "video": episode.task.columns["file"], "nframes": 2}
+    episode.restart([*episode.task.messages, {"role": "user", "content": [again]}])
+    await episode.generate()
+"""
+
+
+def test_a_group_decodes_its_video_once_and_an_environment_may_show_another(tmp_path):
+    (tmp_path / "rewatch.py").write_text(REWATCH)
+    stage = Stage(tmp_path, env={"name": f"{tmp_path / 'rewatch.py'}:rewatch"})
+    row = {"prompt": "<video>Why?", "videos": ["a.mp4"], "file": str(write_video(tmp_path / "a.mp4", 30)), "answer": 7}
+    task = load_tasks(str(write_lines(tmp_path / "rows.jsonl", [row])), stage.config.data, "train")[0]
+    with mock.patch.object(VideoFormat, "resize", autospec=True, side_effect=VideoFormat.resize) as resize:
+        group = stage.play(["1", "7"], ["2", "7"], ["3", "7"], task=task)
+    assert resize.call_count == 6 + 3 * 2
+    numbers = [[number_of(frame) for pair in trajectory.images for frame in pair.pixels] for trajectory in group]
+    assert numbers == [[0, 6, 12, 17, 23, 29], [0, 6, 12, 17, 23, 29, 0, 29]] * 3
