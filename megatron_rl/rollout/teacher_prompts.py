@@ -19,12 +19,13 @@ from megatron_rl.monitor import correctness
 from megatron_rl.records import (
     CRASH_NOTE,
     LIMIT_NOTE,
+    MEDIA_KINDS,
     EpisodeResult,
     Group,
     Message,
     TeacherPrompt,
     Trajectory,
-    image_parts,
+    media_parts,
 )
 from megatron_rl.rollout.collector import Prompt
 from megatron_rl.utils.warn_once import WarnOnce
@@ -113,8 +114,8 @@ class TeacherPrompts:
                 f"{title} returned {messages!r:.80} for {task.origin}. Return None, or a list of messages with `role` "
                 "and `content`, of which the last is not the assistant's."
             )
-        if _image_ids(messages) != _image_ids(task.messages):
-            raise UserError(f"{title} changed the images of {task.origin}. Keep the task's own, in their order.")
+        if _media_ids(messages) != _media_ids(task.messages):
+            raise UserError(f"{title} changed the images or videos of {task.origin}. Keep them, in their order.")
         hinted = replace(task, origin=f"the teacher's prompt for {task.origin}", messages=list(messages))
         tokens = self._renderer.prompt(hinted, prompt.data_set.environment.tools.schemas)
         return TeacherPrompt(
@@ -151,13 +152,13 @@ def _is_message(message: Any) -> bool:
     content = message.get("content")
     if not isinstance(content, list):
         return isinstance(content, str)
-    return all(isinstance(part, dict) and (part.get("type") == "image" or _is_text(part)) for part in content)
+    return all(isinstance(part, dict) and (part.get("type") in MEDIA_KINDS or _is_text(part)) for part in content)
 
 
 def _is_text(part: Mapping[str, Any]) -> bool:
     return part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _image_ids(messages: Sequence[Message]) -> list[int]:
-    """Return the `id` of each image. Copies of a task's messages share their images."""
-    return [id(part.get("image")) for part in image_parts(messages)]
+def _media_ids(messages: Sequence[Message]) -> list[int]:
+    """Return the `id` of each image and video. Copies of a task's messages share those."""
+    return [id(part.get(part["type"])) for part in media_parts(messages)]

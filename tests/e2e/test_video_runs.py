@@ -128,5 +128,14 @@ def test_vllm_follows_an_encoder_that_is_trained_on_videos(tmp_path, folder):
 
 
 @pytest.mark.slow
+def test_a_teachers_prompt_keeps_the_videos(folder, tmp_path):
+    teacher = "teacher.path=self", "algorithm.teacher_coef=1", "train.steps=1"
+    run("train", folder, tmp_path / "hint", *teacher, "teacher.prompt=support.hints:before_the_image").succeeded()
+    run("train", folder, tmp_path / "same", *teacher, "teacher.prompt=support.hints:unchanged").succeeded()
+    assert abs(runs.metrics(tmp_path / "hint")[0]["teacher_kl"]) > 1e-4
+    assert runs.metrics(tmp_path / "same")[0]["teacher_kl"] == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_a_direction_is_learned_from_the_order_of_the_frames_alone(tmp_path):
     print(program(sys.executable, "tools/learn_motion.py", tmp_path).succeeded().output)

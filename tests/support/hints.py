@@ -26,6 +26,10 @@ def before_the_image(task):
     return [{"role": "system", "content": task.answer * 3}, *task.messages]
 
 
+def unchanged(task):
+    return task.messages
+
+
 def without_images(task):
     return [{"role": "user", "content": task.answer}]
 
