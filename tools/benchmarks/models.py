@@ -34,9 +34,18 @@ SIZES: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 32,
         "tie_word_embeddings": False,
     },
-    "35B-A3B, four layers": {
+    "27B": {
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+        "tie_word_embeddings": False,
+    },
+    "35B-A3B": {
         "hidden_size": 2048,
-        "num_hidden_layers": 4,
+        "num_hidden_layers": 40,
         "num_attention_heads": 16,
         "num_key_value_heads": 2,
         "num_experts": 256,
@@ -44,9 +53,7 @@ SIZES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
         "linear_num_value_heads": 32,
-        # With so small a vocabulary, the output head takes no time.
-        "vocab_size": 1024,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": False,
     },
     "tiny": {
         "hidden_size": 64,
@@ -61,6 +68,14 @@ SIZES: dict[str, dict[str, Any]] = {
     },
 }
 """Each size's text config, where it adds to `COMMON` or differs from it."""
+# With so small a vocabulary, the output head takes no time.
+SIZES["35B-A3B, four layers"] = SIZES["35B-A3B"] | {"num_hidden_layers": 4, "vocab_size": 1024, "tie_word_embeddings": True}
+SIZES["tiny MoE"] = SIZES["tiny"] | {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 COMMON: dict[str, Any] = {
     "vocab_size": 248320,
     "head_dim": 256,
@@ -89,7 +104,7 @@ def write_config(folder: Path, size: str, real_encoder: bool = False, **changes:
     The vision encoder is minimal, which is enough for measurements on text, unless `real_encoder` is set.
     """
     text = COMMON | SIZES[size] | changes
-    vision = VISION_ENCODER if real_encoder and size != "tiny" else MINIMAL_VISION_ENCODER
+    vision = VISION_ENCODER if real_encoder and not size.startswith("tiny") else MINIMAL_VISION_ENCODER
     is_moe = "num_experts" in text
     AutoConfig.for_model(
         "qwen3_5_moe" if is_moe else "qwen3_5",

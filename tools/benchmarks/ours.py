@@ -9,6 +9,7 @@ import statistics
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.planning.memory import SLACK, Activations, available_bytes, footprint
 from megatron_rl.records import PlacedImage, Request, Trajectory
+from megatron_rl.run import fitting
 from megatron_rl.run.opening import open_run
 from megatron_rl.run.run import Run
 from megatron_rl.training import passes
@@ -51,6 +53,11 @@ MEMORY_LIMIT = 76 * GIB
 PIXELS_PER_TOKEN = 32
 """The side of the square of an image that becomes one token."""
 LR = 1e-6
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }} "
+    "{% if message.role == 'assistant' %}<end> {% endif %}{% endfor %}"
+)
+"""A template for the commands that need one. It adds only the end token, so that a prompt keeps its length."""
 
 
 async def coin(response: str) -> float:
@@ -62,7 +69,7 @@ def forward_backward(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Time forward and backward passes of the GRPO loss on every token, with float32 gradients and no optimizer."""
     workload = setting.workload
     max_tokens = workload.batch * (workload.prompt_tokens + workload.new_tokens)
-    config = _config(setting, f"train.max_tokens_per_microbatch={max_tokens}", "train.share_prefixes=false")
+    config = make_config(setting, f"train.max_tokens_per_microbatch={max_tokens}", "train.share_prefixes=false")
     samples = _samples(workload)
     arrange_ranks(Layout())
     model = ShardedModel(_source(setting), Layout(), torch.bfloat16)
@@ -115,16 +122,14 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Open a run, time its steps, and stop its engines."""
     workload = setting.workload
     start = time.perf_counter()
-    data = setting.folder / "prompts.ndjson"
-    prompts = workload.prompt_ids(steps=setting.repeats + 1)
-    data.write_text("".join(json.dumps({"prompt": " ".join(map(str, ids))}) + "\n" for ids in prompts))
-    config = _config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
+    data = write_prompts(setting.folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
+    config = make_config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
     # The run is entered and never left.
     run_context = open_run(config)
     run = await run_context.__aenter__()
     assert run.source.engines is not None
     router: Any = run.source.engines.router
-    _fix_lengths(router, workload)
+    fix_lengths(router, workload, workload.lengths())
     # The first steps are on-policy in every row. The run's parts share this object, so a change reaches them all.
     rollout_config = run.config.rollout
     staleness = rollout_config.max_staleness
@@ -135,8 +140,8 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     startup = time.perf_counter() - start
     wait_for_gpu()
 
-    with _watching_memory() as used_gib:
-        measured = [await _timed_step(run) for _ in range(setting.repeats + 1)]
+    with watching_memory() as readings:
+        measured = [await timed_step(run) for _ in range(setting.repeats + 1)]
     figures: Figures = medians(measured) | {
         "peak_gib": peak_gib(),
         "startup": startup,
@@ -155,15 +160,15 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
             train_on(run.trainer, _samples(workload), LR)
 
     # The engine's memory is what stopping it frees.
-    gib_with_engine = _used_gib()
+    gib_with_engine = used_gib()
     router.__exit__(run_context)
     if torch.cuda.is_available():
         # The driver takes a moment to free a process's memory.
         time.sleep(2)
-        engine_gib = gib_with_engine - _used_gib()
+        engine_gib = gib_with_engine - used_gib()
         plan = vars(run.source)["plan"]
         figures |= {
-            "whole_gpu_gib": max(used_gib),
+            "whole_gpu_gib": max(readings),
             "reserved_gib": torch.cuda.max_memory_reserved() / GIB,
             "engine_gib": engine_gib,
             "planned_engine_gib": plan.engine.total / GIB,
@@ -172,10 +177,22 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     return figures
 
 
-def _fix_lengths(router: Any, workload: Workload) -> None:
-    """Patch the router, so that each response is as long as the workload says."""
+def write_prompts(path: Path, prompts: list[str]) -> Path:
+    """Write a data set of prompts, and return its path."""
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return path
+
+
+def with_template(setting: Setting) -> str:
+    """Write `CHAT_TEMPLATE` to a file, and return the override that uses it."""
+    path = setting.folder / "template.jinja"
+    path.write_text(CHAT_TEMPLATE)
+    return f"data.chat_template={path}"
+
+
+def fix_lengths(router: Any, workload: Workload, lengths: Iterator[int]) -> None:
+    """Patch the router, so that each response has the next of `lengths`."""
     generate = router.generate
-    lengths = workload.lengths()
 
     def generate_with_length(request: Request, slot: int) -> Any:
         is_probe = request.max_new_tokens != workload.new_tokens
@@ -192,32 +209,37 @@ async def _time_asynchronous_steps(run: Run, staleness: int) -> Figures:
     Such steps end in bursts. So the mean is over two whole rounds of the pipeline, after the round that fills it.
     """
     steps_per_round = staleness + 1
-    measured = [await _timed_step(run) for _ in range(3 * steps_per_round)]
+    measured = [await timed_step(run) for _ in range(3 * steps_per_round)]
     steady = measured[steps_per_round:]
     return {f"ahead_{name}": statistics.fmean(step[name] for step in steady) for name in steady[0]}
 
 
-async def _timed_step(run: Run) -> Figures:
+async def timed_step(run: Run) -> Figures:
     """Take one step, and return its seconds and some of the metrics that it logged."""
     start = time.perf_counter()
     next(run.remaining_steps())
     await rl.take_step(run)
     seconds = time.perf_counter() - start
+    names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
+    return {"seconds": seconds} | last_metrics(run, *names)
+
+
+def last_metrics(run: Run, *names: str) -> Figures:
+    """Return these metrics of the step that the run has logged last."""
     lines = (run.config.output_dir / "metrics.jsonl").read_text().splitlines()
     metrics = json.loads(lines[-1])
-    names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
-    return {"seconds": seconds} | {name: metrics[name] for name in names}
+    return {name: metrics[name] for name in names}
 
 
 @contextlib.contextmanager
-def _watching_memory() -> Iterator[list[float]]:
-    """Yield a list to which a thread appends `_used_gib()` ten times per second."""
-    used = [_used_gib()]
+def watching_memory() -> Iterator[list[float]]:
+    """Yield a list to which a thread appends `used_gib()` ten times per second."""
+    used = [used_gib()]
     stop = threading.Event()
 
     def watch() -> None:
         while not stop.wait(0.1):
-            used.append(_used_gib())
+            used.append(used_gib())
 
     distributed.start_thread(watch)
     try:
@@ -226,7 +248,7 @@ def _watching_memory() -> Iterator[list[float]]:
         stop.set()
 
 
-def _used_gib() -> float:
+def used_gib() -> float:
     """Return the GPU memory that all processes use together, or 0 without a GPU."""
     if not torch.cuda.is_available():
         return 0.0
@@ -243,6 +265,21 @@ def offloaded_update(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     figures["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_available() else 0.0
     figures["optimizer_seconds"] = timed(lambda: trainer.step(LR, gradient_norms={POLICY: 1.0}), repeats=1)["seconds"]
     return figures
+
+
+def planned_update(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
+    """Time an update with the memory settings that a run on recorded rollouts would choose for this GPU."""
+    distributed.join()
+    workload = setting.workload
+    architecture = _source(setting).architecture
+    planner = fitting.Hardware.measure().planner(architecture, {}, prompt_tokens=workload.prompt_tokens)
+    config = make_config(setting, "rollout.engine=replay", "rollout.replay_path=unused")
+    plan = fitting.plan_run(planner, config, Layout())
+    trainer = _trainer(setting, *(f"{key}={json.dumps(value)}" for key, value in plan.chosen.items()))
+    wait_for_gpu()
+    figures = _update(trainer, workload, setting.repeats) | trainer.recomputed._asdict()
+    figures["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_available() else 0.0
+    return figures | {"optimizer_offloaded": trainer.config.optimizer.is_offloaded}
 
 
 def recipe_update(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
@@ -311,13 +348,13 @@ def _update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
     )
     activations = SLACK * trainer.activations.bytes(max_tokens, context=2, recomputation=trainer.recomputed)
     figures["planned_gib"] = (planned.idle - planned.staging + planned.gradients + activations) / GIB
-    return figures | {name: metrics[name] for name in ("tokens_computed", "mfu")}
+    return figures | {name: metrics[name] for name in ("tokens_computed", "mfu", "grad_norm")}
 
 
 def _trainer(setting: Setting, *overrides: str) -> Trainer:
     """Return a warmed-up trainer on one rank, with random weights."""
     distributed.join()
-    config = _config(setting, *overrides)
+    config = make_config(setting, *overrides)
     reference = _source(setting) if config.algorithm.kl_coef else None
     settings = TrainerSettings.of(config)
     source = _source(setting)
@@ -352,11 +389,11 @@ def _samples(workload: Workload) -> list[Sample]:
     return samples
 
 
-def _config(setting: Setting, *overrides: str) -> Config:
+def make_config(setting: Setting, *overrides: str) -> Config:
     """Return the config for the workload. The command line's overrides win over `overrides`."""
     workload = setting.workload
     values = {
-        "model": {"path": str(setting.folder)},
+        "model": {"path": str(setting.folder), "lora_rank": workload.lora_rank},
         "data": {"train": "unused"},
         "rewards": [f"{__name__}:coin"],
         "rollout": {

@@ -6,16 +6,31 @@ For the `pass` rows the peer is transformers with FLA. For the step rows it is T
 import importlib
 import random
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 import triton
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, medians, peak_gib, timed
 from megatron_rl.chat.tokenizer import load_tokenizer
 from model_bridges.kernels import patches
 from model_bridges.runtime import distributed
+
+SPECIAL_TOKENS = [
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<think>",
+    "</think>",
+    "<|video_pad|>",
+    "<|image_pad|>",
+]
+PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+"""A chat template that adds no tokens, so that a prompt keeps its length."""
 
 
 def forward_backward(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
@@ -43,19 +58,8 @@ def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     model.zero_grad()
     _configure_vllm(setting, measured)
 
-    class Clock(transformers.TrainerCallback):
-        """Adds an entry to `measured` for each step. Its seconds are the end time minus the start time."""
-
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            measured.append({"seconds": -time.perf_counter()})
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            distributed.synchronize()
-            measured[-1]["seconds"] += time.perf_counter()
-
     arguments = trl.GRPOConfig(
-        output_dir=str(setting.folder / "trl"),
-        max_steps=setting.repeats + 1,
+        **trainer_arguments(setting),
         num_generations=workload.group,
         max_completion_length=workload.new_tokens,
         per_device_train_batch_size=workload.batch,
@@ -67,24 +71,57 @@ def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
         # Each of these two would cost a forward pass that our defaults do not make.
         vllm_importance_sampling_correction=False,
         gradient_checkpointing=False,
-        bf16=True,
-        use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
-    prompts = [" ".join(map(str, ids)) for ids in workload.prompt_ids(setting.repeats + 1)]
+    prompts = workload.prompt_texts(setting.repeats + 1)
     trainer = trl.GRPOTrainer(
         model,
         reward_funcs=lambda completions, **_: [random.random() for _ in completions],
         args=arguments,
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
         processing_class=load_tokenizer(setting.folder),
-        callbacks=[Clock()],
+        callbacks=[Clock(measured)],
+        peft_config=_adapters(workload.lora_rank) if workload.lora_rank else None,
     )
     wait_for_gpu()
     trainer.train()
     return medians(measured) | {"peak_gib": peak_gib()}
+
+
+def trainer_arguments(setting: Setting) -> dict[str, Any]:
+    """Return the arguments that all of TRL's trainers get."""
+    return {
+        "output_dir": str(setting.folder / "trl"),
+        "max_steps": setting.repeats + 1,
+        "bf16": True,
+        "use_cpu": not torch.cuda.is_available(),
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+class Clock(transformers.TrainerCallback):
+    """Adds an entry to `measured` for each step. Its seconds are the end time minus the start time."""
+
+    def __init__(self, measured: list[Figures], before_second_step: WaitForGpu | None = None) -> None:
+        self._measured = measured
+        self._before_second_step = before_second_step
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if len(self._measured) == 1 and self._before_second_step:
+            self._before_second_step()
+        self._measured.append({"seconds": -time.perf_counter()})
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        distributed.synchronize()
+        self._measured[-1]["seconds"] += time.perf_counter()
+
+
+def _adapters(rank: int) -> Any:
+    """Return PEFT's config for adapters on all of the language model's linear layers, as ours are."""
+    import peft
+
+    return peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=r".*language_model.*(_proj|in_proj_(qkv|z|a|b))")
 
 
 def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
@@ -135,6 +172,25 @@ def random_model(setting: Setting) -> Any:
     experts = {"experts_implementation": "grouped_mm"} if "moe" in config.model_type else {}
     with distributed.device():
         return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16, **experts).train()
+
+
+def write_whole_model(setting: Setting, folder: Path, *, more_tokens: Sequence[str] = ()) -> None:
+    """Write what the peers that read files need: a whole checkpoint, with a processor and Qwen's special tokens."""
+    model = random_model(setting)
+    model.save_pretrained(folder)
+    special_tokens = [*more_tokens, *SPECIAL_TOKENS]
+    ordinary_tokens = model.config.text_config.vocab_size - len(special_tokens)
+    words = [str(token) for token in range(ordinary_tokens)] + special_tokens
+    backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", extra_special_tokens=special_tokens
+    )
+    image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
+    video_processor = transformers.Qwen3VLVideoProcessor()
+    tokenizer.chat_template = PLAIN_TEMPLATE
+    processor = transformers.Qwen3VLProcessor(image_processor, tokenizer, video_processor, chat_template=PLAIN_TEMPLATE)
+    processor.save_pretrained(folder)
 
 
 def prepare_fla() -> None:

@@ -11,22 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks import peers
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, medians, peak_gib
 from model_bridges.runtime import distributed
 
-SPECIAL_TOKENS = [
-    "<|endoftext|>",
-    "<|im_start|>",
-    "<|im_end|>",
-    "<think>",
-    "</think>",
-    "<|video_pad|>",
-    "<|image_pad|>",
-]
 TEMPLATE_TOKENS = 7
 """The number of tokens that ms-swift's chat template puts around a prompt, with the tokenizer here."""
 MICRO_BATCH = 4
@@ -42,7 +31,7 @@ def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     workload = setting.workload
     folder = setting.folder / "swift"
     measured: list[Figures] = []
-    _write_model(setting, folder)
+    peers.write_whole_model(setting, folder)
     _write_prompts(setting, folder / "rows.jsonl")
 
     class Coin(ORM):
@@ -135,19 +124,3 @@ def _write_prompts(setting: Setting, path: Path) -> None:
         message = {"role": "user", "content": " ".join(map(str, ids))}
         lines.append(json.dumps({"messages": [message]}) + "\n")
     path.write_text("".join(lines))
-
-
-def _write_model(setting: Setting, folder: Path) -> None:
-    """Write what ms-swift needs to load: a whole checkpoint, with a processor and Qwen's special tokens."""
-    model = peers.random_model(setting)
-    model.save_pretrained(folder)
-    ordinary_tokens = model.config.text_config.vocab_size - len(SPECIAL_TOKENS)
-    words = [str(token) for token in range(ordinary_tokens)] + SPECIAL_TOKENS
-    backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", extra_special_tokens=SPECIAL_TOKENS
-    )
-    image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
-    video_processor = transformers.Qwen3VLVideoProcessor()
-    transformers.Qwen3VLProcessor(image_processor, tokenizer, video_processor).save_pretrained(folder)

@@ -42,11 +42,23 @@ class Workload:
     """The side, in tokens, of the square image in each prompt, or 0 for none. It counts among `prompt_tokens`."""
     batches: tuple[int, ...] = ()
     """The numbers of sequences at which decoding is timed."""
+    lora_rank: int = 0
+    """The rank of the adapters that both sides train, or 0 to train all weights."""
+    rows: int = 0
+    """The number of prompts that `generate` samples in all. It is a multiple of `prompts`."""
+    recipe: str = ""
+    """The file in `configs/` that a `fit` row runs."""
+    card_gib: float = 0
+    """The GPU memory that a `fit` row may use."""
 
     def prompt_ids(self, steps: int) -> list[list[int]]:
         """Return random prompts for `steps` steps. Every call gives the same ones."""
         shape = (steps * self.prompts, self.prompt_tokens)
         return np.random.default_rng(0).integers(low=10, high=900, size=shape).tolist()
+
+    def prompt_texts(self, steps: int) -> list[str]:
+        """Return those prompts as text, for a tokenizer in which token n is the word `n`."""
+        return [" ".join(map(str, ids)) for ids in self.prompt_ids(steps)]
 
     def lengths(self) -> Iterator[int]:
         """Return an endless iterator over the responses' lengths. Every step gets the same ones."""
@@ -72,6 +84,10 @@ class Setting:
     profile: bool
     packages: Path | None = None
     """A folder with a peer and the versions that it needs, which come before the installed ones."""
+    environment: Path | None = None
+    """A virtual environment with a peer that runs as a program of its own."""
+    peer_overrides: tuple[str, ...] = ()
+    """Settings for verl or Unsloth, as `key=value` with the peer's own keys."""
 
 
 def timed(work: Callable[[], object], repeats: int) -> Figures:

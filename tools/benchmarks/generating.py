@@ -1,0 +1,76 @@
+"""Our side of the `generate` rows: the command's speed, and its memory from early in the job to its end."""
+
+import asyncio
+import math
+import time
+from typing import Any, NamedTuple
+from unittest import mock
+
+import psutil
+
+from benchmarks import ours
+from benchmarks.workload import GIB, Figures, Setting, WaitForGpu
+from megatron_rl.generation.row_sampler import RowSampler
+from megatron_rl.loops.generate import generate_data
+
+WARM_UP = 0.1
+"""The share of the rows that is not timed. The memory at its end is compared with the most that follows."""
+SECONDS_PER_READING = 1.0
+
+
+class Reading(NamedTuple):
+    """The job's progress and memory at one time."""
+
+    at: float
+    tokens: int
+    rank_gib: float
+    engines_gib: float
+    gpu_gib: float
+
+
+def generate(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
+    """Sample all of the workload's rows into a file, with as many sequences in flight as one of its steps has."""
+    workload = setting.workload
+    data = ours.write_prompts(setting.folder / "rows.jsonl", workload.prompt_texts(workload.rows // workload.prompts))
+    overrides = [f"data.train={data}", f"output_dir={setting.folder / 'generate'}", ours.with_template(setting)]
+    config = ours.make_config(setting, *overrides)
+    readings: list[Reading] = []
+    finished_rows = None
+    poll = RowSampler.poll
+
+    async def poll_and_read(sampler: RowSampler[Any]) -> list[Any]:
+        nonlocal finished_rows
+        if finished_rows is None:  # The engine has its weights, and no row has been started.
+            finished_rows = 0
+            await asyncio.to_thread(wait_for_gpu)
+        rows = await poll(sampler)
+        finished_rows += len(rows)
+        is_due = not readings or time.perf_counter() - readings[-1].at > SECONDS_PER_READING
+        if finished_rows >= math.ceil(WARM_UP * workload.rows) and (is_due or sampler.is_done):
+            readings.append(_read(sampler.tokens))
+        return rows
+
+    out = setting.folder / "samples.jsonl"
+    with mock.patch.object(RowSampler, "poll", poll_and_read):
+        counts = asyncio.run(generate_data(config, out, samples=workload.group, keep="all", pass_rate=None))
+    first, last = readings[0], readings[-1]
+    figures: Figures = {"rows": counts["rows"], "lines": counts["lines"], "timed_seconds": last.at - first.at}
+    figures["sampled_per_second"] = (last.tokens - first.tokens) / (last.at - first.at)
+    for name in ("rank_gib", "engines_gib", "gpu_gib"):
+        figures[f"early_{name}"] = getattr(first, name)
+        figures[f"peak_{name}"] = max(getattr(reading, name) for reading in readings)
+    return figures
+
+
+def training(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
+    """Time the sampling of a training run with the same settings."""
+    workload = setting.workload
+    seconds = ours.steps(setting, wait_for_gpu)["time_rollout"]
+    return {"sampled_per_second": workload.prompts * workload.group * workload.new_tokens / seconds}
+
+
+def _read(tokens: int) -> Reading:
+    """Read the resident host memory of this process and of its engines, and the GPU's memory."""
+    rank = psutil.Process()
+    engines_bytes = sum(child.memory_info().rss for child in rank.children(recursive=True))
+    return Reading(time.perf_counter(), tokens, rank.memory_info().rss / GIB, engines_bytes / GIB, ours.used_gib())
