@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 def our_curve(run: Path) -> list[Step]:
-    """Read a run's curve."""
+    """Read a run's curve. A step's seconds are those of its sampling, its update and its weight sync."""
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [Step(line["reward_mean"], line["time_rollout"] + line["time_train"] + line["time_sync"]) for line in lines]
 
@@ -152,6 +152,6 @@ def draw(curves: Mapping[str, Sequence[Step]], path: Path) -> None:
         by_step.plot(range(1, len(curve) + 1), rewards, label=name)
         by_time.plot(list(itertools.accumulate(step.seconds for step in curve)), rewards)
     by_step.set(xlabel="Step", ylabel="Mean training reward")
-    by_time.set(xlabel="Seconds since the first step began")
+    by_time.set(xlabel="Seconds of training")
     by_step.legend()
     figure.savefig(path)

@@ -69,7 +69,11 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 """Each size's text config, where it adds to `COMMON` or differs from it."""
 # With so small a vocabulary, the output head takes no time.
-SIZES["35B-A3B, four layers"] = SIZES["35B-A3B"] | {"num_hidden_layers": 4, "vocab_size": 1024, "tie_word_embeddings": True}
+SIZES["35B-A3B, four layers"] = SIZES["35B-A3B"] | {
+    "num_hidden_layers": 4,
+    "vocab_size": 1024,
+    "tie_word_embeddings": True,
+}
 SIZES["tiny MoE"] = SIZES["tiny"] | {
     "num_experts": 8,
     "num_experts_per_tok": 2,

@@ -29,7 +29,9 @@ SPECIAL_TOKENS = [
     "<|video_pad|>",
     "<|image_pad|>",
 ]
-PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }} {% endfor %}{% if add_generation_prompt %} {% endif %}"
+)
 """A chat template that adds no tokens, so that a prompt keeps its length."""
 
 
@@ -132,6 +134,8 @@ def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
     import vllm
     from trl.generation import vllm_generation
 
+    from megatron_rl.engines.vllm.options import DEVICE_ARGUMENTS
+
     workload = setting.workload
     lengths = workload.lengths()
 
@@ -144,7 +148,7 @@ def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
                 "kv_cache_memory_bytes": 16 * GIB if torch.cuda.is_available() else GIB,
                 "enable_prefix_caching": workload.prompt_tokens > workload.new_tokens,
             }
-            super().__init__(**(arguments | options | setting.vllm))
+            super().__init__(**(arguments | DEVICE_ARGUMENTS[distributed.accelerator()] | options | setting.vllm))
             # vLLM tunes its kernels on its first prompt.
             super().generate({"prompt_token_ids": [10] * workload.prompt_tokens}, use_tqdm=False)
 

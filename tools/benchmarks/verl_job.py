@@ -50,11 +50,14 @@ CHANGES = {
     f"{ACTOR}.fsdp_config.optimizer_offload": False,
     # flash-attn would have to be built from source. The example pads its micro-batches, so torch's attention serves.
     f"+{MODEL}.override_config.attn_implementation": "sdpa",
+    # As on our side. vLLM would first wait for nvcc to build FlashInfer's kernels.
+    f"+{ROLLOUT}.engine_kwargs.vllm.gdn_prefill_backend": "triton",
+    f"+{ROLLOUT}.engine_kwargs.vllm.kernel_config.enable_flashinfer_autotune": False,
     # The example has eight GPUs.
     "trainer.n_gpus_per_node": 1,
     f"{ROLLOUT}.tensor_model_parallel_size": 1,
 }
-"""Where we depart from the example. Besides, `batch_settings` gives it larger micro-batches than its single sequence."""
+"""Where we depart from the example. Its micro-batches of one sequence are also replaced, by `batch_settings`."""
 PLUMBING = {
     f"{MODEL}.external_lib": "benchmarks.verl_kernels",
     "reward.custom_reward_function.path": "pkg://benchmarks.verl_plugin",

@@ -1,4 +1,4 @@
-"""verl's workers import this module, so that FLA compiles its kernels on all cores. That shortens only the first step."""
+"""verl's workers import this module, so that FLA compiles its kernels on all cores in the first step."""
 
 from model_bridges.kernels import patches
 
