@@ -24,7 +24,7 @@ TINY = [
     "model.dtype=float32",
     "rollout.prompts_per_step=4",
     "rollout.max_new_tokens=6",
-    # In so few tokens this model solves no problem. So an answer counts as right if it starts with a number.
+    # In so few tokens this model solves no problem. So an answer counts as right if it has a number.
     "data.system_prompt=Start your reply with the number.",
     "rewards=['configs/number_first.py:number_first']",
     "sft.batch_size=2",
@@ -46,7 +46,7 @@ def split_samples(samples: Path) -> tuple[list[dict[str, Any]], list[dict[str, A
     # The samples of one problem are adjacent.
     for prompt, group in itertools.groupby(lines, key=lambda line: line["messages"][:-1]):
         its_lines = list(group)
-        right = [line["messages"][-1] for line in its_lines if line["reward"] == 1]
+        right = [line["messages"][-1] for line in its_lines if (line["reward"] or 0) > 0]
         wrong = [line["messages"][-1] for line in its_lines if line["reward"] == 0]
         # Take finished replies first, so that a pair differs in more than its length.
         wrong.sort(key=lambda reply: reply.get("truncated", False))
@@ -74,7 +74,7 @@ def main(
 
     if rows or tiny:
         out.mkdir(parents=True, exist_ok=True)
-        tasks = load_tasks(config.data.train, config.data, "train")[: rows or TINY_ROWS]
+        tasks = load_tasks(config.data.train or "", config.data, "train")[: rows or TINY_ROWS]
         write_rows(out / "problems.jsonl", [dict(task.columns) for task in tasks])
         settings.append(f"data.train={out / 'problems.jsonl'}")
     run("generate", "--out", str(out / "samples.jsonl"))

@@ -131,9 +131,7 @@ def main(
     peer: Annotated[bool, typer.Option(help="Also time the peer. Step rows need `pip install trl`.")] = True,
     megatron: Annotated[bool, typer.Option(help="A dense pass row's peer is Megatron, not transformers.")] = False,
     swift: Annotated[Path | None, typer.Option(help="A step row's peer is the ms-swift in this folder.")] = None,
-    verl: Annotated[
-        Path | None, typer.Option(help="A step row's peer is the verl in this venv.")
-    ] = None,
+    verl: Annotated[Path | None, typer.Option(help="A step row's peer is the verl in this venv.")] = None,
     unsloth: Annotated[Path | None, typer.Option(help="The peer of lora-4b is the Unsloth in this folder.")] = None,
     peer_set: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for verl or Unsloth. Repeatable.")] = None,
     ours: Annotated[bool, typer.Option(help="Time our side. Without it, only the peer is timed.")] = True,
