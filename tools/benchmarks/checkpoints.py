@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from benchmarks.ours import make_config, _trainer
+from benchmarks.ours import _trainer, make_config
 from benchmarks.workload import Figures, Setting, WaitForGpu, medians
 from megatron_rl.checkpoint import state
 from megatron_rl.checkpoint.manifest import Progress
