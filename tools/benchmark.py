@@ -25,6 +25,7 @@ from typing import IO, Annotated, NamedTuple
 import torch
 import typer
 from benchmarks import starting, verl_job
+from benchmarks.drafts import draft_overrides
 from benchmarks.workload import GIB, Figures, Setting, Workload
 from rich.console import Console
 from rich.table import Table
@@ -135,6 +136,9 @@ def main(
     unsloth: Annotated[Path | None, typer.Option(help="The peer of lora-4b is the Unsloth in this folder.")] = None,
     peer_set: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for verl or Unsloth. Repeatable.")] = None,
     ours: Annotated[bool, typer.Option(help="Time our side. Without it, only the peer is timed.")] = True,
+    drafts: Annotated[
+        float | None, typer.Option(min=1, max=4, help="A step row drafts, and so many tokens per step are accepted.")
+    ] = None,
     profile: Annotated[bool, typer.Option(help="Add our kernels' times to the JSON.")] = False,
     batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a micro-batch, instead of the row's.")] = None,
     tiny: Annotated[bool, typer.Option(help="Shrink the model and the work, to try the benchmark itself.")] = False,
@@ -158,6 +162,10 @@ def main(
         raise typer.BadParameter("--no-ours leaves nothing to time, since there is no peer")
     if megatron and (function != "forward_backward" or row == "pass-moe"):
         raise typer.BadParameter("--megatron is for the dense pass rows")
+    if drafts and function != "steps":
+        raise typer.BadParameter("--drafts is for the step rows")
+    if drafts:
+        overrides = [*draft_overrides(drafts), *(overrides or ())]
     if batch:
         workload = dataclasses.replace(workload, batch=batch)
     if tiny:
@@ -176,7 +184,7 @@ def main(
             profile=profile,
             peer_overrides=tuple(peer_set or ()),
         )
-        _write_model(setting, function, with_whole_model=bool(verl or unsloth))
+        _write_model(setting, function, with_mtp=bool(drafts), with_whole_model=bool(verl or unsloth))
         if function == "first_token":
             fcntl.flock(lock_file, fcntl.LOCK_EX)
             results = {"ours": starting.first_token(setting)}
@@ -228,7 +236,7 @@ def _shrink(workload: Workload) -> Workload:
     return workload
 
 
-def _write_model(setting: Setting, function: str, *, with_whole_model: bool) -> None:
+def _write_model(setting: Setting, function: str, *, with_mtp: bool, with_whole_model: bool) -> None:
     """Write the model's config to the setting's folder, with the tokenizer and the weights if `function` reads them.
 
     `with_whole_model` adds the folder `whole`, for a peer that loads a checkpoint with its processor.
@@ -243,7 +251,7 @@ def _write_model(setting: Setting, function: str, *, with_whole_model: bool) -> 
     if reads_weights or function == "fit":
         models.write_tokenizer(setting.folder, setting.workload.size)
     if reads_weights:
-        RandomTensors(setting.folder).write()
+        RandomTensors(setting.folder, mtp=with_mtp).write()
     if with_whole_model:
         from benchmarks import peers
 

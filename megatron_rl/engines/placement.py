@@ -171,8 +171,6 @@ def _place_vllm(
         options["replayssm_buffer_len"] = replayssm_length(model, rollout)
     if rollout.max_staleness:
         options["scheduling_policy"] = "priority"
-    if rollout.drafts:
-        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": rollout.drafts}
     if model.experts:
         if on_gpu:
             # The other backends rearrange the experts after loading, which a second load would corrupt.

@@ -12,7 +12,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from benchmarks.decoding import SYNTHETIC
+from benchmarks.drafts import synthetic_config
 from support import decoding, formulas, models, runs
 from support.ranks import ROOT, TIMEOUT, cli, write_lines
 from support.trainers import make_config, make_router
@@ -153,7 +153,7 @@ def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_pa
             else:
                 assert decoding.error(policy, request, reply, 1.0).mean() < 0.05
 
-    accepting = json.dumps(SYNTHETIC, separators=(",", ":"))
+    accepting = json.dumps(synthetic_config(3), separators=(",", ":"))
     settings = f"rollout.engine=vllm rollout.speculative_tokens=3 rollout.vllm.speculative_config={accepting}"
     settings += " rollout.vllm.worker_cls=support.changing_drafts.CpuWorker"
     settings += f" train.replay_routes={has_experts}"

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from benchmarks.decoding import SYNTHETIC
+from benchmarks.drafts import synthetic_config
 from benchmarks.models import write_config
 from safetensors.torch import load_file, save_file
 from support import decoding
@@ -19,7 +19,8 @@ from model_bridges.hf.random_weights import RandomTensors
 from model_bridges.weights import StoredWeights
 
 pytestmark = ONLY_ON_GPU
-ACCEPTING = f"rollout.speculative_tokens=3 rollout.vllm.speculative_config={json.dumps(SYNTHETIC).replace(' ', '')}"
+SYNTHETIC = json.dumps(synthetic_config(3), separators=(",", ":"))
+ACCEPTING = f"rollout.speculative_tokens=3 rollout.vllm.speculative_config={SYNTHETIC}"
 """Random weights accept no drafts. Forced to, the engine must still report the policy's log-probs."""
 FIXED = "rollout.adaptive_drafts=false"
 CHANGING = "rollout.vllm.worker_cls=support.changing_drafts.GpuWorker"

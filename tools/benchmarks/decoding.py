@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 
+from benchmarks.drafts import draft_overrides
 from benchmarks.workload import Figures, Setting, WaitForGpu, profiled
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
@@ -16,18 +17,11 @@ from megatron_rl.records import Request
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.random_weights import RandomTensors
 
-SYNTHETIC = {
-    "method": "mtp",
-    "num_speculative_tokens": 3,
-    "rejection_sample_method": "synthetic",
-    "synthetic_acceptance_length": 3,
-}
-"""With random weights no draft token would be accepted, so vLLM is told to accept as many as with a trained layer."""
-DRAFTS = ["rollout.speculative_tokens=3", f"rollout.vllm.speculative_config={SYNTHETIC}"]
+THREE_DRAFTS = [*draft_overrides(3), "rollout.adaptive_drafts=false"]
 VARIANTS = {
     "decode-2b": {"ours": [], "float16 state": ["rollout.state_dtype=float16"]},
-    "draft-4b": {"ours": DRAFTS, "plain": []},
-    "draft-9b": {"ours": DRAFTS, "plain": []},
+    "draft-4b": {"ours": THREE_DRAFTS, "adaptive": draft_overrides(3), "rejected": draft_overrides(1), "plain": []},
+    "draft-9b": {"ours": THREE_DRAFTS, "plain": []},
     "fp8-9b": {"ours": ["rollout.quantization=fp8"], "plain": []},
 }
 """The sides of each decode row, and their config overrides."""

@@ -221,7 +221,9 @@ async def timed_step(run: Run) -> Figures:
     await rl.take_step(run)
     seconds = time.perf_counter() - start
     names = ("time_rollout", "time_train", "time_sync", "tokens", "tokens_computed", "mfu", "logprob_gap")
-    return {"seconds": seconds} | last_metrics(run, *names)
+    drafts = run.source.engines and run.source.engines.placement.spec.drafts
+    figures: Figures = {"seconds": seconds} | (last_metrics(run, "draft_tokens_per_pass") if drafts else {})
+    return figures | last_metrics(run, *names)
 
 
 def last_metrics(run: Run, *names: str) -> Figures:

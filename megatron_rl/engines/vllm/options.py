@@ -81,7 +81,7 @@ def _adapts_drafts(spec: EngineSpec) -> bool:
 
 def _speculative_defaults(spec: EngineSpec, settings: Settings) -> dict[str, Any]:
     """Return our defaults for vLLM's `speculative_config`."""
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": spec.drafts}
     if settings.optimize and current_platform.is_cuda() and distributed.has_fp8():
         # The draft model reads the head once for each draft token. The policy still verifies with its own head.
         defaults["draft_lm_head_quantization"] = "fp8"
