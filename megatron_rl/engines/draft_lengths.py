@@ -7,7 +7,7 @@ draft tokens per request, as in vLLM.
 
 import math
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 TRIAL_STEPS = 5
 """How many decode steps are timed at each draft length. Their median counts, since one may include a pause."""
@@ -24,16 +24,16 @@ SMALL_BATCH = 8
 
 
 class DraftLengths:
-    """Picks the draft length that yields the most tokens per second, out of `lengths`, of which one must be 0 or 1.
+    """Picks the draft length that yields the most tokens per second, from none up to `max_length`.
 
     Batches of a similar size share a trial, in which each length is timed for a few steps. The acceptance rates are
     updated at every step, so the choice can also change between two trials.
     """
 
-    def __init__(self, lengths: Collection[int]) -> None:
-        self._lengths = sorted(lengths, reverse=True)
+    def __init__(self, max_length: int) -> None:
+        self._lengths = range(max_length, -1, -1)
         self._trials: dict[int, _Trial] = {}
-        self._acceptance = [_RecentRate() for _ in range(max(lengths))]
+        self._acceptance = [_RecentRate() for _ in range(max_length)]
         """For each position in a draft, how often it is accepted together with all positions before it."""
 
     def choose(self, batch_size: int) -> int:
@@ -52,7 +52,7 @@ class DraftLengths:
             self._acceptance[position].add(hits, len(accepted))
 
         trial = self._trial(len(accepted))
-        if length in trial.seconds and len(trial.seconds[length]) < TRIAL_STEPS:
+        if len(trial.seconds[length]) < TRIAL_STEPS:
             trial.seconds[length].append(seconds)
         trial.age += 1
 

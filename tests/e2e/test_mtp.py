@@ -161,7 +161,7 @@ def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_pa
 
 
 def test_the_engine_tries_each_draft_length_by_default(counter, tmp_path, monkeypatch):
-    """The first trial has about seven steps of each length, and most drafts are accepted."""
+    """The first trial has about seven steps of each length, however few requests the engine takes at once."""
 
     async def exercise(router, _):
         request = Request([12, 4, 13], 12, 0.0, 1.0, 0, (), seed=0)
@@ -171,7 +171,7 @@ def test_the_engine_tries_each_draft_length_by_default(counter, tmp_path, monkey
         assert per_step[0] == 2
         assert min(per_step) < 1
 
-    drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise, settings="")
+    drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise, settings="rollout.vllm.max_num_seqs=1")
 
 
 @pytest.mark.slow

@@ -86,9 +86,9 @@ def _speculative_defaults(spec: EngineSpec, settings: Settings) -> dict[str, Any
         # The draft model reads the head once for each draft token. The policy still verifies with its own head.
         defaults["draft_lm_head_quantization"] = "fp8"
     if settings.adaptive_drafts:
-        # vLLM captures CUDA graphs for the draft lengths in this table, and our scheduler chooses among them. An
-        # engine for very few requests drops the later rows.
-        lengths = range(spec.drafts + 1)
+        # Our scheduler ignores this table, but vLLM captures the draft model's CUDA graphs for the lengths in it. The
+        # longest come first, since an engine for very few requests drops the later rows.
+        lengths = range(spec.drafts, -1, -1)
         defaults[DRAFT_TABLE] = [(batch, batch, length) for batch, length in enumerate(lengths, start=1)]
     return defaults
 

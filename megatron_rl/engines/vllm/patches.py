@@ -107,13 +107,9 @@ def _without_placeholder_drafts(original: Callable[..., None]) -> Callable[..., 
     return __init__
 
 
-def _for_every_batch_size(original: Callable[..., dict[int, int]]) -> Callable[..., dict[int, int]]:
-    """Wrap the method that maps a decode step's tokens per request to the largest batch that has a graph for them."""
-
-    def get_decode_cudagraph_query_lens(config: Any, longest: int) -> dict[int, int]:
-        return dict.fromkeys(original(config, longest), config.scheduler_config.max_num_seqs)
-
-    return get_decode_cudagraph_query_lens
+def _every_query_length(config: Any, longest: int) -> dict[int, int]:
+    """Map each number of tokens per request in a decode step to the largest batch that gets a graph for it."""
+    return dict.fromkeys(range(1, longest + 1), config.scheduler_config.max_num_seqs)
 
 
 def in_memory_order(cache: Tensor) -> Tensor:
@@ -150,7 +146,7 @@ PATCHES = (
         target="vllm.config.vllm:VllmConfig.get_decode_cudagraph_query_lens",
         purpose="capture a CUDA graph for each draft length at each batch size, since the scheduler may choose any",
         condition=_adapts_drafts,
-        replace=_for_every_batch_size,
+        replace=lambda _original: _every_query_length,
     ),
     Patch(
         target="vllm.model_executor.models.registry:_run_in_subprocess",

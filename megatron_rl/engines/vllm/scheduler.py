@@ -43,8 +43,7 @@ class RolloutScheduler(AsyncScheduler):
         self._max_multi_step_batch = 0
         self._draft_lengths: DraftLengths | None = None
         if Settings.read(self.vllm_config).adaptive_drafts:
-            # vLLM's table starts at the batch size 0.
-            self._draft_lengths = DraftLengths(set(self.dynamic_sd_lookup[1:]))
+            self._draft_lengths = DraftLengths(self.num_spec_tokens)
         self._last_output_time = time.perf_counter()
 
     def why_no_prompt_forks(self) -> str | None:

@@ -24,7 +24,7 @@ class Engine:
     """It has noisy times and an occasional long pause. As in vLLM, a choice takes effect two steps later."""
 
     def __init__(self):
-        self.lengths = DraftLengths(LENGTHS)
+        self.lengths = DraftLengths(max(LENGTHS))
         self.generator = np.random.default_rng(0)
         self.in_flight = collections.deque([3, 3])
 
