@@ -79,6 +79,7 @@ class Renderer:
         # A model may have a dict of several templates. `str` gives the text of all of them, to search in.
         template_text = str(self._tokenizer.chat_template or "")
         self._template_variables = self._read_template_variables(template_text)
+        self._accepted_efforts: dict[str, bool] = {}
 
         added_tokens = self._tokenizer.added_tokens_decoder
         self._escaper = Escaper(control_tokens(added_tokens, template_text))
@@ -104,7 +105,14 @@ class Renderer:
     def takes_reasoning_effort(self, effort: str) -> bool:
         """Return whether the template reads the variable `reasoning_effort`, and accepts this value of it."""
         # The value comes from an agent, and a template may print it. So it must not be able to spell a special token.
-        if not _EFFORT.fullmatch(effort) or not _reads(str(self._tokenizer.chat_template), "reasoning_effort"):
+        if not _EFFORT.fullmatch(effort):
+            return False
+        if effort not in self._accepted_efforts:
+            self._accepted_efforts[effort] = self._try_reasoning_effort(effort)
+        return self._accepted_efforts[effort]
+
+    def _try_reasoning_effort(self, effort: str) -> bool:
+        if not _reads(str(self._tokenizer.chat_template), "reasoning_effort"):
             return False
         renderer = self.with_reasoning_effort(effort)
         try:
