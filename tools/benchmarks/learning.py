@@ -4,7 +4,6 @@ A peer gets the config's model, batch, lengths, temperature, clipping and optimi
 """
 
 import itertools
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from benchmarks import verl_job
 from benchmarks.verl_job import ACTOR, MODEL, ROLLOUT
 from megatron_rl.checkpoint.reader import locate_weights
 from megatron_rl.config import Config
+from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.records import Task
 from megatron_rl.rewards.builtin import math_reward
 
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 def our_curve(run: Path) -> list[Step]:
     """Read a run's curve. A step's seconds are those of its sampling, its update and its weight sync."""
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    lines = read_steps(run / "metrics.jsonl")
     return [Step(line["reward_mean"], line["time_rollout"] + line["time_train"] + line["time_sync"]) for line in lines]
 
 

@@ -25,6 +25,7 @@ from megatron_rl.config.loading import validate
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.data.pictures import placed
 from megatron_rl.loops import rl
+from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.planning.memory import SLACK, Activations, available_bytes, footprint
@@ -228,8 +229,7 @@ async def timed_step(run: Run) -> Figures:
 
 def last_metrics(run: Run, *names: str) -> Figures:
     """Return these metrics of the step that the run has logged last."""
-    lines = (run.config.output_dir / "metrics.jsonl").read_text().splitlines()
-    metrics = json.loads(lines[-1])
+    metrics = read_steps(run.config.output_dir / "metrics.jsonl")[-1]
     return {name: metrics[name] for name in names}
 
 
