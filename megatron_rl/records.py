@@ -411,7 +411,7 @@ class Generation:
     versions: NDArray[np.int32] | None = None
     """The version of the weights that sampled each token. The `RequestScheduler` adds them."""
     passes: int = 0
-    """The number of decode steps, as vLLM counts them. With speculative decoding, one may give several tokens."""
+    """The number of vLLM's scheduler steps. With speculative or multi-step decoding, one may give several tokens."""
     drafted: int = 0
     """The draft tokens that speculative decoding verified for this reply."""
     accepted: int = 0

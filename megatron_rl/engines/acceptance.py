@@ -23,9 +23,11 @@ class Acceptance:
 
     def count(self, generation: Generation) -> None:
         # The first token comes from the prefill, for which nothing is drafted.
+        tokens = len(generation.token_ids) - 1
         self._counts.update(
-            tokens=len(generation.token_ids) - 1,
-            decode_steps=generation.passes,
+            tokens=tokens,
+            # With multi-step decoding, one pass is several decode steps. Each yields one token that was not drafted.
+            decode_steps=max(generation.passes, tokens - generation.accepted),
             drafted=generation.drafted,
             accepted=generation.accepted,
         )

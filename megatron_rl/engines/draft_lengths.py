@@ -45,6 +45,11 @@ class DraftLengths:
                 return length
         return max(lengths, key=lambda length: self._tokens_per_step(length) / statistics.median(seconds[length]))
 
+    @property
+    def are_hopeless(self) -> bool:
+        """Whether even the first draft token is hardly ever accepted."""
+        return self._acceptance[0].value < LEAST_ACCEPTANCE
+
     def record(self, *, length: int, accepted: Sequence[int], seconds: float) -> None:
         """Record a decode step in which each request had `length` draft tokens, and `accepted` so many of them."""
         for position in range(length):

@@ -109,18 +109,21 @@ def test_the_policy_is_sampled_across_every_change_of_the_draft_length(counter, 
         start = await router.generate(Request([12, 4, 13], 6, 0.0, 1.0, 0, (), seed=0), 0)
         prompt = [12, 4, 13, *start.token_ids.tolist()]
         requests = [Request(prompt, 17, temperature, 1.0, 0, (), seed=0) for temperature in (0.0, 0.0, 1.0)]
-        for _ in range(5):
+        accepted = 0
+        for _ in range(6):
             replies = await asyncio.gather(*(router.generate(request, 0) for request in requests))
+            accepted += replies[0].accepted
             for request, reply in zip(requests, replies, strict=True):
                 expected = decoding.reference_logprobs(policy, prompt, reply, 1.0)
                 assert request.temperature or reply.token_ids.tolist() == expected.argmax(-1).tolist()
-                assert request.temperature or reply.accepted > reply.drafted / 2
+                assert request.temperature or not reply.drafted or reply.accepted > reply.drafted / 2
                 assert decoding.error(policy, request, reply, 1.0).mean() < 0.01
+        assert accepted > 20
 
     settings = "rollout.speculative_tokens=3 rollout.vllm.worker_cls=support.changing_drafts.CpuWorker"
     drafting(counter / "sft/hf", tmp_path, monkeypatch, exercise, settings)
     log = (tmp_path / "logs" / "engine_0_0.log").read_text()
-    assert log.count("STARTS at 8 of 9") == 10
+    assert log.count("STARTS at 8 of 9") == 12
     changes = set(itertools.pairwise(re.findall(r"DRAFTS (\d)", log)))
     assert len(changes) == 16
 
@@ -152,6 +155,8 @@ def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_pa
                 assert (np.sort(reply.routes[:-1]) == expected[:-1]).all(-1).mean() > 0.9
             else:
                 assert decoding.error(policy, request, reply, 1.0).mean() < 0.05
+                tokens_of_further_decode_steps = len(reply.token_ids) - 1 - reply.passes - reply.accepted
+                assert tokens_of_further_decode_steps > 0
 
     accepting = json.dumps(synthetic_config(3), separators=(",", ":"))
     settings = f"rollout.engine=vllm rollout.speculative_tokens=3 rollout.vllm.speculative_config={accepting}"

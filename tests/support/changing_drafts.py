@@ -7,8 +7,8 @@ from vllm.v1.worker import gpu_worker
 from megatron_rl.engines.draft_lengths import DraftLengths
 from support import replaying_worker
 
-_lengths = itertools.cycle(map(int, "0010203112132233"))
-"""Each length follows each, once."""
+_lengths = itertools.cycle(map(int, "32233000102031121"))
+"""Each length follows each. The third step in a row without drafts becomes several decode steps."""
 
 
 def _choose(_self, _batch_size):
@@ -18,5 +18,6 @@ def _choose(_self, _batch_size):
 
 
 DraftLengths.choose = _choose
+DraftLengths.are_hopeless = True
 CpuWorker = replaying_worker.Worker
 GpuWorker = gpu_worker.Worker

@@ -10,7 +10,7 @@ from typing import Any, override
 import torch
 from torch import Tensor
 from vllm.config.compilation import CUDAGraphMode
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadata
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from megatron_rl.engines.vllm import candidates, patches, sampling_kernel
 from megatron_rl.engines.vllm.scheduler import num_decode_steps
+from megatron_rl.engines.vllm.settings import Settings
 
 
 class RolloutModelRunner(GPUModelRunner):
@@ -38,8 +39,8 @@ class RolloutModelRunner(GPUModelRunner):
 
     def why_no_multi_step(self) -> str | None:
         """Return why this runner cannot take several decode steps at a time, or None if it can."""
-        if self.speculative_config is not None:
-            return "speculative decoding is on"
+        if self.speculative_config is not None and not Settings.read(self.vllm_config).adaptive_drafts:
+            return "the number of draft tokens is fixed"
         if self.aux_output_connector is not None:
             return "router replay reads the routes after each step"
         if not self.scheduler_config.async_scheduling:
@@ -92,6 +93,8 @@ class RolloutModelRunner(GPUModelRunner):
     ) -> tuple[SamplerOutput, Tensor, Tensor]:
         """Sample from the first step's hidden states, take the further decode steps, and return all their tokens."""
         steps = [self._sample_step(hidden_states, input_batch, grammar_output)]
+        if self._num_steps > 1 and self.speculative_config is not None:
+            self._forget_accepted_drafts()
         for _ in range(self._num_steps - 1):
             self._advance_inputs(input_batch, steps[-1])
             hidden_states = self._replay_graph(input_batch.num_reqs)
@@ -120,12 +123,23 @@ class RolloutModelRunner(GPUModelRunner):
     def _has_fused_sampler(self) -> bool:
         return self.why_no_fused_sampler() is None
 
+    def _forget_accepted_drafts(self) -> None:
+        """Tell Gated DeltaNet that the previous step gave each request one token. It finds its states by that count."""
+        # The layers of a cache group share their metadata.
+        distinct = {id(metadata): metadata for metadata in self._attn_metadata.values()}
+        for metadata in distinct.values():
+            if isinstance(metadata, GDNAttentionMetadata) and metadata.num_accepted_tokens is not None:
+                metadata.num_accepted_tokens.fill_(1)
+
     def _advance_inputs(self, batch: InputBatch, step: SamplerOutput) -> None:
         """Update the graph's input buffers in place, so that its next replay reads the tokens that `step` sampled."""
         count = batch.num_reqs
         super().postprocess_sampled(
             batch.idx_mapping, step.sampled_token_ids, step.num_sampled, step.num_rejected, batch.query_start_loc
         )
+        if self.vllm_config.use_replayssm_trackers:
+            # That call has used this up. vLLM sets it with the attention's metadata, which the next step reuses.
+            self.model_state._replayssm_query_start_loc = batch.query_start_loc
         batch.input_ids[:count].copy_(step.sampled_token_ids[:, 0])
         batch.positions[:count].add_(1)
         batch.seq_lens[:count].add_(1)

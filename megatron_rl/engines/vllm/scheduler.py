@@ -45,6 +45,8 @@ class RolloutScheduler(AsyncScheduler):
         if Settings.read(self.vllm_config).adaptive_drafts:
             self._draft_lengths = DraftLengths(self.num_spec_tokens)
         self._last_output_time = time.perf_counter()
+        self._has_drafts_in_flight = False
+        """Whether the last scheduled step verifies draft tokens. Its requests' lengths are unknown until it ends."""
 
     def why_no_prompt_forks(self) -> str | None:
         """Return why a hybrid model's prompts cannot be forked, or None if they can."""
@@ -62,7 +64,7 @@ class RolloutScheduler(AsyncScheduler):
         """Book several decode steps for batches of up to `max_batch` requests. The workers must be able to run them."""
         self._max_multi_step_batch = max_batch
         # vLLM then allocates the cache blocks for the further steps.
-        self.num_lookahead_tokens = MAX_DECODE_STEPS - 1
+        self.num_lookahead_tokens = max(self.num_lookahead_tokens, MAX_DECODE_STEPS - 1)
 
     @override
     def add_request(self, request: Request) -> None:
@@ -78,6 +80,7 @@ class RolloutScheduler(AsyncScheduler):
         if self._num_admissible() <= 0:
             self._prefill_deadline = math.inf
         self._book_decode_steps(output)
+        self._has_drafts_in_flight = bool(output.scheduled_spec_decode_tokens)
         return output
 
     @override
@@ -106,7 +109,7 @@ class RolloutScheduler(AsyncScheduler):
 
     @override
     def _min_in_flight_output_tokens(self, request: Request) -> int:
-        if self._max_multi_step_batch:
+        if self._max_multi_step_batch and not self._has_drafts_in_flight:
             # vLLM counts one token for each scheduler step. Without draft tokens, every placeholder becomes a token.
             return request.num_output_placeholders
         return super()._min_in_flight_output_tokens(request)
@@ -126,8 +129,12 @@ class RolloutScheduler(AsyncScheduler):
             return
         length = token_counts.pop() - 1
         is_prefill = length > 0 and len(step.scheduled_spec_decode_tokens) < len(sampled)
-        if not is_prefill:
-            draft_lengths.record(length=length, accepted=[len(tokens) - 1 for tokens in sampled], seconds=seconds)
+        if is_prefill:
+            return
+        steps = num_decode_steps(step)
+        accepted = [len(tokens) - steps for tokens in sampled]
+        for _ in range(steps):
+            draft_lengths.record(length=length, accepted=accepted, seconds=seconds / steps)
 
     def _queue_forks(self) -> list[Fork]:
         """Put the followers that are ready at the front of the waiting queue."""
@@ -177,7 +184,7 @@ class RolloutScheduler(AsyncScheduler):
         batch_size = len(output.num_scheduled_tokens)
         if not 0 < batch_size <= self._max_multi_step_batch:
             return
-        if output.total_num_scheduled_tokens > batch_size or output.scheduled_new_reqs:
+        if output.total_num_scheduled_tokens > batch_size or output.scheduled_new_reqs or self._needs_drafter(output):
             return
         requests = [self.requests[request_id] for request_id in output.num_scheduled_tokens]
         for request in requests:
@@ -191,6 +198,17 @@ class RolloutScheduler(AsyncScheduler):
             request.num_computed_tokens += steps - 1
             request.num_in_flight_tokens += steps - 1
             request.num_output_placeholders += steps - 1
+
+    def _needs_drafter(self, output: SchedulerOutput) -> bool:
+        """Return whether the draft model must see every token of this step.
+
+        With multi-step decoding it sees only the last. Its cache then has gaps, which make its later drafts worse. That
+        is no loss only where they are hopeless already.
+        """
+        if self._draft_lengths is None:
+            return self.num_spec_tokens > 0
+        is_drafting = self._has_drafts_in_flight or output.num_spec_tokens_to_schedule > 0
+        return is_drafting or not self._draft_lengths.are_hopeless
 
     def _count_decode_steps(self, requests: list[Request]) -> int:
         """Return how many decode steps all of these requests can take, and at least one of them needs."""

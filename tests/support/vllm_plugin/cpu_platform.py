@@ -22,7 +22,7 @@ class Platform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, config):
         super().check_and_update_config(config)
-        if "replaying_worker" in config.parallel_config.worker_cls:
+        if config.parallel_config.worker_cls.startswith(("support.replaying_worker", "support.changing_drafts")):
             config.scheduler_config.async_scheduling = True  # As on a GPU.
 
     @classmethod

@@ -51,3 +51,10 @@ def test_a_batch_that_is_faster_without_drafts_gets_no_warning(monkeypatch):
     monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
     counter.count(Generation(np.zeros(501), np.zeros(501), False, passes=480, drafted=30, accepted=20))
     assert counter.reduce_and_reset() == {"draft_tokens_per_pass": 500 / 480, "draft_acceptance_rate": 2 / 3}
+
+
+def test_each_step_of_multi_step_decoding_counts_as_a_decode_step(monkeypatch):
+    counter = acceptance.Acceptance()
+    monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
+    counter.count(Generation(np.zeros(81), np.zeros(81), False, passes=10))
+    assert counter.reduce_and_reset() == {"draft_tokens_per_pass": 1}
