@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import json
 import random
 import statistics
@@ -130,7 +131,7 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     run = await run_context.__aenter__()
     assert run.source.engines is not None
     router: Any = run.source.engines.router
-    fix_lengths(router, workload, workload.lengths())
+    fix_lengths(router, workload, itertools.chain(workload.warm_up_lengths(steps=2), workload.lengths()))
     # The first steps are on-policy in every row. The run's parts share this object, so a change reaches them all.
     rollout_config = run.config.rollout
     staleness = rollout_config.max_staleness
@@ -150,7 +151,7 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     }
     if staleness:
         vars(rollout_config)["max_staleness"] = staleness
-        figures |= await _time_asynchronous_steps(run, staleness)
+        figures |= await _time_asynchronous_steps(run, staleness, rounds=setting.repeats)
         figures["gain_from_sampling_ahead"] = figures["seconds"] / figures["ahead_seconds"]
     if workload.prompt_tokens > workload.new_tokens:
         figures["time_train_unshared"] = _unshared_update(run.trainer, workload, repeats=1)["seconds"]
@@ -204,14 +205,14 @@ def fix_lengths(router: Any, workload: Workload, lengths: Iterator[int]) -> None
     router.generate = generate_with_length
 
 
-async def _time_asynchronous_steps(run: Run, staleness: int) -> Figures:
+async def _time_asynchronous_steps(run: Run, staleness: int, *, rounds: int) -> Figures:
     """Return the mean figures of asynchronous steps, with names that start with `ahead_`.
 
-    Such steps end in bursts. So the mean is over two whole rounds of the pipeline, after the round that fills it.
+    Such steps end in bursts. So the mean is over whole rounds of the pipeline, after the step that fills it.
     """
+    await timed_step(run)
     steps_per_round = staleness + 1
-    measured = [await timed_step(run) for _ in range(3 * steps_per_round)]
-    steady = measured[steps_per_round:]
+    steady = [await timed_step(run) for _ in range(rounds * steps_per_round)]
     return {f"ahead_{name}": statistics.fmean(step[name] for step in steady) for name in steady[0]}
 
 

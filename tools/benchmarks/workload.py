@@ -16,6 +16,7 @@ import torch
 from model_bridges.runtime import distributed
 
 GIB = 1 << 30
+WARM_UP_TOKENS = 512
 type Figures = dict[str, Any]
 """A side's measurements, by name."""
 type WaitForGpu = Callable[[], None]
@@ -67,6 +68,11 @@ class Workload:
         generator = np.random.default_rng(0)
         lengths = generator.lognormal(mean=np.log(self.median_tokens), sigma=0.9, size=self.prompts * self.group)
         return itertools.cycle(lengths.clip(2, self.new_tokens).astype(int).tolist())
+
+    def warm_up_lengths(self, steps: int) -> list[int]:
+        """Return the responses' lengths for so many untimed steps. Those only compile kernels, so they can be short."""
+        lengths = itertools.islice(self.lengths(), steps * self.prompts * self.group)
+        return [min(length, WARM_UP_TOKENS) for length in lengths]
 
 
 @dataclass(frozen=True)
