@@ -16,7 +16,8 @@ from megatron_rl.planning.engine_memory import (
     engine_tp_problem,
     replayssm_length,
 )
-from megatron_rl.planning.memory import Footprint, device_bytes
+from megatron_rl.planning.gpu_memory import device_bytes
+from megatron_rl.planning.memory import Footprint
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.tensor_files import SPEC_FILES

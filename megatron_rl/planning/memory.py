@@ -17,7 +17,6 @@ from model_bridges.architecture import Architecture
 from model_bridges.kernels import GPU_SCORES, SCORED_HEAD_DIM, chunk_rows
 from model_bridges.model.layers.recomputation import KEEP_ALL, KEEP_STATES_TOO, Recomputation, nested_span
 from model_bridges.model.layout import Layout
-from model_bridges.runtime import distributed
 
 USABLE = 0.95
 """The fraction of a GPU's memory that a plan may use. The rest is for CUDA's context and its libraries."""
@@ -440,25 +439,3 @@ def _communicator_count(layout: Layout, ranks: int) -> int:
 def _itemsize(config: ModelConfig) -> int:
     """Return the bytes of one weight or activation."""
     return getattr(torch, config.dtype).itemsize
-
-
-def device_bytes() -> float | None:
-    """Return this rank's share of its GPU's memory, or None on a CPU."""
-    if not torch.cuda.is_available():
-        return None
-    total = torch.cuda.get_device_properties(distributed.device()).total_memory
-    return total * torch.cuda.get_per_process_memory_fraction() / distributed.ranks_per_device()
-
-
-def available_bytes() -> float:
-    """Return the bytes that this rank can still allocate, or infinity on a CPU.
-
-    Memory that other processes hold on the GPU, such as an engine that is awake, is not available.
-    """
-    if not torch.cuda.is_available():
-        return float("inf")
-    free, total = torch.cuda.mem_get_info()
-    # One GiB stays free as a margin.
-    free_for_rank = (free - costs.GIB) / distributed.ranks_per_device()
-    allowed = torch.cuda.get_per_process_memory_fraction() * total
-    return min(allowed, free_for_rank + torch.cuda.memory_reserved()) - torch.cuda.memory_allocated()

@@ -14,11 +14,14 @@ from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.memory import USABLE, Footprint
 from model_bridges.architecture import Architecture
 from model_bridges.model.layout import Layout
+from model_bridges.runtime import io_threads
 
 WARM_UP_BYTES = 3 * GIB
 """The activations of the trainer's warm-up pass."""
 RANK_HOST_BYTES = 8 * GIB
 """A guess at the host memory that the libraries of one rank and its engine take."""
+IO_BUFFER_BYTES = 2 * io_threads.MAX_THREADS * io_threads.BUFFER_BYTES
+"""The page-locked buffers through which a rank reads and writes checkpoints. torch keeps them once they exist."""
 
 
 class _Row(NamedTuple):
@@ -53,7 +56,7 @@ class Plan:
     trainer: Footprint
     engine: EngineMemory
     memory: float
-    """The bytes that the GPU has."""
+    """The bytes of the GPU that the run can have."""
     host_memory: float = math.inf
     """The GPU's share of its node's free memory."""
     sft: bool = False
@@ -99,7 +102,7 @@ class Plan:
     @property
     def host_bytes(self) -> float:
         """The host memory that a rank takes."""
-        return RANK_HOST_BYTES + self.trainer.on_host
+        return RANK_HOST_BYTES + IO_BUFFER_BYTES + self.trainer.on_host
 
     @property
     def fits(self) -> bool:

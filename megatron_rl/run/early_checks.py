@@ -5,7 +5,8 @@ import torch
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, engine_memory, engine_tp_problem
-from megatron_rl.planning.memory import Footprint, device_bytes
+from megatron_rl.planning.gpu_memory import device_bytes
+from megatron_rl.planning.memory import Footprint
 from megatron_rl.run import tiny
 from megatron_rl.run.collecting import make_collector, make_renderer_without_weights
 from megatron_rl.run.fitting import Hardware

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from megatron_rl.config import Config
 from megatron_rl.config.keys import with_values
+from megatron_rl.planning import gpu_memory
 from megatron_rl.planning.costs import GIB
-from megatron_rl.planning.memory import device_bytes
 from megatron_rl.planning.memory_plan import Plan
 from megatron_rl.planning.planner import Planner
 from model_bridges.architecture import Architecture
@@ -24,17 +24,18 @@ class Hardware:
     """The bytes that each rank has. `Hardware()` sets no limits, as for a run on CPUs."""
 
     gpu_bytes: float = math.inf
+    """The rank's share of the memory that other programs leave of its GPU."""
     host_bytes: float = math.inf
     """The rank's share of its node's free memory."""
 
     @classmethod
     def measure(cls) -> Self:
         """Return the least that any rank has, so that all ranks make the same choices. This is collective."""
-        gpu_bytes = device_bytes()
+        gpu_bytes = gpu_memory.measure()
         if gpu_bytes is None:
             return cls()
-        by_rank = distributed.gather((gpu_bytes, distributed.free_host_bytes() / distributed.local_size()))
-        return cls(gpu_bytes=min(gpu for gpu, _ in by_rank), host_bytes=min(host for _, host in by_rank))
+        host_bytes = distributed.free_host_bytes() / distributed.local_size()
+        return cls(gpu_bytes=gpu_bytes, host_bytes=min(distributed.gather(host_bytes)))
 
     @property
     def has_gpus(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.engines.placement import Placement, place
+from megatron_rl.planning import gpu_memory
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.run import early_checks
@@ -26,6 +27,7 @@ def join_without_trainer(config: Config, command: str) -> Config:
     distributed.join()
     config = with_agreed_defaults(config, "eval")
     if config.rollout.engine != "remote":
+        gpu_memory.measure()
         distributed.from_node_leader(lambda: _check_engines(config))
     return config
 

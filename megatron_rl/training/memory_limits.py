@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from megatron_rl.config import TrainConfig
-from megatron_rl.planning import memory
+from megatron_rl.planning import gpu_memory, memory
 from megatron_rl.training.out_of_memory import PassOutOfMemory
 from megatron_rl.training.packing import PackedBatch
 from model_bridges.errors import RunError
@@ -42,7 +42,7 @@ class MemoryLimits:
         activations = self._activations
         sizes = [(len(batch.tokens), batch.context) for batch in batches]
         if self._recompute == "auto":
-            available = min(memory.available_bytes(), self._max_activation_bytes)
+            available = min(gpu_memory.available_bytes(), self._max_activation_bytes)
             needed = max(activations.recomputation(tokens, context, available) for tokens, context in sizes)
         else:
             needed = activations.most_recomputation

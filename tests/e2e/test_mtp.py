@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from benchmarks.drafts import synthetic_config
-from support import decoding, formulas, models, runs
+from support import decoding, formulas, models, out_of_memory, runs
 from support.ranks import ROOT, TIMEOUT, cli, write_lines
 from support.trainers import make_config, make_router
 from transformers import AutoModelForImageTextToText
@@ -32,10 +32,10 @@ def on_path():
 
 def as_a_large_model_on_a_gpu():
     from megatron_rl.planning import planner
-    from megatron_rl.run import fitting
 
     on_path()
-    planner.DRAFTING_BYTES, fitting.device_bytes = 0, lambda: 80 << 30
+    planner.DRAFTING_BYTES = 0
+    out_of_memory.pretend_hardware(80 << 30)
 
 
 def counting(start, length, jumps=None):

@@ -121,8 +121,11 @@ def test_a_run_chooses_for_its_card_and_resumes_with_another_choice(config, unbr
     assert "Built with True, 1024." in small.output
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["optimizer"]["offload"] == "auto"
 
-    large = train(config, tmp_path, prepare=functools.partial(out_of_memory.pretend_hardware, 80 << 30))
+    shared_card = functools.partial(out_of_memory.pretend_hardware, 80 << 30, held_bytes=56 << 30)
+    large = train(config, tmp_path, prepare=shared_card)
     assert "optimizer.offload=false" in large.succeeded().output
+    assert "56.0 GiB are already in use" in large.output
+    assert "Chosen for 24 GiB" in large.output
     assert_same_run(tmp_path, unbroken)
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from megatron_rl.run import fitting
+from megatron_rl.planning import gpu_memory
 from model_bridges.model.layers.stack import Layer
 from model_bridges.runtime import distributed
 
@@ -36,7 +36,10 @@ def failing(when, layer_number=2):
         yield failures
 
 
-def pretend_hardware(gpu_bytes, host_bytes=2**40):
-    """From now on, let this process plan as if it had so much memory."""
-    fitting.device_bytes = lambda: gpu_bytes
+def pretend_hardware(gpu_bytes, host_bytes=2**40, held_bytes=0):
+    """From now on, let each rank plan as if it had a card of its own, of which other programs hold `held_bytes`."""
+    card = gpu_memory.CardId(node_leader=0, device=distributed.rank())
+    free = gpu_bytes - held_bytes - gpu_memory.CONTEXT_BYTES
+    gpu_memory.read_card = lambda: gpu_memory.Reading(card=card, total=gpu_bytes, free=free)
+    gpu_memory.SETTLING_SECONDS = 0
     distributed.free_host_bytes = lambda: host_bytes

@@ -28,7 +28,8 @@ from megatron_rl.loops import rl
 from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.planning import costs
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
-from megatron_rl.planning.memory import SLACK, Activations, available_bytes, footprint
+from megatron_rl.planning.gpu_memory import available_bytes
+from megatron_rl.planning.memory import SLACK, Activations, footprint
 from megatron_rl.records import PlacedImage, Request, Trajectory
 from megatron_rl.run import fitting
 from megatron_rl.run.opening import open_run

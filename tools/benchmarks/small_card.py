@@ -1,7 +1,7 @@
 """The `fit` rows: steps of a `configs/one_gpu_*.yaml` recipe within the memory of its card, beside `plan`'s estimate.
 
 The benchmark's main process holds the rest of the GPU, so the limit covers the trainer, the engine and their CUDA
-contexts. The weights are drawn as they are read, so no model file is needed.
+contexts. The run finds that limit itself. The weights are drawn as they are read, so no model file is needed.
 """
 
 import asyncio
@@ -59,8 +59,6 @@ def recipe_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     if torch.cuda.is_available():
         total = torch.cuda.get_device_properties().total_memory
         held_gib = total / GIB - setting.workload.card_gib
-        # The run plans for this share of the GPU.
-        torch.cuda.set_per_process_memory_fraction(setting.workload.card_gib * GIB / total)
     model = HFCheckpoint(setting.folder, HostTensors(setting.folder, mtp=True))
     with mock.patch.object(starting, "open_model", lambda _: model), ours.watching_memory() as used_gib:
         # `asyncio.run` would close the run, which then saves a checkpoint.

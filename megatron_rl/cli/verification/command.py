@@ -23,7 +23,7 @@ from megatron_rl.config import AlgorithmConfig, Config
 from megatron_rl.config.loading import validate
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.data.pictures import placed
-from megatron_rl.planning import costs, memory
+from megatron_rl.planning import costs, gpu_memory
 from megatron_rl.records import PlacedImage, Trajectory
 from megatron_rl.run import early_checks
 from megatron_rl.run.fitting import Hardware
@@ -190,7 +190,7 @@ def _without_fp8(source: HFCheckpoint, scratch: Path) -> HFCheckpoint:
 def _run_reference(config: Config, source: HFCheckpoint, samples: Sequence[Sample]) -> tuple[Reference, Outcome]:
     """Run transformers in float32. Return its model, moved to host memory, and its results."""
     # A float32 weight and its gradient take 8 bytes, and the rest is a margin for activations.
-    fits_on_device = memory.available_bytes() > 12 * costs.parameters(source.architecture)
+    fits_on_device = gpu_memory.available_bytes() > 12 * costs.parameters(source.architecture)
     device = distributed.device() if fits_on_device else torch.device("cpu")
     reference = Reference(source.folder, torch.float32, device, train_vision=config.model.train_vision)
     expected = reference.differentiate(samples, config.rollout.temperature)

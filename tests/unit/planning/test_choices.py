@@ -85,10 +85,12 @@ def test_nothing_is_offloaded_to_a_host_without_room():
 
 @pytest.mark.parametrize("settings", ["", "optimizer.offload=true"])
 def test_a_run_that_lacks_host_memory_is_told_how_much(settings):
-    with pytest.raises(UserError, match=r"55 GiB of free host memory.*model\.lora_rank=16.*2 GPUs"):
+    with pytest.raises(UserError, match=r"56 GiB of free host memory.*model\.lora_rank=16.*2 GPUs"):
         planned("4B", settings, host_gib=32)
-    plan = planned("4B", settings, host_gib=55)
+    plan = planned("4B", settings, host_gib=56)
     assert plan.fits
+    # Beside what is offloaded, the libraries take 8 GiB and the buffers for checkpoints 1 GiB.
+    assert plan.host_bytes - plan.trainer.on_host == 9 * GIB
     # 4.2 billion weights have 12 bytes of state each.
     assert plan.trainer.on_host == pytest.approx(47 * GIB, rel=0.01)
 
