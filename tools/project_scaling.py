@@ -10,7 +10,8 @@ from megatron_rl.config.loading import load_config
 from megatron_rl.planning import costs
 from megatron_rl.planning.layouts import NODE
 from megatron_rl.planning.projection import sampling, sync, update
-from model_bridges.hf.checkpoint import HFModelConfig, locate
+from model_bridges.hf.hub import locate
+from model_bridges.hf.model_config import HFModelConfig
 
 
 def main(

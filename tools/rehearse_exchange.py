@@ -23,7 +23,7 @@ from megatron_rl.training import exchange, packing
 from megatron_rl.training.flops import flops
 from megatron_rl.training.prefixes import Tree
 from model_bridges.architecture import Architecture
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 
 TOKEN_BYTES = 4 + 1 + 4 + 4
 """The bytes of a token's id, loss mask, log-prob and weight version."""

@@ -21,7 +21,7 @@ from megatron_rl.run.starting import without_weights
 from megatron_rl.weight_sync import check
 from megatron_rl.weight_sync.plan import Round, SyncPlan
 from model_bridges import slices
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.mapping import ExpertParallel, Rule, is_experts, source_shapes
 from model_bridges.model.layout import Layout
 from model_bridges.slices import TensorSlice

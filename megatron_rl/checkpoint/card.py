@@ -14,7 +14,7 @@ from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
 from megatron_rl.data.mix import SetConfig
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import is_hub_id
+from model_bridges.hf.hub import is_hub_id
 
 NAME = "README.md"
 _LICENSE_KEYS = ("license", "license_name", "license_link")

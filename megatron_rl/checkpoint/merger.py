@@ -9,7 +9,8 @@ from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf import hub
-from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint, is_hub_id
+from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint
+from model_bridges.hf.hub import is_hub_id
 from model_bridges.hf.tensor_files import SafetensorsFolder, write_safetensors
 from model_bridges.runtime import distributed
 

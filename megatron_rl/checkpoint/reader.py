@@ -12,7 +12,9 @@ from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatron_rl.checkpoint.stored_chunk import StoredChunk
 from model_bridges import slices
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint, HFModelConfig, is_hub_id, locate
+from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint
+from model_bridges.hf.hub import is_hub_id, locate
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.hf.separate_experts import piece_in_fused, region_in_fused
 from model_bridges.hf.tensor_files import SafetensorsFolder
 from model_bridges.runtime import io_threads

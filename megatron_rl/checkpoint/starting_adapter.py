@@ -15,7 +15,8 @@ from megatron_rl.checkpoint.reader import Checkpoint, find_checkpoint, open_mode
 from model_bridges import slices
 from model_bridges.errors import UserError
 from model_bridges.hf import hub
-from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint, is_hub_id, locate
+from model_bridges.hf.checkpoint import ADAPTER_CONFIG, HFCheckpoint
+from model_bridges.hf.hub import is_hub_id, locate
 from model_bridges.hf.lora import Lora
 from model_bridges.mapping import Rule, source_shapes
 from model_bridges.slices import TensorSlice

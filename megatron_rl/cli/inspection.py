@@ -32,7 +32,7 @@ from megatron_rl.run.defaults import Command, with_defaults
 from megatron_rl.run.starting import without_weights
 from megatron_rl.utils.text import listing, printable, shorten
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 
 SHOWN_CHARS = 6000
 """The most characters that are shown of one sequence."""

@@ -17,7 +17,7 @@ from megatron_rl.run.defaults import PAIR_COMMANDS, Command, with_defaults
 from megatron_rl.run.starting import checked_layout, data_sources, frozen_paths, other_architectures, read_architecture
 from megatron_rl.utils import plugins
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import is_hub_id
+from model_bridges.hf.hub import is_hub_id
 
 
 def check_ranks(config: Config, ranks: int) -> None:

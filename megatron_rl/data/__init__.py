@@ -2,10 +2,10 @@
 
 A data set passes through these modules in order. docs/data.md lists the formats and columns that they accept.
 
-1. `sources` resolves `data.train` or `data.eval` to files, and `tables` reads each of them as a `Table`.
+1. `sources` resolves `data.train` or `data.eval` to files, and `readers` reads each of them as a `Table`.
 2. `columns` decides which of a row's columns hold the prompt, the answer and so on.
 3. `conversations` turns a row into messages, with the help of `messages`, `choices` and `row_media`.
-4. `tasks` checks all rows and serves them for RL. For SFT, `demonstrations` adds the replies to learn from.
+4. `table_scan` checks all rows, and `tasks` serves them for RL. For SFT, `demonstrations` adds the replies.
 5. `curriculum` decides the order in which rows are trained on.
 """
 

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from megatron_rl.config.rollout import MAX_GROUP_SIZE
 from megatron_rl.monitor import correctness
-from megatron_rl.monitor.diagnosis import has_rewards
+from megatron_rl.monitor.summary import has_rewards
 from megatron_rl.records import CRASH_NOTE, DEFAULT_AGENT, EpisodeResult, Group, Trajectory
 from model_bridges.errors import UserError
 

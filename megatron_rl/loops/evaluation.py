@@ -25,7 +25,8 @@ from megatron_rl.run.evaluation import note_sets_without_accuracy
 from megatron_rl.run.standalone import join_without_trainer, loaded_engines, place_alone
 from megatron_rl.run.starting import fetch_data, starting_model, without_weights
 from megatron_rl.utils import progress
-from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
+from model_bridges.hf.checkpoint import HFCheckpoint
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 
 _CRASH_CONSEQUENCE = "An episode that crashes counts as wrong. crashed_frac counts them, and its sample has the cause."

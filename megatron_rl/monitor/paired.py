@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 
 from megatron_rl.monitor import correctness
-from megatron_rl.monitor.diagnosis import has_rewards
 from megatron_rl.monitor.model_results import ChangedPrompt, Difference
+from megatron_rl.monitor.summary import has_rewards
 from megatron_rl.records import Group
 
 Z = 1.96

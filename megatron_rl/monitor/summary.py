@@ -5,13 +5,17 @@ metrics of its own, such as `agent/solver/reward_mean`.
 """
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, pstdev
 
 from megatron_rl.records import EpisodeResult, Group
 
 type Metrics = dict[str, float]
+
+_REWARD_STATISTIC = re.compile(r"(^|/)reward_(mean|std|min|max)$")
+"""Matches the name of a statistic of the rewards, such as `reward_mean` or `gsm8k/reward_std`."""
 
 
 def describe_groups(groups: Sequence[Group], *, count_unscored: bool = False) -> Metrics:
@@ -53,6 +57,21 @@ def describe_rewards(groups: Sequence[Group], *, count_unscored: bool = False) -
     """
     reward_metrics = functools.partial(_rewards_overall_and_by_agent, count_unscored=count_unscored)
     return overall_and_by_set(reward_metrics, groups) | _reward_part_means(groups, count_unscored=count_unscored)
+
+
+def has_rewards(groups: Sequence[Group]) -> bool:
+    """Return whether anything scored these groups. A distillation run may have no rewards."""
+    episodes = [episode for group in groups for episode in group.attempts]
+    finished = [episode for episode in episodes if not episode.crashed]
+    if episodes and not finished:
+        # All crashed, so no reward was called. They count as wrong, and not as free of rewards.
+        return True
+    return any(episode.reward or episode.reward_parts or not episode.scored for episode in finished)
+
+
+def without_rewards[T](metrics: Mapping[str, T]) -> dict[str, T]:
+    """Return the metrics without the statistics of the rewards, for a run that has none."""
+    return {name: value for name, value in metrics.items() if not _REWARD_STATISTIC.search(name)}
 
 
 def overall_and_by_set(describe: Callable[[Sequence[Group]], Metrics], groups: Sequence[Group]) -> Metrics:

@@ -86,11 +86,9 @@ def download(path: str) -> Path:
 
 
 def _locate(path: str, files: list[str]) -> Path:
-    from model_bridges.hf.checkpoint import is_hub_id, locate  # It imports torch.
-
-    if is_hub_id(path):
+    if hub.is_hub_id(path):
         return hub.download_model(path, only=files)
-    return locate(path)
+    return hub.locate(path)
 
 
 def score_responses(prompt: list[Message], responses: list[str], options: RewardModelOptions) -> list[Any]:

@@ -8,9 +8,8 @@ from statistics import fmean
 from megatron_rl.config import EvalConfig
 from megatron_rl.engines.router import Router
 from megatron_rl.monitor import correctness
-from megatron_rl.monitor.diagnosis import has_rewards, without_rewards
 from megatron_rl.monitor.paired import Z, distinct_prompts
-from megatron_rl.monitor.summary import describe_groups, overall_and_by_set
+from megatron_rl.monitor.summary import describe_groups, has_rewards, overall_and_by_set, without_rewards
 from megatron_rl.records import Group
 from megatron_rl.rewards.arguments import RewardContext
 from megatron_rl.rollout.collector import Collector, Prompt, Sampling

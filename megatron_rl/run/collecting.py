@@ -14,8 +14,9 @@ from megatron_rl.rollout.collector import Collector, LoadedSets
 from megatron_rl.run import end_tokens
 from megatron_rl.sandbox.services import Services
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
+from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.model_config import HFModelConfig
 
 
 def make_renderer(config: Config, source: HFCheckpoint) -> Renderer:

@@ -20,7 +20,7 @@ from megatron_rl.run.starting import without_weights
 from megatron_rl.run.thinking import is_thinking
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 
 NEW_TOKENS = 4096

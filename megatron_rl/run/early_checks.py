@@ -19,7 +19,8 @@ from megatron_rl.run.starting import (
 )
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig, is_hub_id
+from model_bridges.hf.hub import is_hub_id
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import compute_mode, distributed
 
 ENGINE_SIZES = (1, 2, 4, 8, 16)

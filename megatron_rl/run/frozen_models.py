@@ -20,7 +20,8 @@ from megatron_rl.training.teachers import Teachers
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
+from model_bridges.hf.checkpoint import HFCheckpoint
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 
 logger = logging.getLogger(__name__)

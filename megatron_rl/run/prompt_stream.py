@@ -9,7 +9,7 @@ from megatron_rl.checkpoint.manifest import Progress
 from megatron_rl.config import Config
 from megatron_rl.data.curriculum import Curriculum, StreamPosition
 from megatron_rl.monitor import correctness
-from megatron_rl.monitor.diagnosis import has_rewards
+from megatron_rl.monitor.summary import has_rewards
 from megatron_rl.records import Group
 from megatron_rl.rollout.collector import Collector, Prompt
 from megatron_rl.run.batch_source import data_key

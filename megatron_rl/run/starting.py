@@ -19,7 +19,8 @@ from megatron_rl.utils.progress import phase
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.hf import hub
-from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
+from model_bridges.hf.checkpoint import HFCheckpoint
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.model.layout import Layout
 from model_bridges.runtime import distributed
 

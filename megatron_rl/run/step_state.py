@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from megatron_rl.algorithms.samples import Sample
-from megatron_rl.monitor.diagnosis import has_rewards, without_rewards
-from megatron_rl.monitor.summary import describe_groups, overall_and_by_set
+from megatron_rl.monitor.summary import describe_groups, has_rewards, overall_and_by_set, without_rewards
 from megatron_rl.records import Group
 from megatron_rl.training.update import Metrics, Update
 

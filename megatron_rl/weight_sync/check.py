@@ -13,7 +13,7 @@ from torch import Tensor
 
 from model_bridges import slices
 from model_bridges.checksums import MODULUS, checksums
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.mapping import Rule
 from model_bridges.slices import TensorSlice
 

@@ -1,4 +1,4 @@
-"""Find a Hugging Face model, read its config, and check its tensors against the family's weight table."""
+"""`HFCheckpoint`, a Hugging Face model whose tensors have been checked against its family's weight table."""
 
 import copy
 import itertools
@@ -8,122 +8,29 @@ import re
 import shutil
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from model_bridges import slices
-from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.families import FAMILIES, describe_families
-from model_bridges.families.common import HEAD, HEAD_PARAMETER, Family
+from model_bridges.families.common import HEAD
 from model_bridges.hf import fp8_weights, hub
-from model_bridges.hf.config_keys import check_keys
 from model_bridges.hf.images import ImageFormat
+from model_bridges.hf.model_config import HFModelConfig, read_config, without_lm_head
 from model_bridges.hf.separate_experts import FusedExpertTensors
-from model_bridges.hf.tensor_files import FLOAT_DTYPES, ChangedTensors, Tensors, read_json, write_safetensors
+from model_bridges.hf.tensor_files import FLOAT_DTYPES, ChangedTensors, Tensors, write_safetensors
 from model_bridges.mapping import MTP_PREFIX, Rule, is_added_head, is_mtp, source_shapes
 
-OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
-"""Weight files in other formats than safetensors, which are never downloaded or copied."""
 ADAPTER_CONFIG = "adapter_config.json"
-NOT_ASSETS = ("*.safetensors*", *OTHER_WEIGHTS, ADAPTER_CONFIG, ".*", "*_results.json", "trainer_state.json")
+NOT_ASSETS = ("*.safetensors*", *hub.OTHER_WEIGHTS, ADAPTER_CONFIG, ".*", "*_results.json", "trainer_state.json")
 """Files that are not copied with a model: weights, an adapter, hidden files, and records of earlier training."""
 FINGERPRINT_TENSORS = 32
 """The most matrices that a fingerprint reads."""
 _MISPLACED_PREFIX = re.compile(r"language_model\.(language_model|visual)\.")
 """Matches a name with one `language_model.` too many, such as `model.language_model.visual.pos_embed.weight`."""
-
-
-@dataclass(frozen=True)
-class HFModelConfig:
-    """A model as its config.json describes it, without weights."""
-
-    config: Any
-    """The transformers config. It describes an FP8 model as it is once it has been dequantized."""
-    family: Family
-    architecture: Architecture
-    fp8_block: fp8_weights.Block | None
-    """The size of the blocks that share a scale, if the weights are stored in FP8."""
-
-    @classmethod
-    def read(cls, folder: Path) -> "HFModelConfig":
-        """Read the config.json in `folder`. Raise a `UserError` if the model is not supported."""
-        path = folder / "config.json"
-        values = read_json(path)
-        model_type = str(values.pop("model_type", None))
-        if model_type not in FAMILIES:
-            raise UserError(f"{path}: model_type `{model_type}` is not supported. Supported: {describe_families()}.")
-        fp8_block = fp8_weights.block_of(values, path)
-        values = fp8_weights.dequantized_config(values)
-        family = FAMILIES[model_type]
-        check_keys(path, values, defaults=AutoConfig.for_model(model_type).to_dict(), family_keys=family.config_keys)
-        try:
-            config = AutoConfig.for_model(model_type, **values)
-            return cls(config, family, family.translate(config), fp8_block)
-        except Exception as error:
-            one_line = " ".join(str(error).split())
-            raise UserError(f"{path}: {one_line}.") from None
-
-    @property
-    def is_classifier(self) -> bool:
-        """Whether the model is a sequence classifier, such as a reward model. That has no language-model head."""
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
-
-    def classifier_class(self, default: str | None = None) -> str:
-        """Return the name of the model's sequence classifier in transformers.
-
-        If transformers has none, return `default`, or without one raise a `UserError`.
-        """
-        from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
-
-        model_type = self.config.model_type
-        if model_type not in NAMES:
-            if default:
-                return default
-            supported = ", ".join(name for name in FAMILIES if name in NAMES)
-            raise UserError(
-                f"transformers has no sequence classifier for the model_type `{model_type}`, so nothing could load "
-                f"one. Set model.path to a model of one of these types: {supported}."
-            )
-        return NAMES[model_type]
-
-    def table(self, names: Collection[str] = (), encoder: bool = False, mtp: bool = False) -> list[Rule]:
-        """Return the weight table, with the vision encoder and the MTP layer if they are asked for and exist.
-
-        `names` are the checkpoint's tensor names, from which the family tells their prefix.
-        """
-        model = self.architecture
-        rules = list(self.family.table(model, names))
-        if self.is_classifier:
-            rules = _without_lm_head(rules)
-        if encoder:
-            rules += self.encoder_table()
-        if mtp:
-            rules += self.mtp_table()
-        return rules
-
-    def encoder_table(self) -> list[Rule]:
-        """Return the vision encoder's rules, or none if the model has no encoder."""
-        shape = self.architecture.vision
-        return self.family.encoder.table(shape) if self.family.encoder and shape else []
-
-    def mtp_table(self) -> list[Rule]:
-        """Return the MTP layer's rules, or none if the family has no such layer."""
-        return self.family.mtp_table(self.architecture) if self.family.mtp_table else []
-
-    def is_encoder(self, name: str) -> bool:
-        """Return whether a Hugging Face tensor belongs to the vision encoder."""
-        return self.family.encoder is not None and name.startswith(self.family.encoder.prefix)
-
-    def image_format(self, folder: Path) -> ImageFormat:
-        """Read the image processor's settings from `folder`. The model must have a vision encoder."""
-        assert self.architecture.vision
-        return ImageFormat.read(folder, self.architecture.vision)
 
 
 class HFCheckpoint:
@@ -231,7 +138,7 @@ class HFCheckpoint:
         model.stored = ChangedTensors(self.stored, {}, dropped)
         model.passed_through = [name for name in self.passed_through if name not in dropped]
         model.aliases = {}
-        model._language_rules = _without_lm_head(self._language_rules)
+        model._language_rules = without_lm_head(self._language_rules)
         model._language_names = list(source_shapes(model._language_rules))
         model._rebuild_table()
 
@@ -392,42 +299,9 @@ class HFCheckpoint:
                 raise UserError(f"{self.folder}: {alias} differs from {name}; set tie_word_embeddings to false.")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Return the content of a model's config.json as the trainer and the engines run it, which is dequantized."""
-    return fp8_weights.dequantized_config(read_json(folder / "config.json"))
-
-
 def _as_json(config: dict[str, Any]) -> str:
     return json.dumps(config, indent=2) + "\n"
 
 
-def _without_lm_head(rules: Sequence[Rule]) -> list[Rule]:
-    return [rule for rule in rules if rule.parameter != HEAD_PARAMETER]
-
-
 def _matches_any(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
-
-
-def is_hub_id(name: str) -> bool:
-    """Return whether a model's name is an id on the hub, such as `Qwen/Qwen3.5-2B`, and not a local path."""
-    looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
-    return not Path(name).expanduser().exists() and not looks_like_path
-
-
-def locate(name: str, weights: bool = True) -> Path:
-    """Return the folder of a model, given a local path or a hub id. A model on the hub is downloaded first.
-
-    With `weights=False`, only the small files are downloaded.
-    """
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise UserError(f"The model {name} is a file. Name the folder that holds config.json.")
-    if not is_hub_id(name):
-        raise UserError(f"The model folder {path.absolute()} does not exist.")
-    skipped = [*OTHER_WEIGHTS, "onnx/*", "original/*", "runs/*"]
-    if not weights:
-        skipped += ["*.safetensors", "*.distcp"]
-    return hub.download_model(name, without=skipped)

@@ -1,4 +1,4 @@
-"""Download from the Hugging Face hub, or work from the local cache where the hub cannot be reached.
+"""Find a model in a folder or on the Hugging Face hub. Where the hub cannot be reached, use the local cache.
 
 `huggingface_hub` is imported inside the functions, since most processes never download anything.
 """
@@ -10,6 +10,8 @@ from typing import Any
 
 from model_bridges.errors import UserError
 
+OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.bin.index.json")
+"""Weight files in other formats than safetensors, which are never downloaded or copied."""
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
 NOT_CACHED = (
     "the hub cannot be reached from here, and the local cache does not hold all of it. Download it on a machine that "
@@ -19,6 +21,30 @@ NOT_CACHED = (
 PROGRESS_DELAY_SECONDS = 3.0
 """How long a download must last before its progress is shown."""
 logger = logging.getLogger(__name__)
+
+
+def is_hub_id(name: str) -> bool:
+    """Return whether a model's name is an id on the hub, such as `Qwen/Qwen3.5-2B`, and not a local path."""
+    looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
+    return not Path(name).expanduser().exists() and not looks_like_path
+
+
+def locate(name: str, weights: bool = True) -> Path:
+    """Return the folder of a model, given a local path or a hub id. A model on the hub is downloaded first.
+
+    With `weights=False`, only the small files are downloaded.
+    """
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"The model {name} is a file. Name the folder that holds config.json.")
+    if not is_hub_id(name):
+        raise UserError(f"The model folder {path.absolute()} does not exist.")
+    skipped = [*OTHER_WEIGHTS, "onnx/*", "original/*", "runs/*"]
+    if not weights:
+        skipped += ["*.safetensors", "*.distcp"]
+    return download_model(name, without=skipped)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from model_bridges import slices
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.hf.tensor_files import DTYPES, SINGLE, TensorSpec, write_safetensors
 from model_bridges.mapping import source_shapes
 from model_bridges.runtime import distributed

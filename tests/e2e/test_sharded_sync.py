@@ -14,7 +14,7 @@ from megatron_rl.records import Request
 from megatron_rl.weight_sync import buckets, exchange
 from megatron_rl.weight_sync.check import bare_name
 from model_bridges import slices
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 from model_bridges.weights import StoredWeights
 

@@ -20,7 +20,7 @@ from megatron_rl.training.optim.groups import POLICY
 from megatron_rl.training.optim.optimizer import STATES
 from megatron_rl.training.trainer import _sum_of_logprobs
 from megatron_rl.weight_sync import exchange
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 
 SLOW = pytest.mark.slow

@@ -7,7 +7,7 @@ from support import models, pictures
 from support.ranks import cli
 
 from model_bridges.families import qwen3_5_vision
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.mapping import source_shapes
 
 TRAINED = "model.train_vision=true"

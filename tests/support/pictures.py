@@ -21,7 +21,7 @@ from megatron_rl.run import tiny
 from megatron_rl.run.starting import checked_layout
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.trainer import Trainer
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 from support import models, trainers
 from support.agents import xml_call

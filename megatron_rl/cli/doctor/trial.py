@@ -15,7 +15,7 @@ from megatron_rl.config.loading import validate
 from megatron_rl.loops import rl
 from megatron_rl.run import tiny
 from megatron_rl.run.starting import checked_layout, frozen_paths, without_weights
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.hf.random_weights import RandomTensors
 from model_bridges.runtime import distributed
 

@@ -17,7 +17,7 @@ from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check, transports
 from model_bridges import slices
 from model_bridges.hf import patches
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import distributed
 from model_bridges.weights import Entry, StoredWeights
 

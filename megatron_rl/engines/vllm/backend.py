@@ -23,7 +23,7 @@ from megatron_rl.engines.vllm.scheduler import RolloutScheduler
 from megatron_rl.records import Generation, Request
 from megatron_rl.weight_sync import check, transports
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.weights import Entry
 
 # Only loggers under "vllm" write to the engine's log.

@@ -18,7 +18,7 @@ from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.vllm import fp8, patches
 from megatron_rl.engines.vllm.settings import Settings
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig, read_config
+from model_bridges.hf.model_config import HFModelConfig, read_config
 from model_bridges.runtime import distributed
 
 WORKER = "megatron_rl.engines.vllm.worker.create_worker"

@@ -17,7 +17,7 @@ from megatron_rl.engines.vllm.model_runner import RolloutModelRunner
 from megatron_rl.engines.vllm.settings import Settings
 from megatron_rl.engines.vllm.weight_loading import WeightLoader
 from megatron_rl.weight_sync import check, transports
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.kernels import patches as kernel_patches
 from model_bridges.runtime.optional import hide_unusable_packages
 from model_bridges.weights import Entry

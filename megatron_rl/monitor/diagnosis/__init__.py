@@ -5,7 +5,7 @@ puts in order and rids of contradictions. The report shows the result, and `live
 """
 
 from megatron_rl.monitor.diagnosis.evidence import Evidence
-from megatron_rl.monitor.diagnosis.groups import has_rewards, summarize, without_rewards
+from megatron_rl.monitor.diagnosis.groups import summarize
 from megatron_rl.monitor.diagnosis.ranking import diagnose
 
-__all__ = ["Evidence", "diagnose", "has_rewards", "summarize", "without_rewards"]
+__all__ = ["Evidence", "diagnose", "summarize"]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from megatron_rl.monitor.diagnosis.findings import Advice
@@ -62,24 +61,6 @@ NO_ADVANTAGE = {
     ),
 }
 """Why groups have no advantage, by the result of `no_advantage_cause`."""
-
-_REWARD_STATISTIC = re.compile(r"(^|/)reward_(mean|std|min|max)$")
-"""Matches the name of a statistic of the rewards, such as `reward_mean` or `gsm8k/reward_std`."""
-
-
-def has_rewards(groups: Sequence[Group]) -> bool:
-    """Return whether anything scored these groups. A distillation run may have no rewards."""
-    episodes = [episode for group in groups for episode in group.attempts]
-    finished = [episode for episode in episodes if not episode.crashed]
-    if episodes and not finished:
-        # All crashed, so no reward was called. They count as wrong, and not as free of rewards.
-        return True
-    return any(episode.reward or episode.reward_parts or not episode.scored for episode in finished)
-
-
-def without_rewards[T](metrics: Mapping[str, T]) -> dict[str, T]:
-    """Return the metrics without the statistics of the rewards, for a run that has none."""
-    return {name: value for name, value in metrics.items() if not _REWARD_STATISTIC.search(name)}
 
 
 class GroupSummary(NamedTuple):

@@ -12,7 +12,7 @@ from megatron_rl.planning import costs
 from model_bridges.errors import UserError
 from model_bridges.families import FAMILIES
 from model_bridges.hf import config_keys
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.mapping import source_shapes
 
 

@@ -12,7 +12,8 @@ from support.models import shared
 from model_bridges import slices
 from model_bridges.errors import UserError
 from model_bridges.hf import config_keys
-from model_bridges.hf.checkpoint import HFCheckpoint, HFModelConfig
+from model_bridges.hf.checkpoint import HFCheckpoint
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.hf.tensor_files import TensorSpec
 from model_bridges.mapping import source_shapes
 from model_bridges.model.layout import Layout

@@ -12,7 +12,7 @@ from support import fp8_checkpoints
 from megatron_rl.checkpoint.reader import open_model
 from model_bridges import slices
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 

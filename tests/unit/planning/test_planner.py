@@ -20,7 +20,7 @@ from megatron_rl.planning.engine_memory import PROCESS_BYTES, engine_tp_problem
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.planner import Planner
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.model.layers.recomputation import Recomputation
 from model_bridges.model.layout import Layout
 

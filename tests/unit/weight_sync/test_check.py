@@ -9,7 +9,7 @@ from support import models
 from megatron_rl.weight_sync import check
 from model_bridges import slices
 from model_bridges.checksums import MODULUS, checksums
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 
 ATTENTION, DELTA_NET = "layers.1.self_attn.", "layers.0.linear_attn."
 EXPERTS = "layers.0.mlp.experts."
