@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from megatron_rl.chat.replies import CALL, END_CALL, END_THINK, THINK, answer_start
+from megatron_rl.chat.replies import CALL, END_CALL, TAGS, THINK, answer_start
 from megatron_rl.data.rows import message_text
 from megatron_rl.records import Message
 
@@ -19,7 +19,7 @@ BREAK = "\ufdd0\ufdd1"
 """Marks a position that no token may span. Unicode reserves these code points for a program's internal use."""
 RESPONSE = "<tool_response>"
 END_RESPONSE = "</tool_response>"
-TAGS = (THINK, END_THINK, CALL, END_CALL, RESPONSE, END_RESPONSE)
+TURN_TAGS = (*TAGS, RESPONSE, END_RESPONSE)
 """The tags that structure one turn. Unlike the tokens between turns, a prompt may name them to ask for a format."""
 _BETWEEN_BARS = re.compile(r"<\|.+\|>")
 """A token such as `<|user|>`, which is a control token even if the tokenizer does not mark it as special."""
@@ -31,7 +31,7 @@ def control_tokens(added_tokens: Mapping[int, Any], template: str) -> set[str]:
     for token in added_tokens.values():
         text = token.content
         is_in_template = text.startswith(("<", "[")) and text in template
-        if token.special or is_in_template or text in TAGS or _BETWEEN_BARS.fullmatch(text):
+        if token.special or is_in_template or text in TURN_TAGS or _BETWEEN_BARS.fullmatch(text):
             controls.add(text)
     return controls
 
@@ -50,7 +50,7 @@ class Escaper:
         # Text may spell `BREAK` too, and must not lose those characters.
         tokens = {*controls, BREAK}
         self._all = _TokenEscaper(tokens)
-        self._in_prompt = _TokenEscaper(tokens - set(TAGS))
+        self._in_prompt = _TokenEscaper(tokens - set(TURN_TAGS))
         self._in_answer = _TokenEscaper(tokens - {CALL, END_CALL})
         self._in_wrapped_result = _TokenEscaper(tokens - {RESPONSE, END_RESPONSE})
 

@@ -2,22 +2,18 @@
 
 import copy
 import functools
-import inspect
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from megatron_rl.chat.escaping import BREAK, Escaper, control_tokens, encode_escaped
 from megatron_rl.chat.images import ImageProcessor
 from megatron_rl.chat.replies import CALL, END_THINK, TAGS, THINK, answer_start, split_reply
-from megatron_rl.chat.template import read_template
+from megatron_rl.chat.template import MARKER, PROBE_QUESTION, PROBE_REPLY, ChatTemplate, Schemas
 from megatron_rl.chat.tokenizer import load_tokenizer
 from megatron_rl.config import DataConfig
-from megatron_rl.data.messages import tool_call
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
 from megatron_rl.data.videos import Video
@@ -26,21 +22,11 @@ from model_bridges.errors import UserError
 from model_bridges.hf.images import ImageFormat
 from model_bridges.hf.tensor_files import read_json
 
-type Schemas = Sequence[dict[str, Any]]
-"""The JSON schemas of tools."""
 type GetImageFormat = Callable[[str], ImageFormat]
 """Return the model's image format, or raise `UserError` if it takes no images. The argument says what needs them."""
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
-# We learn how a template behaves by rendering small probe conversations, and looking for a marker in the result.
-_MARKER = "\ufdd2"
-"""Unicode reserves this code point for a program's internal use, so no template contains it."""
-_PROBE_QUESTION = {"role": "user", "content": "?"}
-_PROBE_REPLY = {"role": "assistant", "content": _MARKER}
-
-_EFFORT = re.compile(r"\w{1,32}", re.ASCII)
-"""Matches a value of `reasoning_effort`, such as `low` or `xhigh`."""
 _THINK_SEARCH_TOKENS = 16
 """How many of a prompt's last tokens are searched for `<think>`. That is enough even at one token per character."""
 logger = logging.getLogger(__name__)
@@ -71,18 +57,10 @@ class Renderer:
         self._get_image_format = get_image_format
         self._image_processor: ImageProcessor | None = None
         self._tokenizer = _load_tokenizer(folder, trust_remote_code=trust_code)
-
-        self._template_name = "The model's chat template"
-        if data.chat_template is not None:
-            self._template_name = f"The chat template {data.chat_template} (data.chat_template)"
-            self._tokenizer.chat_template = read_template(data.chat_template)
-        # A model may have a dict of several templates. `str` gives the text of all of them, to search in.
-        template_text = str(self._tokenizer.chat_template or "")
-        self._template_variables = self._read_template_variables(template_text)
-        self._accepted_efforts: dict[str, bool] = {}
+        self._template = ChatTemplate(self._tokenizer, data)
 
         added_tokens = self._tokenizer.added_tokens_decoder
-        self._escaper = Escaper(control_tokens(added_tokens, template_text))
+        self._escaper = Escaper(control_tokens(added_tokens, self._template.text))
         special_ids = {token.content: token_id for token_id, token in added_tokens.items() if token.special}
         self._special_tag_ids = {special_ids[tag] for tag in TAGS if tag in special_ids}
         self._other_special_ids = set(special_ids.values()) - self._special_tag_ids
@@ -90,9 +68,7 @@ class Renderer:
         self.stop_tokens = _stop_tokens(folder, [self._tokenizer.eos_token_id, self._end_of_turn])
         """The tokens that end a reply."""
 
-        if data.chat_template is not None:
-            self._check_custom_template()
-        if not self._tokenizer.chat_template and not data.rendered_prompts:
+        if not self._template.text and not data.rendered_prompts:
             logger.warning("%s has no chat template, so prompts are given to the model as plain text.", folder)
 
     # From messages to tokens.
@@ -104,36 +80,22 @@ class Renderer:
 
     def takes_reasoning_effort(self, effort: str) -> bool:
         """Return whether the template reads the variable `reasoning_effort`, and accepts this value of it."""
-        # The value comes from an agent, and a template may print it. So it must not be able to spell a special token.
-        if not _EFFORT.fullmatch(effort):
-            return False
-        if effort not in self._accepted_efforts:
-            self._accepted_efforts[effort] = self._try_reasoning_effort(effort)
-        return self._accepted_efforts[effort]
-
-    def _try_reasoning_effort(self, effort: str) -> bool:
-        if not _reads(str(self._tokenizer.chat_template), "reasoning_effort"):
-            return False
-        renderer = self.with_reasoning_effort(effort)
-        try:
-            renderer._apply_template([_PROBE_QUESTION], (), "a probe", add_generation_prompt=True)
-        except UserError:
-            return False
-        return True
+        return self._template.with_reasoning_effort(effort) is not None
 
     def with_reasoning_effort(self, effort: str | None) -> "Renderer":
-        """Return a renderer that gives the template this `reasoning_effort`. With None, the config's stays."""
-        if effort is None:
+        """Return a renderer that gives the template this `reasoning_effort`, if it takes it. Otherwise return this."""
+        template = self._template.with_reasoning_effort(effort) if effort else None
+        if template is None:
             return self
         renderer = copy.copy(self)
-        renderer._template_variables = self._template_variables | {"reasoning_effort": effort}
+        renderer._template = template
         return renderer
 
     def prompt(self, task: Task, tools: Schemas = ()) -> list[int]:
         """Return the tokens that the model reads before its first reply to a task. `tools` replace the task's."""
         if self._data.rendered_prompts:
             tokens = self._encode_rendered_prompt(task)
-        elif self._tokenizer.chat_template or media_parts(task.messages):
+        elif self._template.text or media_parts(task.messages):
             tokens = self._tokenize_prompt(task.messages, tools or task.tools, task.origin)
         else:
             tokens = self._encode_plain_prompt(task)
@@ -151,10 +113,10 @@ class Renderer:
         always tokenize back into what was sampled. So the messages are rendered after a stand-in for the reply.
         """
         origin = "an observation"
-        rendered = self._render([_PROBE_QUESTION, _PROBE_REPLY, *messages], (), origin)
-        _, marker, after_reply = rendered.partition(_MARKER)
+        rendered = self._render([PROBE_QUESTION, PROBE_REPLY, *messages], (), origin)
+        _, marker, after_reply = rendered.partition(MARKER)
         if not marker:
-            raise UserError(f"{self._template_name} leaves out earlier replies, so it cannot hold several turns.")
+            raise UserError(f"{self._template.name} leaves out earlier replies, so it cannot hold several turns.")
         tokens = self._expand_images(self.encode(after_reply), messages, origin)
         # The template starts by ending the reply's turn, which the model has already done unless it was cut off.
         if tokens and tokens[0] == last_token:
@@ -243,13 +205,13 @@ class Renderer:
 
     def check_tools(self, tools: Schemas, need: str = "env.tools is set") -> None:
         """Refuse tools if the template does not ask for calls in the syntax that we parse. `need` starts the error."""
-        if tools and CALL not in self._render([_PROBE_QUESTION], tools, "the tools"):
+        if tools and CALL not in self._render([PROBE_QUESTION], tools, "the tools"):
             raise _tool_calls_unsupported(need)
 
     def shows_tools(self, tools: Schemas) -> bool:
         """Return whether the template tells the model about these tools."""
-        with_tools = self._render([_PROBE_QUESTION], tools, "the tools")
-        without_tools = self._render([_PROBE_QUESTION], (), "the tools")
+        with_tools = self._render([PROBE_QUESTION], tools, "the tools")
+        without_tools = self._render([PROBE_QUESTION], (), "the tools")
         return with_tools != without_tools
 
     # Images and videos.
@@ -317,14 +279,14 @@ class Renderer:
         With `add_generation_prompt`, the text ends where a new reply starts. Without it, the last message is a reply
         to train on.
         """
-        if not self._tokenizer.chat_template:
+        if not self._template.text:
             raise UserError(
                 "Tools, images, several turns and `sft` need a chat template, and the model has none. "
                 "Name a Jinja file in data.chat_template."
             )
-        if any(message.get("tool_calls") for message in messages) and self._template_drops_tool_calls:
+        if any(message.get("tool_calls") for message in messages) and self._template.drops_tool_calls:
             raise _tool_calls_unsupported(f"There are tool calls in {origin}")
-        if any(message["role"] == "tool" for message in messages) and self._template_drops_tool_results:
+        if any(message["role"] == "tool" for message in messages) and self._template.drops_tool_results:
             raise _tool_calls_unsupported(f"There is a tool's result in {origin}")
         try:
             escaped = self._escaper.messages(messages)
@@ -335,7 +297,7 @@ class Renderer:
             if message["role"] == "assistant":
                 is_trained = not add_generation_prompt and index == len(escaped) - 1
                 escaped[index] = self._move_reasoning(message, is_trained=is_trained)
-        text = self._apply_template(escaped, schemas, origin, add_generation_prompt=add_generation_prompt)
+        text = self._template.apply(escaped, schemas, origin, add_generation_prompt=add_generation_prompt)
         if self._image_processor is None:
             return text
         return self._image_processor.add_timestamps(text, messages, origin)
@@ -348,33 +310,25 @@ class Renderer:
         reasoning = reply.get("reasoning_content")
         start = answer_start(content, opened=False)
         if start:  # The text contains reasoning that has ended.
-            if not self._template_reads_reasoning_key:
+            if not self._template.reads_reasoning_key:
                 return reply
             return reply | {
                 "reasoning_content": reasoning or split_reply(content).reasoning,
                 "content": content[start:].lstrip("\n"),
             }
-        if reasoning and is_trained and not self._template_reads_reasoning_key:
+        if reasoning and is_trained and not self._template.reads_reasoning_key:
             return reply | {"content": f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"}
         return reply
 
-    def _apply_template(
-        self, messages: Sequence[Message], tools: Schemas, origin: str, *, add_generation_prompt: bool
-    ) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                **self._template_variables,
-            )
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"{self._template_name} is not valid Jinja at line {error.lineno}: {error.message}"
-            ) from None
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise UserError(f"{self._template_name} refuses {origin}: {error}") from None
+    def _find_end_of_turn_token(self) -> int | None:
+        """Return the added token that the chat template puts after a reply, or None if it puts none there.
+
+        A base model's files may name only `<|endoftext|>`, although its template ends each turn with `<|im_end|>`.
+        """
+        tokens = self.encode(self._template.text_after_reply().lstrip())
+        if tokens and tokens[0] in self._tokenizer.added_tokens_decoder:
+            return tokens[0]
+        return None
 
     def _split_turns(self, text: str) -> list[str]:
         """Cut rendered text before each end-of-turn token. The pieces give the same tokens as the whole."""
@@ -410,7 +364,7 @@ class Renderer:
             )
         text = message_text(task.messages[0])
         # A template writes the BOS token itself. For a model without a template, the tokenizer adds it.
-        return self.encode(text) if self._tokenizer.chat_template else self._tokenizer.encode(text)
+        return self.encode(text) if self._template.text else self._tokenizer.encode(text)
 
     def _encode_rendered_reply(self, reply: Message, origin: str) -> list[int]:
         """Tokenize the text that continues a rendered prompt, and end it with a stop token."""
@@ -423,76 +377,6 @@ class Renderer:
             raise UserError("The model has no stop token. Set eos_token in its tokenizer_config.json.")
         stop_token = self.stop_tokens[-1] if self._end_of_turn is None else self._end_of_turn
         return [*tokens, stop_token]
-
-    # Checking and probing the chat template.
-
-    def _read_template_variables(self, template_text: str) -> dict[str, Any]:
-        """Return the variables that the config passes to the template."""
-        # transformers passes on every keyword that is not one of its own parameters, and also `documents`.
-        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        reserved = {*parameters, "messages"} - {"documents"}
-        variables: dict[str, Any] = dict(self._data.chat_template_kwargs)
-        for name in variables:
-            if name in reserved:
-                raise UserError(f"data.chat_template_kwargs cannot set `{name}`, which transformers reads. Remove it.")
-            if not _reads(template_text, name):
-                logger.warning("%s does not read `%s` of data.chat_template_kwargs.", self._template_name, name)
-        if self._data.enable_thinking is not None:
-            variables["enable_thinking"] = self._data.enable_thinking
-        return variables
-
-    def _check_custom_template(self) -> None:
-        """Refuse a `data.chat_template` that is not valid Jinja, or that leaves the user's text out."""
-        question = {"role": "user", "content": "What is 17 + 25?"}
-        rendered = self._apply_template([question], (), "a user's message", add_generation_prompt=True)
-        if question["content"] not in rendered:
-            raise UserError(f"{self._template_name} does not show a user's message. Render each message's `content`.")
-
-    def _find_end_of_turn_token(self) -> int | None:
-        """Return the added token that the chat template puts after a reply, or None if it puts none there.
-
-        A base model's files may name only `<|endoftext|>`, although its template ends each turn with `<|im_end|>`.
-        """
-        try:
-            rendered = self._apply_template([_PROBE_QUESTION, _PROBE_REPLY], (), "a reply", add_generation_prompt=False)
-        except UserError:
-            # There is no template, or it renders only prompts. Either is enough for single turns.
-            return None
-        after_reply = rendered.partition(_MARKER)[2].lstrip()
-        tokens = self.encode(after_reply)
-        if tokens and tokens[0] in self._tokenizer.added_tokens_decoder:
-            return tokens[0]
-        return None
-
-    @functools.cached_property
-    def _template_reads_reasoning_key(self) -> bool:
-        reply = {"role": "assistant", "content": "!", "reasoning_content": _MARKER}
-        return _MARKER in self._apply_template([_PROBE_QUESTION, reply], (), "a reply", add_generation_prompt=False)
-
-    @functools.cached_property
-    def _template_drops_tool_calls(self) -> bool:
-        call = {"role": "assistant", "content": "", "tool_calls": [tool_call("probed_name", {"key": "value"})]}
-        return self._template_drops("probed_name", [_PROBE_QUESTION, call])
-
-    @functools.cached_property
-    def _template_drops_tool_results(self) -> bool:
-        call = {"role": "assistant", "content": "", "tool_calls": [tool_call("name", {"key": "value"})]}
-        result = {"role": "tool", "content": "probed_result"}
-        return self._template_drops("probed_result", [_PROBE_QUESTION, call, result])
-
-    def _template_drops(self, text: str, messages: Sequence[Message]) -> bool:
-        """Return whether the template renders the messages without an error, and yet leaves `text` out."""
-        schema = {"type": "function", "function": {"name": "name", "description": "", "parameters": {}}}
-        try:
-            return text not in self._apply_template(messages, [schema], "a probe", add_generation_prompt=False)
-        except UserError:
-            # If the template refuses the real messages too, its own error says more than ours would.
-            return False
-
-
-def _reads(template_text: str, variable: str) -> bool:
-    """Return whether a chat template mentions a variable."""
-    return re.search(rf"\b{re.escape(variable)}\b", template_text) is not None
 
 
 def _load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:

@@ -183,6 +183,17 @@ class Turn:
         return turns[::-1]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Request:
+    """What either kind of sampler is asked for. The fields are as in `Turn` and `Sampler`."""
+
+    number: int
+    given: list[int]
+    max_tokens: int
+    stop: tuple[str, ...]
+    answer_stop: tuple[str, ...]
+
+
 class TurnTree:
     """The turns of one episode. Any number of them may be sampled concurrently."""
 
@@ -304,29 +315,20 @@ class TurnTree:
             earlier_messages = parent.covered
         room = TokenLimit(context_limit.tokens - len(prompt), context_limit.name)
         reply_limit = self._reply_limit(room, max_tokens)
-        stop_texts = {"stop": tuple(stop), "answer_stop": tuple(answer_stop)}
-        stop_arguments = {name: texts for name, texts in stop_texts.items() if texts}
 
         number = next(self._turn_numbers)
+        request = _Request(
+            number=number, given=given, max_tokens=reply_limit.tokens, stop=tuple(stop), answer_stop=tuple(answer_stop)
+        )
         self._turns_in_flight += 1
         try:
             # Waiting for the engine does not count towards the environment's time limit.
             with clock.paused():
                 if isinstance(self._sampler, TextSampler):
-                    in_reasoning = self.renderer.opens_reasoning(given)
-                    written = await self._sampler.reply(
-                        [*_conversation(parent), *messages],
-                        tools,
-                        max_tokens=reply_limit.tokens,
-                        stop=[*stop, *answer_stop],
-                        in_reasoning=in_reasoning,
-                    )
-                    generation = self._tokenized(written)
-                    text = written.text
-                    reply = split_reply(text, opened=in_reasoning)
+                    conversation = [*_conversation(parent), *messages]
+                    generation, text, reply = await self._sample_text(self._sampler, conversation, tools, request)
                 else:
-                    generation = await self._sampler(prompt, reply_limit.tokens, number, *images, **stop_arguments)
-                    text, reply = self.renderer.read(given, generation.token_ids.tolist())
+                    generation, text, reply = await self._sample_tokens(self._sampler, prompt, images, request)
         finally:
             self._turns_in_flight -= 1
 
@@ -359,12 +361,31 @@ class TurnTree:
         self.turns.remove(turn)
         self._children_of(turn.parent).remove(turn)
 
-    def _tokenized(self, reply: TextReply) -> Generation:
-        """Return a text's tokens, as if an engine had sampled them."""
-        tokens = self.renderer.encode(reply.text)
-        if not reply.truncated or not tokens:
+    async def _sample_tokens(
+        self, sampler: Sampler, prompt: list[int], images: Sequence[PlacedImage], request: _Request
+    ) -> tuple[Generation, str, Reply]:
+        """Return an engine's reply as tokens, as text, and split into its parts."""
+        stop_texts = {"stop": request.stop, "answer_stop": request.answer_stop}
+        stop_arguments = {name: texts for name, texts in stop_texts.items() if texts}
+        generation = await sampler(prompt, request.max_tokens, request.number, *images, **stop_arguments)
+        text, reply = self.renderer.read(request.given, generation.token_ids.tolist())
+        return generation, text, reply
+
+    async def _sample_text(
+        self, sampler: TextSampler, conversation: list[Message], tools: Schemas, request: _Request
+    ) -> tuple[Generation, str, Reply]:
+        """Return the same for a model that writes text, which is tokenized as if an engine had sampled it."""
+        in_reasoning = self.renderer.opens_reasoning(request.given)
+        stop = [*request.stop, *request.answer_stop]
+        written = await sampler.reply(
+            conversation, tools, max_tokens=request.max_tokens, stop=stop, in_reasoning=in_reasoning
+        )
+        tokens = self.renderer.encode(written.text)
+        if not written.truncated or not tokens:
             tokens += self.renderer.stop_tokens[-1:]
-        return Generation(np.array(tokens, np.int32), np.zeros(len(tokens), np.float32), truncated=reply.truncated)
+        logprobs = np.zeros(len(tokens), np.float32)
+        generation = Generation(np.array(tokens, np.int32), logprobs, truncated=written.truncated)
+        return generation, written.text, split_reply(written.text, opened=in_reasoning)
 
     def _children_of(self, parent: Turn | None) -> list[Turn]:
         return self.roots if parent is None else parent.children

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from megatron_rl.chat.template import write_template
+from megatron_rl.chat.template_files import write_template
 from megatron_rl.checkpoint import manifest
 from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.manifest import Chunk, Manifest, Progress

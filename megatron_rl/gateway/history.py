@@ -39,6 +39,25 @@ class SentReply:
     reasoning_effort: str | None = None
     """The effort that its request gave the chat template."""
 
+    def match_score(self, message: Message) -> int:
+        """Return how well a message matches this reply.
+
+        The agent may drop the reasoning and change the calls' ids. If it keeps them, they tell equal replies apart.
+        """
+        if message["role"] != "assistant":
+            return _NO_MATCH
+        reasoning = message.get("reasoning_content")
+        if reasoning and reasoning != self.message.get("reasoning_content"):
+            return _NO_MATCH
+
+        calls = message.get("tool_calls")
+        if message["content"] == self.message["content"] and calls == self.message.get("tool_calls"):
+            has_same_ids = calls and call_ids_of(message) == self.message.call_ids
+            return _MATCH_WITH_CALL_IDS if has_same_ids else _MATCH
+        if not calls and message["content"] in self.plain_texts:
+            return _MATCH
+        return _NO_MATCH
+
 
 @dataclass(kw_only=True)
 class MatchCounts:
@@ -62,8 +81,6 @@ class History:
         self._sent: dict[Turn, SentReply] = {}
         self._last_parent: Turn | None = None
         self._last_messages: list[Message] = []
-        self._reasoning_effort: str | None = None
-        """That of the request which was split last."""
 
     def add_reply(self, turn: Turn, reply: SentReply) -> None:
         """Record how a turn was sent to the agent, so that later requests can continue it."""
@@ -76,18 +93,17 @@ class History:
 
         Like the tools, the reasoning effort is part of the system prompt. So a request with another continues no turn.
         """
-        if reasoning_effort != self._reasoning_effort:
-            self._last_parent = None
-        self._reasoning_effort = reasoning_effort
-        parent = self._find_from_last_request(messages, tools, speaker)
+        parent = self._find_from_last_request(messages, tools, speaker, reasoning_effort)
         if parent is None:
-            parent = self._tree.find(messages, tools, functools.partial(self._likeness, speaker))
+            parent = self._tree.find(messages, tools, functools.partial(self._likeness, speaker, reasoning_effort))
         self._last_parent = parent
         self._last_messages = messages
         known_messages = parent.covered if parent else 0
         return parent, messages[known_messages:]
 
-    def count_match(self, parent: Turn | None, new_messages: list[Message], tools: Schemas) -> None:
+    def count_match(
+        self, parent: Turn | None, new_messages: list[Message], tools: Schemas, reasoning_effort: str | None
+    ) -> None:
         """Count a result of `split` as a hit or a miss, and warn once if replies keep coming back changed."""
         counts = self._counts
         candidates = parent.children if parent else self._tree.roots
@@ -106,10 +122,12 @@ class History:
                 "request starts another sequence, which costs compute; see sequences_mean. The first difference: %s",
                 counts.misses,
                 counts.misses + counts.hits,
-                self._first_difference(expected, new_messages, tools),
+                self._first_difference(expected, new_messages, tools, reasoning_effort),
             )
 
-    def _find_from_last_request(self, messages: list[Message], tools: Schemas, speaker: Speaker) -> Turn | None:
+    def _find_from_last_request(
+        self, messages: list[Message], tools: Schemas, speaker: Speaker, effort: str | None
+    ) -> Turn | None:
         """Search only below the last request's parent, where most requests continue.
 
         Return None if the whole tree must be searched.
@@ -117,45 +135,30 @@ class History:
         known = self._last_parent
         if known is None or known.tools != tools or known.speaker != speaker:
             return None
+        if self._sent[known].reasoning_effort != effort:
+            return None
         if messages[: known.covered] != self._last_messages[: known.covered]:
             return None
-        parent = self._tree.find(messages, tools, functools.partial(self._likeness, speaker), known)
+        parent = self._tree.find(messages, tools, functools.partial(self._likeness, speaker, effort), known)
         if parent is None or _has_reply(messages[parent.covered :]):
             return None  # Another branch may account for more of the replies.
         return parent
 
-    def _likeness(self, speaker: Speaker, turn: Turn, message: Message) -> int:
-        """Score a message of `speaker`'s request for `TurnTree.find`."""
-        score = self._match_score(turn, message)
+    def _likeness(self, speaker: Speaker, effort: str | None, turn: Turn, message: Message) -> int:
+        """Score a message for `TurnTree.find`, in a request of `speaker` with this reasoning effort."""
+        sent = self._sent.get(turn)
+        if sent is None or sent.reasoning_effort != effort:
+            return _NO_MATCH
+        score = sent.match_score(message)
         return score + _SAME_SPEAKER if score and turn.speaker == speaker else score
 
-    def _match_score(self, turn: Turn, message: Message) -> int:
-        """Return how well a message matches a turn's reply.
-
-        The agent may drop the reasoning and change the calls' ids. If it keeps them, they tell equal replies apart.
-        """
-        sent = self._sent.get(turn)
-        if sent is None or message["role"] != "assistant" or sent.reasoning_effort != self._reasoning_effort:
-            return _NO_MATCH
-        reasoning = message.get("reasoning_content")
-        if reasoning and reasoning != sent.message.get("reasoning_content"):
-            return _NO_MATCH
-
-        calls = message.get("tool_calls")
-        if message["content"] == sent.message["content"] and calls == sent.message.get("tool_calls"):
-            has_same_ids = calls and call_ids_of(message) == sent.message.call_ids
-            return _MATCH_WITH_CALL_IDS if has_same_ids else _MATCH
-        if not calls and message["content"] in sent.plain_texts:
-            return _MATCH
-        return _NO_MATCH
-
-    def _first_difference(self, turn: Turn, new_messages: list[Message], tools: Schemas) -> str:
+    def _first_difference(self, turn: Turn, new_messages: list[Message], tools: Schemas, effort: str | None) -> str:
         """Describe where a request first differs from the turn that it was expected to continue."""
         if turn.tools != tools:
             return _describe_change("the tools", turn.tools, tools)
         earlier_effort = self._sent[turn].reasoning_effort
-        if earlier_effort != self._reasoning_effort:
-            return _describe_change("the reasoning effort", earlier_effort, self._reasoning_effort)
+        if earlier_effort != effort:
+            return _describe_change("the reasoning effort", earlier_effort, effort)
         expected_messages = [*turn.messages, self._sent[turn].message]
         first_number = turn.covered - len(turn.messages)
         for number, (before, after) in enumerate(zip(expected_messages, new_messages, strict=False), first_number):

@@ -30,6 +30,7 @@ from megatron_rl.gateway.session import Session
 from megatron_rl.utils import sockets
 from megatron_rl.utils.masking import mask_content
 from megatron_rl.utils.shared_context import SharedContext
+from megatron_rl.utils.warn_once import WarnOnce
 from model_bridges.errors import UserError
 from model_bridges.runtime.network import allow_many_files
 
@@ -79,6 +80,7 @@ class Gateway:
         self._match_counts = MatchCounts()
         self._warned_tools: set[str] = set()
         self._warned_settings: set[str] = set()
+        self._warn_once = WarnOnce(logger)
 
     async def session_for(self, tree: TurnTree) -> Session:
         """Return the session of the episode that has this tree, and open it on first use."""
@@ -213,7 +215,7 @@ class Gateway:
 
     async def _reply(self, body_type: type[RequestBody], request: Request, caller: _Caller) -> Response:
         body, completion_request = await self._read(body_type, request, caller.session)
-        self._warn_once(completion_request, caller.session)
+        self._warn_of_overrides(completion_request, caller.session)
         pending = await caller.session.start(completion_request, _speaker_of(body.model, caller))
         return Delivery(body, caller.session, pending)
 
@@ -222,7 +224,7 @@ class Gateway:
         count = await caller.session.count_tokens(completion_request, _speaker_of(body.model, caller))
         return _json_response({"input_tokens": count})
 
-    def _warn_once(self, request: CompletionRequest, session: Session) -> None:
+    def _warn_of_overrides(self, request: CompletionRequest, session: Session) -> None:
         """Warn about each unsupported tool and ignored setting the first time that a request has it."""
         new_tools = sorted(set(request.unsupported_tools) - self._warned_tools)
         if new_tools:
@@ -240,9 +242,8 @@ class Gateway:
                 ", ".join(new_settings),
             )
         effort = request.reasoning_effort
-        if effort and "reasoning_effort" not in self._warned_settings and not session.accepted_effort(request):
-            self._warned_settings.add("reasoning_effort")
-            logger.warning(
+        if effort and not session.accepted_effort(request):
+            self._warn_once(
                 "The agent sets reasoning_effort to %.40r, which the chat template does not take. Such requests get "
                 "the value in data.chat_template_kwargs, or else the template's default.",
                 effort,

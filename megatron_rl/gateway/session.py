@@ -133,7 +133,7 @@ class Session:
         try:
             prompt = await self._render(request, speaker)
             await self._wait_for_turns(request.num_choices)
-            self._history.count_match(prompt.parent, prompt.new_messages, request.tools)
+            self._history.count_match(prompt.parent, prompt.new_messages, request.tools, self.accepted_effort(request))
             self._tree.check_room(prompt.parent, len(prompt.new_token_ids))
         except ContextFull as full:
             # The episode goes on, since the agent may shorten its history and try again.

@@ -152,13 +152,13 @@ class Selector:
             return []
         group = _as_group([episode.score for episode in row.episodes])
         is_rewarded = has_rewards([group])
-        judge = self._correctness(row) if is_rewarded else None
-        pass_rate = judge.pass_rate(group) if judge else None
+        criterion = self._correctness(row) if is_rewarded else None
+        pass_rate = criterion.pass_rate(group) if criterion else None
 
         self.counts["samples"] += len(row.episodes)
         usable = []
         for episode, result in zip(row.episodes, group.attempts, strict=True):
-            is_correct = judge is not None and judge.score(result) == 1
+            is_correct = criterion is not None and criterion.score(result) == 1
             if episode.score.crashed:
                 self.counts["crashed"] += 1
             elif not episode.has_trained_reply:
@@ -201,15 +201,15 @@ class Selector:
                 verdicts.add(verdict)
                 evidence.append(score)
 
-        judge = _verdict([*evidence, *scores])
+        criterion = _verdict([*evidence, *scores])
         problem = f"The rewards up to {row.origin} do not say which samples are correct"
-        if judge is None and self._selection.needs_correctness:
+        if criterion is None and self._selection.needs_correctness:
             raise UserError(
                 f"{problem}, which --keep correct and --pass-rate need. {correctness.ACCURACY_HELP} Or use --keep best."
             )
-        if judge is None and had_correctness:
+        if criterion is None and had_correctness:
             logger.warning("%s. `pass_rate` is null from here on. On earlier lines it counts rewards of 1.", problem)
-        return judge
+        return criterion
 
 
 def _agent_of(conversation: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_rl.chat.template import read_template
+from megatron_rl.chat.template_files import read_template
 from megatron_rl.config import Config
 from megatron_rl.config.secrets import without_secrets
 from megatron_rl.data.mix import SetConfig

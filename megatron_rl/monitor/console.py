@@ -103,7 +103,7 @@ _screen = _Screen()
 
 def _agents_rewards(metrics: Mapping[str, float | None]) -> list[str]:
     """Return each agent's name with its mean reward, if several agents are trained."""
-    matches = [match for name in metrics if (match := AGENT_REWARD.fullmatch(name))]
+    matches = list(filter(None, map(AGENT_REWARD.fullmatch, metrics)))
     return [f"{match[1]} {metrics[match[0]]:.4g}" for match in matches] if len(matches) > 1 else []
 
 

@@ -138,15 +138,15 @@ def _scored_by_row(groups: Sequence[Group]) -> dict[tuple[str, str, int], _Score
     """Score each prompt. As in a model's own scores, an episode without a reward counts as the lowest, at most 0."""
     if not has_rewards(groups):
         return {}
-    judges = correctness.by_data_set(groups)
+    criteria = correctness.by_data_set(groups)
     lowest = min([0.0, *(episode.reward for group in groups for episode in group.scored_attempts)])
     repeats = Counter[tuple[str, str]]()
     scored = {}
     for group in groups:
         scores = {"reward_mean": fmean(episode.reward if episode.scored else lowest for episode in group.attempts)}
-        judge = judges[group.data_set]
-        if judge:
-            scores["accuracy"] = judge.pass_rate(group)
+        criterion = criteria[group.data_set]
+        if criterion:
+            scores["accuracy"] = criterion.pass_rate(group)
         # Files in different folders may have the same name, and so give two rows the same origin.
         repeats[group.data_set, group.origin] += 1
         row = (group.data_set, group.origin, repeats[group.data_set, group.origin])

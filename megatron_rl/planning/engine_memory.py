@@ -85,7 +85,7 @@ def engine_memory(
 
     `ranks` is the number of GPUs that run engines. `memory` is the bytes of one GPU, or None on a CPU.
     """
-    processes = _processes_per_gpu(rollout)
+    processes = processes_per_gpu(rollout)
     weight_count = _weight_count(rollout, model, demand)
     weights = _weight_bytes(rollout, model, weight_count)
     communicators = COMMUNICATOR_BYTES * _communicator_count(rollout, model)
@@ -129,7 +129,8 @@ def engine_memory(
     )
 
 
-def _processes_per_gpu(rollout: RolloutConfig) -> int:
+def processes_per_gpu(rollout: RolloutConfig) -> int:
+    """Return the number of engines that share each GPU."""
     return 1 if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
 
 
@@ -179,7 +180,7 @@ def likely_processes(rollout: RolloutConfig) -> int:
     uses_vllm = rollout.engine == "vllm" or (rollout.engine == "auto" and has_gpu)
     is_first_rank_of_engine = distributed.rank() % rollout.tp == 0
     if uses_vllm and is_first_rank_of_engine:
-        return _processes_per_gpu(rollout)
+        return processes_per_gpu(rollout)
     return 0
 
 

@@ -60,7 +60,7 @@ class Plan:
     host_memory: float = math.inf
     """The GPU's share of its node's free memory."""
     sft: bool = False
-    """Whether the plan is for supervised fine-tuning, which has no engine and no sampling."""
+    """Whether the plan is for `sft`, `dpo` or `reward-model`, which have no engine and no sampling."""
 
     @property
     def usable(self) -> float:

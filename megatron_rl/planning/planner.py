@@ -203,8 +203,7 @@ class Planner:
         """Return overrides that fit with LoRA, or None if there are none or the config has LoRA already."""
         if config.model.lora_rank:
             return None
-        lora_model = config.model.model_copy(update={"lora_rank": ADVISED_LORA_RANK})
-        with_lora = config.model_copy(update={"model": lora_model})
+        with_lora = with_values(config, {"model.lora_rank": ADVISED_LORA_RANK})
         best = self.best(with_lora)
         settings = best.settings() if best else self._fewer_tokens_remedy(with_lora)
         return f"model.lora_rank={ADVISED_LORA_RANK} {settings}" if settings else None
@@ -351,8 +350,7 @@ class Planner:
         for tp in (1, 2, 4, 8, 16):
             if engine_tp_problem(tp, self.model, local_ranks=min(NODE, self.gpus), ranks=self.gpus):
                 continue
-            rollout = config.rollout.model_copy(update={"tp": tp})
-            alone = self._engine(config.model_copy(update={"rollout": rollout}), Footprint())
+            alone = self._engine(with_values(config, {"rollout.tp": tp}), Footprint())
             if alone.total <= USABLE * self.memory:
                 tps.append(tp)
         return tps

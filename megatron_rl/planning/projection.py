@@ -11,7 +11,7 @@ from megatron_rl.config import AlgorithmConfig, Config, RolloutConfig
 from megatron_rl.config.schema import AUTO_MICRO_BATCH_TOKENS
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs
-from megatron_rl.planning.engine_memory import replayssm_length
+from megatron_rl.planning.engine_memory import processes_per_gpu, replayssm_length
 from megatron_rl.planning.layouts import NODE
 from model_bridges.architecture import Architecture
 
@@ -70,7 +70,7 @@ def sampling(
     """
     rollout = config.rollout
     # Engines that share a GPU take turns on it.
-    engines_per_gpu = 1 if rollout.engines_per_gpu == "auto" else rollout.engines_per_gpu
+    engines_per_gpu = processes_per_gpu(rollout)
     engines = gpus / rollout.tp * engines_per_gpu
     sequences = math.ceil(rollout.prompts_per_step * rollout.group_size / engines)
     batch = min(sequences, at_once or sequences)

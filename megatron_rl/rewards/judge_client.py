@@ -10,8 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from megatron_rl.config.section import Section
 from megatron_rl.records import Message
 from megatron_rl.rewards.verdicts import NoVerdict
-from megatron_rl.utils import openai_errors
-from megatron_rl.utils.openai_client import shared_client
+from megatron_rl.utils import openai_client
 from model_bridges.errors import UserError
 
 KEY_VARIABLE = "JUDGE_API_KEY"
@@ -45,7 +44,9 @@ class JudgeClient:
         self._slots = asyncio.Semaphore(options.concurrency)
         # None until the endpoint has answered a request. A `response_format` that the user gives wins over ours.
         self._sends_schema: bool | None = False if "response_format" in options.request else None
-        self._client = shared_client(options.url, key=self._key, retries=options.retries, seconds=options.seconds)
+        self._client = openai_client.shared_client(
+            options.url, key=self._key, retries=options.retries, seconds=options.seconds
+        )
 
     async def ask(self, messages: list[Message], schema: dict[str, Any]) -> str:
         """Return the judge's reply. `schema` is the JSON schema of the verdict.
@@ -75,7 +76,7 @@ class JudgeClient:
         try:
             completion = await self._complete(messages, response_format=response_format)
         except Exception as error:
-            if self._sends_schema or not openai_errors.is_bad_request(error):
+            if self._sends_schema or not openai_client.is_bad_request(error):
                 raise
         else:
             self._sends_schema = True
@@ -95,8 +96,8 @@ class JudgeClient:
 
     def _classify_error(self, error: Exception) -> Exception:
         """Return `UserError` for a permanent failure and `NoVerdict` for any other, with no secret in the message."""
-        cause = openai_errors.describe(error, self._key)
-        if openai_errors.is_permanent(error):
+        cause = openai_client.describe_error(error, self._key)
+        if openai_client.is_permanent(error):
             return UserError(
                 f"The judge refuses the requests: {cause}. Check its `url`, `model` and `request`, the key in "
                 f"{self._options.key_variable}, and the account's credit."

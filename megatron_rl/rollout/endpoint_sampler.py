@@ -17,8 +17,7 @@ from megatron_rl.config.endpoint import EndpointConfig
 from megatron_rl.data.messages import tool_call
 from megatron_rl.envs.episode import Crash
 from megatron_rl.records import Message
-from megatron_rl.utils import masking, openai_errors
-from megatron_rl.utils.openai_client import shared_client
+from megatron_rl.utils import masking, openai_client
 from model_bridges.errors import RunError, UserError
 
 _CHECK_TOKENS = 16
@@ -39,7 +38,9 @@ class EndpointSampler(TextSampler):
             if not self._key:
                 raise UserError(f"The variable in eval.endpoints.{name}.key_variable is not set. Export it.")
         self._slots = asyncio.Semaphore(config.concurrency)
-        self._client = shared_client(config.url, key=self._key, retries=config.retries, seconds=config.seconds)
+        self._client = openai_client.shared_client(
+            config.url, key=self._key, retries=config.retries, seconds=config.seconds
+        )
 
     def replaced_settings(self, names: Iterable[str]) -> dict[str, float | None]:
         """Return those of these sampling settings that the endpoint's `options` replace or leave out."""
@@ -61,10 +62,10 @@ class EndpointSampler(TextSampler):
         try:
             reasoning, answer, truncated = await self._request(_api_messages(messages, tools), tools, max_tokens)
         except Exception as error:  # The client checks no reply's shape, so a wrong one fails in any way.
-            if openai_errors.is_permanent(error):
+            if openai_client.is_permanent(error):
                 raise self._wrong_settings(error) from None
-            cause = openai_errors.describe(error, self._key)
-            if openai_errors.is_bad_request(error):
+            cause = openai_client.describe_error(error, self._key)
+            if openai_client.is_bad_request(error):
                 raise Crash(f"had a request that {self._name} refused with {cause}") from None
             raise RunError(f"The endpoint {self._name} failed with {cause}. Evaluate it again once it works.") from None
 
@@ -105,10 +106,11 @@ class EndpointSampler(TextSampler):
         return reasoning.strip(), "\n".join(filter(None, pieces)), choice.finish_reason == "length"
 
     def _wrong_settings(self, error: Exception) -> UserError:
+        cause = openai_client.describe_error(error, self._key)
         return UserError(
-            f"The endpoint {self._name} gives no reply: {openai_errors.describe(error, self._key)}\nCheck its URL, its "
-            "model's name and the account's credit. If it needs a key or other request fields, describe it in "
-            "eval.endpoints, with `key_variable` or `options`."
+            f"The endpoint {self._name} gives no reply: {cause}\nCheck its URL, its model's name and the account's "
+            "credit. If it needs a key or other request fields, describe it in eval.endpoints, with `key_variable` or "
+            "`options`."
         )
 
 

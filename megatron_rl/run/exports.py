@@ -3,7 +3,7 @@
 import zlib
 from pathlib import Path
 
-from megatron_rl.chat.template import read_template
+from megatron_rl.chat.template_files import read_template
 from megatron_rl.checkpoint import merger
 from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.config import Config

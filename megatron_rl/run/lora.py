@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.chat.template import stored_template
+from megatron_rl.chat.template_files import stored_template
 from megatron_rl.checkpoint.manifest import STARTING_ADAPTER, Progress
 from megatron_rl.checkpoint.starting_adapter import StartingAdapter
 from megatron_rl.config import Config, ModelConfig

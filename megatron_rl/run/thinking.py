@@ -7,7 +7,7 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatron_rl.chat.replies import END_THINK, THINK
-from megatron_rl.chat.template import read_template
+from megatron_rl.chat.template_files import read_template
 from megatron_rl.config import DataConfig
 from model_bridges.hf.tensor_files import read_json
 

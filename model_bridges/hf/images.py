@@ -1,7 +1,6 @@
 """Image preprocessing that the trainer and the engines share: target sizes, patches and position ids."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,8 @@ from torch import Tensor
 from model_bridges.architecture import VisionShape
 from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import read_json
-from model_bridges.hf.videos import MAX_SIDE_TOKENS, VideoFormat
+from model_bridges.hf.token_grid import token_grid
+from model_bridges.hf.videos import VideoFormat
 
 
 @dataclass(frozen=True)
@@ -61,20 +61,15 @@ class ImageFormat:
         Rotating the image by 90 degrees only swaps the two numbers.
         """
         cell = self.shape.cell
-        sides = (height, width)
-        counts = [round(side / cell) for side in sides]
-        rounded_pixels = math.prod(counts) * cell**2
-        if rounded_pixels > self.most_pixels:
-            shrink = math.sqrt(height * width / self.most_pixels)
-            counts = [math.floor(side / shrink / cell) for side in sides]
-        elif rounded_pixels < self.least_pixels:
-            grow = math.sqrt(self.least_pixels / (height * width))
-            counts = [math.ceil(side * grow / cell) for side in sides]
-        # Rounding up can exceed the limit again, above all for a thin strip.
-        max_tokens = max(1, self.most_pixels // cell**2)
-        short = max(1, min(*counts, math.isqrt(max_tokens)))
-        long = min(max(counts), max_tokens // short, MAX_SIDE_TOKENS)
-        return (short, long) if height <= width else (long, short)
+        return token_grid(
+            height,
+            width,
+            cell=cell,
+            frames=1,
+            least_pixels=self.least_pixels,
+            most_pixels=self.most_pixels,
+            max_tokens=self.most_pixels // cell**2,
+        )
 
     def patches(self, pixels: Tensor) -> Tensor:
         """Normalise an image or a pair of frames, and split it into patches, with each token's next to each other.

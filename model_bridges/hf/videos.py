@@ -4,7 +4,6 @@ The vision encoder reads a video in pairs of frames, and no pair attends to anot
 the sequence, as an image has. So once its frames are chosen, a video is a series of images with two frames each.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,9 +13,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from model_bridges.architecture import VisionShape
+from model_bridges.hf.token_grid import token_grid
 
-MAX_SIDE_TOKENS = 4096
-"""The longest side of an image or a frame, in tokens. vLLM's vision encoder has no rotary angles beyond it."""
 VIDEO_MARKER = "<|vision_start|><|video_pad|><|vision_end|>"
 """What a chat template writes for a video."""
 
@@ -59,25 +57,21 @@ class VideoFormat:
         if self.most_frame_tokens is not None:
             per_frame = min(self.most_frame_tokens * cell**2, self.most_pixels // frames)
             most_pixels = min(most_pixels, max(per_frame, int(self.least_pixels * 1.05)) * frames)
-        sides = [height, width]
-        if min(sides) < cell:
-            sides = [int(side * (cell / min(height, width))) for side in sides]
+        shorter_side = min(height, width)
+        if shorter_side < cell:
+            height = int(height * (cell / shorter_side))
+            width = int(width * (cell / shorter_side))
 
         padded_frames = frames + -frames % self.shape.frames
-        pixels = padded_frames * math.prod(sides)
-        counts = [round(side / cell) for side in sides]
-        rounded_pixels = padded_frames * math.prod(counts) * cell**2
-        if rounded_pixels > most_pixels:
-            shrink = math.sqrt(pixels / most_pixels)
-            counts = [math.floor(side / shrink / cell) for side in sides]
-        elif rounded_pixels < self.least_pixels:
-            grow = math.sqrt(self.least_pixels / pixels)
-            counts = [math.ceil(side * grow / cell) for side in sides]
-        # Rounding up can exceed the limit again, above all for a thin strip.
-        max_tokens = max(1, self.most_pixels // (padded_frames * cell**2))
-        short = max(1, min(*counts, math.isqrt(max_tokens)))
-        long = max(1, min(max(counts), max_tokens // short, MAX_SIDE_TOKENS))
-        return (short, long) if height <= width else (long, short)
+        return token_grid(
+            height,
+            width,
+            cell=cell,
+            frames=padded_frames,
+            least_pixels=self.least_pixels,
+            most_pixels=most_pixels,
+            max_tokens=self.most_pixels // (padded_frames * cell**2),
+        )
 
     def resize(self, frame: NDArray[np.uint8], rows: int, columns: int) -> NDArray[np.uint8]:
         """Resize `[height, width, 3]` to a grid of tokens. transformers uses torch for videos, and not Pillow."""

@@ -11,6 +11,7 @@ from typing import Any
 from megatron_rl.cli.doctor import cluster
 from megatron_rl.cli.doctor.findings import failure_error, print_finding
 from megatron_rl.config import Config
+from megatron_rl.config.keys import with_values
 from megatron_rl.config.loading import validate
 from megatron_rl.loops import rl
 from megatron_rl.run import tiny
@@ -64,7 +65,7 @@ def _with_policy_layout(config: Config) -> Config:
         policy = HFModelConfig.read(source).architecture
     if policy.experts:
         return config
-    return config.model_copy(update={"parallel": config.parallel.model_copy(update={"ep": 1})})
+    return with_values(config, {"parallel.ep": 1})
 
 
 def _write_miniature(config: Config, folder: Path) -> None:

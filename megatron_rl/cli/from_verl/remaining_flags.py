@@ -24,7 +24,7 @@ _HARMLESS = {
     r"model\.use_remove_padding|actor\.use_remove_padding": "Samples are always packed without padding.",
     r"model\.(use_fused_kernels|use_liger|fused_kernel_\w+\..*)|\w+\.use_torch_compile": "Kernels are always fused.",
     r"(actor|ref)\.entropy_\w*(chunk|checkpoint)\w*": "Entropy is always taken in chunks; full logits never exist.",
-    r"actor\.(param|grad)_offload|model\.enable_activation_offload": "The weights stay on the GPUs; see `plan`.",
+    r"actor\.(param|grad)_offload|model\.enable_activation_offload": "The run chooses what to offload; see `plan`.",
     r"model_engine|(actor|ref)\.(strategy|ulysses\w+)|ref\.(fsdp_config|megatron)\..*"
     r"|actor\.fsdp_config\.(fsdp_size|wrap_policy\..*|offload_policy|reshard_after_forward|forward_prefetch"
     r"|use_orig_params|model_dtype|strategy|entropy_\w+|use_torch_compile)"

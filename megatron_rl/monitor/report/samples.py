@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from megatron_rl.config.secrets import without_url_secrets
@@ -250,9 +249,8 @@ def _text_pieces(text: str, role: str) -> list[Piece]:
 
 def _video_pieces(run: RunFiles, folder: str, frames: tuple[str, ...]) -> list[Piece]:
     """Return a strip of evenly spaced frames, and a note on how many the model saw."""
-    count = min(len(frames), _MAX_STRIP_FRAMES)
-    shown = tuple(frames[round(index)] for index in np.linspace(0, len(frames) - 1, count))
-    return [_image_piece(run, folder, shown), Piece("note", f"A video: {count} of its {len(frames)} frames.")]
+    shown = tuple(spread(frames, _MAX_STRIP_FRAMES))
+    return [_image_piece(run, folder, shown), Piece("note", f"A video: {len(shown)} of its {len(frames)} frames.")]
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,7 +7,7 @@ from support import ranks
 from support.agents import write_tokenizer
 from transformers import AutoTokenizer
 
-from megatron_rl.chat.escaping import BREAK, TAGS
+from megatron_rl.chat.escaping import BREAK, TURN_TAGS
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import DataConfig
 from megatron_rl.data import load_tasks
@@ -59,7 +59,7 @@ def conversation(special, tagged):
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(special=texts_of(*SPECIAL), tagged=texts_of(*SPECIAL, *TAGS))
+@given(special=texts_of(*SPECIAL), tagged=texts_of(*SPECIAL, *TURN_TAGS))
 def test_text_keeps_its_characters_and_adds_no_token(chat, special, tagged):
     renderer, tokenizer = chat
     messages, tools = conversation(special, tagged)

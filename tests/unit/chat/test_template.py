@@ -7,9 +7,9 @@ from pydantic import ValidationError
 from support.agents import HERMES, write_tokenizer
 from transformers import AutoTokenizer
 
-from megatron_rl.chat import renderer as renderer_module
+from megatron_rl.chat import template as template_module
 from megatron_rl.chat.renderer import Renderer
-from megatron_rl.chat.template import write_template
+from megatron_rl.chat.template_files import write_template
 from megatron_rl.config import DataConfig
 from megatron_rl.records import Task
 from model_bridges.errors import UserError
@@ -77,7 +77,7 @@ def test_the_key_names_a_file(tmp_path, name, message):
 
 def test_a_variable_that_the_template_does_not_read_is_named(tmp_path, monkeypatch):
     said = []
-    monkeypatch.setattr(renderer_module.logger, "warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr(template_module.logger, "warning", lambda text, *values: said.append(text % values))
     renderer_with(write_tokenizer(tmp_path), OWN, chat_template_kwargs={"reasoning_effort": 1, "effort": 1})
     assert len(said) == 1 and "`effort`" in said[0]
 
