@@ -14,7 +14,7 @@ from megatron_rl.planning.planner import Planner
 from megatron_rl.rewards import reward_model
 from megatron_rl.run import plugin_files, tiny
 from megatron_rl.run.defaults import PAIR_COMMANDS, Command, with_defaults
-from megatron_rl.run.starting import checked_layout, data_sources, frozen_paths, other_architectures, read_architecture
+from megatron_rl.run.starting import checked_layout, data_sources, other_architectures, other_paths, read_architecture
 from megatron_rl.utils import plugins
 from model_bridges.errors import UserError
 from model_bridges.hf.hub import is_hub_id
@@ -54,7 +54,7 @@ def check_models(
     only what no data could make fit. Without `download`, nothing is checked if a model is on the hub.
     `config` comes from `for_command`.
     """
-    paths = [path for path in (config.model.path, *frozen_paths(config)) if path not in tiny.WRITERS]
+    paths = [path for path in (config.model.path, *other_paths(config)) if path not in tiny.WRITERS]
     if any(is_hub_id(path) for path in paths) and not download:
         return
     config = with_defaults(config, command, on_gpus=True)

@@ -168,6 +168,11 @@ def test_submit_downloads_a_reward_model_that_has_no_safetensors(hub, tmp_path):
     assert len(hub.downloads("pytorch_model.bin")) == 1
 
 
+def test_submit_downloads_the_critic(hub, tmp_path):
+    submit(hub, tmp_path, "algorithm.preset=ppo", "critic.path=org/model").succeeded()
+    assert hub.downloads(".safetensors")
+
+
 def test_a_cached_subset_does_not_stand_in_for_the_default_one(hub, tmp_path):
     submit(hub, tmp_path, "data.train=org/sums:hard:train").succeeded()
     offline = hub.options["env"] | {"HF_HUB_OFFLINE": "1"}
