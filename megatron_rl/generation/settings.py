@@ -16,6 +16,8 @@ _SAMPLING_KEYS = {"max_new_tokens", "temperature", "top_p", "top_k", "stop", "ig
 """The keys of `rollout` that change the samples. The others say where and how fast they are drawn."""
 _FREE_DATA_KEYS = {"train", "eval", "mix", "chat_template", "shuffle", "keep_solved", "keep_unsolved"}
 """Files are compared by their contents, so they may move. `generate` does not read the other keys."""
+_MEDIA_LIMIT_KEYS = {"max_image_pixels", "max_video_bytes", "max_video_seconds"}
+"""They only refuse a row, with an error that asks the user to raise them."""
 _FREE_ENV_KEYS = {"max_seconds", "max_tool_seconds", "max_reward_seconds", "max_crashes", "pass_variables", "gateway"}
 """An error may ask the user to change one of these, and then to resume."""
 
@@ -46,7 +48,7 @@ def digest_settings(
 
 
 def _settings_of_set(member: SetConfig) -> dict[str, Any]:
-    data = member.data.model_dump(mode="json", exclude=_FREE_DATA_KEYS)
+    data = member.data.model_dump(mode="json", exclude=_FREE_DATA_KEYS | _MEDIA_LIMIT_KEYS)
     # An unset system prompt may become the one for `math`, while `null` stays empty.
     data["system_prompt"] = (data["system_prompt"], "system_prompt" in member.data.model_fields_set)
     # A key for a judge or a tool may be replaced while the job is down.

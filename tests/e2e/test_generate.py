@@ -98,7 +98,7 @@ def test_a_reward_error_costs_one_row_until_two_ranks_resume(config, tmp_path):
     assert Counter(line["id"] for line in read_lines(out)) == {row: SAMPLES for row in CORRECT_ROWS if row != 5}
 
     (tmp_path / "reward.py").write_text(f"{REWARD}\n# Fixed.\n")
-    assert "reward.py" in cli(*command, ranks=2).succeeded().output
+    assert "reward.py" in cli(*command, "data.max_video_seconds=9999", ranks=2).succeeded().output
     assert Counter(line["id"] for line in read_lines(out)) == CORRECT_ROWS
 
 
