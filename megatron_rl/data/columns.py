@@ -94,9 +94,14 @@ class Columns:
         return [name for name in self.answers if as_text(lookup(row, name))]
 
 
+def ignored_columns(config: DataConfig) -> frozenset[str]:
+    """Return the names in `data.ignore_columns`, normalized."""
+    return frozenset(map(normalize_name, config.ignore_columns))
+
+
 def find_columns(names: Iterable[str], config: DataConfig) -> Columns:
     """Return the roles of the columns with these names. The keys in `config` override the search by name."""
-    ignored = tuple(config.ignore_columns)
+    ignored = ignored_columns(config)
     return _find_columns(
         tuple(names), config.prompt_key, config.answer_key, config.image_key, config.video_key, ignored
     )
@@ -109,9 +114,8 @@ def _find_columns(
     answer_key: str | None,
     image_key: str | bool | None,
     video_key: str | bool | None,
-    ignore_columns: tuple[str, ...],
+    ignored: frozenset[str],
 ) -> Columns:
-    ignored = {normalize_name(name) for name in ignore_columns}
     names = [name for name in all_names if normalize_name(name) not in ignored]
     spellings: dict[str, list[str]] = {}
     for name in names:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from megatron_rl.config import DataConfig
 from megatron_rl.data.choices import with_choices
-from megatron_rl.data.columns import Columns, find_columns
+from megatron_rl.data.columns import Columns, find_columns, ignored_columns
 from megatron_rl.data.conversations import INVALID_TOOLS_REMARK, MESSAGES_AS_TEXT, Conversation, read_conversation
 from megatron_rl.data.messages import (
     LOSS_KEYS,
@@ -108,7 +108,7 @@ def _find_reply_column(row: Row, config: DataConfig) -> str | None:
     if config.answer_key:
         candidates = [config.answer_key]
     else:
-        ignored = _ignored_columns(config)
+        ignored = ignored_columns(config)
         candidates = [name for name in REPLY_NAMES if name not in ignored]
     return next((name for name in candidates if as_text(lookup(row, name))), None)
 
@@ -118,8 +118,9 @@ def _prefer_whole_conversation(columns: Columns, row: Row, config: DataConfig) -
 
     In such sets, the prompt and reply columns hold only the conversation's first and last message.
     """
-    name = next((name for name in row if normalize_name(name) in CONVERSATION_NAMES), None)
-    if name is None or config.prompt_key or name in (*columns.prompts, *config.ignore_columns):
+    candidates = set(CONVERSATION_NAMES) - ignored_columns(config)
+    name = next((name for name in row if normalize_name(name) in candidates), None)
+    if name is None or config.prompt_key or name in columns.prompts:
         return columns
     conversation = row[name]
     has_messages = isinstance(conversation, list) and any(map(is_message, conversation))
@@ -193,11 +194,10 @@ def _check_reasoning_ends(messages: list[Message]) -> None:
 
 
 def _unread_column_remarks(row: Row, reply_column: str | None, config: DataConfig) -> list[str]:
+    unread = _UNREAD_COLUMNS - ignored_columns(config)
     remarks = []
     for name, value in row.items():
-        if normalize_name(name) not in _UNREAD_COLUMNS or name == reply_column or name in config.ignore_columns:
-            continue
-        if as_text(value):
+        if normalize_name(name) in unread and name != reply_column and as_text(value):
             remarks.append(
                 f"has the column `{name}`, which is not read; a reply's reasoning and loss are keys of its message"
             )
@@ -209,7 +209,7 @@ def _unread_column_remarks(row: Row, reply_column: str | None, config: DataConfi
 
 def _check_not_preference_pair(row: Row, config: DataConfig) -> None:
     """Refuse a row that has a rejected reply, unless the config names the chosen one's column."""
-    ignored = _ignored_columns(config)
+    ignored = ignored_columns(config)
     sides = [name for name in row if preference_side(name) and normalize_name(name) not in ignored]
     sides = [name for name in sides if as_text(row[name])]
     chosen = [name for name in sides if preference_side(name) == "chosen"]
@@ -225,7 +225,7 @@ def _check_not_preference_pair(row: Row, config: DataConfig) -> None:
 
 
 def _check_not_labelled_bad(row: Row, config: DataConfig) -> None:
-    label_columns = _LABEL_COLUMNS - _ignored_columns(config) - _configured_columns(config)
+    label_columns = _LABEL_COLUMNS - ignored_columns(config) - _configured_columns(config)
     for name, value in row.items():
         if normalize_name(name) in label_columns and _is_negative_label(value):
             raise RowError(
@@ -249,10 +249,6 @@ def preference_side(column: str) -> Literal["chosen", "rejected"] | None:
     if "chosen" in words:
         return "chosen"
     return "rejected" if "rejected" in words else None
-
-
-def _ignored_columns(config: DataConfig) -> set[str]:
-    return {normalize_name(name) for name in config.ignore_columns}
 
 
 def _configured_columns(config: DataConfig) -> set[str]:

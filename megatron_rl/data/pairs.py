@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megatron_rl.config import DataConfig
-from megatron_rl.data.columns import find_columns
+from megatron_rl.data.columns import find_columns, ignored_columns
 from megatron_rl.data.conversations import MESSAGES_AS_TEXT
 from megatron_rl.data.demonstrations import Demonstration, preference_side, read_sft_row
 from megatron_rl.data.rows import Row, RowError, as_text, normalize_name
@@ -39,7 +39,7 @@ def read_pair(row: Row, config: DataConfig) -> list[Demonstration]:
 
 def _side_columns(row: Row, config: DataConfig) -> dict[str, str]:
     """Return the row's columns for `chosen` and `rejected`. It always has one for `rejected`."""
-    ignored = {normalize_name(name) for name in config.ignore_columns}
+    ignored = ignored_columns(config)
     columns: dict[str, str] = {}
     for name in row:
         if normalize_name(name) in ignored:

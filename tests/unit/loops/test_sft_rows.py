@@ -156,6 +156,7 @@ def test_a_row_that_would_be_trained_as_something_else_is_refused(row, message):
         ({"instruction": "A title", "response": "A", "conversations": SHAREGPT}, {}),
         ({"prompt": "Q", "completion": "A", "label": True}, {}),
         ({"prompt": "Q", "completion": "A", "label": 0}, {"ignore_columns": ["label"]}),
+        ({"prompt": "Q", "completion": "A", "Conversation": chat("X", "Y")}, {"ignore_columns": ["conversation"]}),
         (PAIR, {"answer_key": "chosen"}),
         (PAIR | {"chosen": chat("Q", "A")} | replying("B"), {"answer_key": "chosen"}),
         ({"chosen": chat("Q", "A"), "rejected": chat("Q", "B")}, {"prompt_key": "chosen"}),
