@@ -143,6 +143,25 @@ CHART_SPECS = (
         title="Prompts by their latest group", caption="All correct, or none.", patterns=("prompts_(un)?solved",)
     ),
     ChartSpec(title="Staleness", caption="Steps between sampling and training.", patterns=("staleness_.*",)),
+    ChartSpec(
+        title="Pair accuracy",
+        caption="Pairs in which the chosen reply is ahead.",
+        patterns=("pair_accuracy", "eval/pair_accuracy"),
+        percent=True,
+        from_zero=False,
+    ),
+    ChartSpec(title="Margin", caption="Of the chosen reply over the rejected one.", patterns=("margin", "eval/margin")),
+    ChartSpec(
+        title="Explained variance",
+        caption="At 0, the critic is no better than a constant.",
+        patterns=("explained_variance",),
+    ),
+    ChartSpec(
+        title="Draft acceptance",
+        caption="Draft tokens that the policy accepted.",
+        patterns=("draft_acceptance_rate",),
+        percent=True,
+    ),
 )
 """The charts of a run's page, in order. To chart another metric, add an entry here."""
 

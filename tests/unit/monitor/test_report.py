@@ -53,6 +53,14 @@ def test_the_samples_tell_why_groups_teach_nothing(tmp_path):
         assert NO_ADVANTAGE[cause].observation in write_report(tmp_path).read_text()
 
 
+@pytest.mark.parametrize("name", ["pair_accuracy", "margin", "explained_variance", "draft_acceptance_rate"])
+def test_a_metric_that_the_manual_says_to_watch_has_a_chart(tmp_path, name):
+    def charts(**changes):
+        return write_report(write_run(tmp_path, metrics(30, **changes))).read_text().count("<svg")
+
+    assert charts(**{name: lambda done: done}) == charts() + 1
+
+
 def test_a_run_that_is_still_writing(tmp_path):
     write_run(tmp_path, metrics(3), {3: [line(response="whole")], 9: [line(response="before the resume")]})
     for name in ("metrics.jsonl", "eval.jsonl", "rollouts/step_3.jsonl"):
