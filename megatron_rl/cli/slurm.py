@@ -63,7 +63,10 @@ class Job:
         """Refuse a job that cannot work. With `download`, also fetch its models and data from the hub."""
         # The user's options for sbatch may override the counts. `nodes` may even be a range, such as `2-4`.
         options = self._sbatch_options()
-        ranks_per_node = int(options["ntasks-per-node"] or 1)
+        tasks_option = options["ntasks-per-node"] or "1"
+        if not tasks_option.isdecimal():
+            raise UserError(f"--sbatch ntasks-per-node must be a whole number, not `{tasks_option}`.")
+        ranks_per_node = int(tasks_option)
         nodes_option = str(options["nodes"])
         nodes = int(nodes_option) if nodes_option.isdecimal() else self.nodes
         ranks = (nodes - self.rollout_nodes) * ranks_per_node

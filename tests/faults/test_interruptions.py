@@ -156,6 +156,7 @@ def test_submit_keeps_awkward_names_as_text(tmp_path):
     assert arguments[arguments.index("--container-image") + 1] == AWKWARD
     assert not (ROOT / "sprung").exists()
     cli("submit", runs.QUICKSTART, "--nodes", 1, "--sbatch", "comment=a\nb", "--dry-run").refused("line breaks")
+    cli("submit", runs.QUICKSTART, "--nodes", 1, "--sbatch", "ntasks-per-node=x", "--dry-run").refused("ntasks")
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
