@@ -5,7 +5,8 @@ import torch
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, engine_memory, engine_tp_problem
-from megatron_rl.planning.memory import Footprint, device_bytes
+from megatron_rl.planning.gpu_memory import device_bytes
+from megatron_rl.planning.memory import Footprint
 from megatron_rl.run import tiny
 from megatron_rl.run.collecting import make_collector, make_renderer_without_weights
 from megatron_rl.run.fitting import Hardware
@@ -18,7 +19,8 @@ from megatron_rl.run.starting import (
 )
 from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
-from model_bridges.hf.checkpoint import HFModelConfig, is_hub_id
+from model_bridges.hf.hub import is_hub_id
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.runtime import compute_mode, distributed
 
 ENGINE_SIZES = (1, 2, 4, 8, 16)

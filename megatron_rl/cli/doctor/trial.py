@@ -11,11 +11,12 @@ from typing import Any
 from megatron_rl.cli.doctor import cluster
 from megatron_rl.cli.doctor.findings import failure_error, print_finding
 from megatron_rl.config import Config
+from megatron_rl.config.keys import with_values
 from megatron_rl.config.loading import validate
 from megatron_rl.loops import rl
 from megatron_rl.run import tiny
 from megatron_rl.run.starting import checked_layout, frozen_paths, without_weights
-from model_bridges.hf.checkpoint import HFModelConfig
+from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.hf.random_weights import RandomTensors
 from model_bridges.runtime import distributed
 
@@ -64,7 +65,7 @@ def _with_policy_layout(config: Config) -> Config:
         policy = HFModelConfig.read(source).architecture
     if policy.experts:
         return config
-    return config.model_copy(update={"parallel": config.parallel.model_copy(update={"ep": 1})})
+    return with_values(config, {"parallel.ep": 1})
 
 
 def _write_miniature(config: Config, folder: Path) -> None:
