@@ -14,10 +14,12 @@ import math
 import multiprocessing
 import os
 import pkgutil
+import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Annotated, NamedTuple
@@ -121,6 +123,8 @@ ROWS = {
 }
 WITH_PEER = ("forward_backward", "steps")
 """The functions that `benchmarks.peers` has too."""
+RECORDED_PACKAGES = ("torch", "triton", "vllm", "megatron-core", "transformers")
+"""The packages whose versions go into the JSON file."""
 
 
 def main(
@@ -212,7 +216,14 @@ def main(
     _add_ratios(results)
     commit = commit or subprocess.getoutput("git describe --always --dirty")
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    header = {"row": row, "card": card, "commit": commit, "workload": dataclasses.asdict(workload)}
+    header = {
+        "row": row,
+        "command": shlex.join(["python", "tools/benchmark.py", *sys.argv[1:]]),
+        "card": card,
+        "commit": commit,
+        "versions": {name: metadata.version(name) for name in RECORDED_PACKAGES},
+        "workload": dataclasses.asdict(workload),
+    }
     _print_table(f"{row} on {card} at {commit}", results)
     if out:
         report = header | {"overrides": overrides, "peer_overrides": peer_set, "vllm": vllm_options} | results
