@@ -412,6 +412,8 @@ class Generation:
     """The version of the weights that sampled each token. The `RequestScheduler` adds them."""
     passes: int = 0
     """The number of vLLM's scheduler steps. With speculative or multi-step decoding, one may give several tokens."""
+    draft_steps: int = 0
+    """The decode steps that verified draft tokens. The last few may have come after the reply's end."""
     drafted: int = 0
     """The draft tokens that speculative decoding verified for this reply."""
     accepted: int = 0

@@ -23,11 +23,12 @@ class Acceptance:
 
     def count(self, generation: Generation) -> None:
         # The first token comes from the prefill, for which nothing is drafted.
-        tokens = len(generation.token_ids) - 1
+        decoded_tokens = len(generation.token_ids) - 1
+        tokens_of_draft_steps = generation.draft_steps + generation.accepted
+        plain_steps = max(0, decoded_tokens - tokens_of_draft_steps)
         self._counts.update(
-            tokens=tokens,
-            # With multi-step decoding, one pass is several decode steps. Each yields one token that was not drafted.
-            decode_steps=max(generation.passes, tokens - generation.accepted),
+            tokens=tokens_of_draft_steps + plain_steps,
+            decode_steps=generation.draft_steps + plain_steps,
             drafted=generation.drafted,
             accepted=generation.accepted,
         )

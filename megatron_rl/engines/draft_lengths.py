@@ -9,10 +9,13 @@ import math
 import statistics
 from collections.abc import Sequence
 
-TRIAL_STEPS = 5
-"""How many decode steps are timed at each draft length. Their median counts, since one may include a pause."""
-STEPS_BETWEEN_TRIALS = 2048
-"""After this many decode steps at one size of batch, its draft lengths are timed again."""
+import numpy as np
+from numpy.typing import NDArray
+
+TRIAL_STEPS = 3
+"""How many scheduler steps are timed at each draft length. Their median counts, since one may include a pause."""
+STEPS_BETWEEN_TRIALS = 1024
+"""After this many scheduler steps at one size of batch, its draft lengths are timed again."""
 ACCEPTANCE_WINDOW = 512
 """About this many of the latest drafts decide an acceptance rate."""
 DOUBTED_WEIGHT = 16
@@ -37,29 +40,51 @@ class DraftLengths:
         """For each position in a draft, how often it is accepted together with all positions before it."""
 
     def choose(self, batch_size: int) -> int:
-        """Return the draft length for the next decode step of so many requests."""
+        """Return the draft length for the next scheduler step of so many requests."""
         seconds = self._trial(batch_size).seconds
-        lengths = [length for length in self._lengths if self._is_worth_trying(length)]
+        shortest = self._best_in_larger_batches(batch_size)
+        lengths = [length for length in self._lengths if length >= shortest and self._is_worth_trying(length)]
         for length in lengths:
             if len(seconds[length]) < TRIAL_STEPS:
                 return length
-        return max(lengths, key=lambda length: self._tokens_per_step(length) / statistics.median(seconds[length]))
+        return self._fastest(seconds)
 
     @property
     def are_hopeless(self) -> bool:
         """Whether even the first draft token is hardly ever accepted."""
         return self._acceptance[0].value < LEAST_ACCEPTANCE
 
-    def record(self, *, length: int, accepted: Sequence[int], seconds: float) -> None:
-        """Record a decode step in which each request had `length` draft tokens, and `accepted` so many of them."""
-        for position in range(length):
-            hits = sum(count > position for count in accepted)
-            self._acceptance[position].add(hits, len(accepted))
+    def record(self, *, length: int, accepted: NDArray[np.int64], seconds: float) -> None:
+        """Record a scheduler step in which each request had `length` draft tokens in each decode step.
 
-        trial = self._trial(len(accepted))
+        `accepted` is `[requests, decode steps]`, and says how many of them were accepted.
+        """
+        for position in range(length):
+            self._acceptance[position].add(hits=int((accepted > position).sum()), attempts=accepted.size)
+
+        batch_size, decode_steps = accepted.shape
+        trial = self._trial(batch_size)
         if len(trial.seconds[length]) < TRIAL_STEPS:
-            trial.seconds[length].append(seconds)
+            trial.seconds[length].append(seconds / decode_steps)
         trial.age += 1
+
+    def _fastest(self, seconds: dict[int, list[float]]) -> int:
+        """Return the length with the most tokens per second, among those that a trial has timed in full."""
+        timed = [length for length in self._lengths if len(seconds[length]) == TRIAL_STEPS]
+        return max(timed, key=lambda length: self._tokens_per_step(length) / statistics.median(seconds[length]))
+
+    def _best_in_larger_batches(self, batch_size: int) -> int:
+        """Return the best length for the largest batch that has been timed without drafts, if that is a larger one.
+
+        Draft tokens cost less in a smaller batch, so shorter drafts than those need no trial there.
+        """
+        larger = [
+            size_class
+            for size_class, trial in self._trials.items()
+            if size_class > _size_class(batch_size) and len(trial.seconds[0]) == TRIAL_STEPS
+        ]
+        best = self._fastest(self._trials[max(larger)].seconds) if larger else 0
+        return best if self._is_worth_trying(best) else 0
 
     def _is_worth_trying(self, length: int) -> bool:
         """Return whether the positions before a draft's last are accepted often enough for that one to matter."""
@@ -71,8 +96,8 @@ class DraftLengths:
         return 1 + sum(rate.value for rate in self._acceptance[:length])
 
     def _trial(self, batch_size: int) -> "_Trial":
-        """Return the current trial for this size of batch. Large sizes share one if they are within about 40%."""
-        size_class = math.floor(2 * math.log2(batch_size + SMALL_BATCH))
+        """Return the current trial for this size of batch."""
+        size_class = _size_class(batch_size)
         trial = self._trials.get(size_class)
         if trial is None or trial.age >= STEPS_BETWEEN_TRIALS:
             trial = self._trials[size_class] = _Trial(self._lengths)
@@ -81,13 +106,18 @@ class DraftLengths:
         return trial
 
 
+def _size_class(batch_size: int) -> int:
+    """Return a number that similar sizes of batch share. Large sizes are similar if they are within about 40%."""
+    return math.floor(2 * math.log2(batch_size + SMALL_BATCH))
+
+
 class _Trial:
-    """The timed decode steps of each draft length, for batches of a similar size."""
+    """The seconds of a decode step at each draft length, for batches of a similar size."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self.seconds: dict[int, list[float]] = {length: [] for length in lengths}
         self.age = 0
-        """The decode steps that such batches have taken since the trial began."""
+        """The scheduler steps that such batches have taken since the trial began."""
 
 
 class _RecentRate:

@@ -53,11 +53,11 @@ class Job:
         arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in self.parts]) for name in names}
         # A part's count leaves out the prefill that gave its first token. A reply's leaves out only the first prefill.
         later_prefills = len(self.parts) - 1
-        decode_steps = sum(part.passes for part in self.parts) + later_prefills
         return replace(
             self.parts[-1],
             **arrays,
-            passes=decode_steps,
+            passes=sum(part.passes for part in self.parts) + later_prefills,
+            draft_steps=sum(part.draft_steps for part in self.parts),
             drafted=sum(part.drafted for part in self.parts),
             accepted=sum(part.accepted for part in self.parts),
             candidates=Candidates.join([part.candidates for part in self.parts]),

@@ -155,8 +155,7 @@ def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_pa
                 assert (np.sort(reply.routes[:-1]) == expected[:-1]).all(-1).mean() > 0.9
             else:
                 assert decoding.error(policy, request, reply, 1.0).mean() < 0.05
-                tokens_of_further_decode_steps = len(reply.token_ids) - 1 - reply.passes - reply.accepted
-                assert tokens_of_further_decode_steps > 0
+                assert reply.draft_steps > reply.passes
 
     accepting = json.dumps(synthetic_config(3), separators=(",", ":"))
     settings = f"rollout.engine=vllm rollout.speculative_tokens=3 rollout.vllm.speculative_config={accepting}"

@@ -79,10 +79,7 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
             error, tokens_per_step = await decoding.replies_of_all_lengths(router, model, requests, 1.0)
             print(f"{router.placement.describe()}: worst reply {error:.4f}, {tokens_per_step:.1f} tokens per step")
             assert error < tolerance
-            if case == "changing_drafts":
-                assert 1.3 < tokens_per_step < 2.7
-            else:
-                assert (tokens_per_step > 2) == (case not in ("drafts", "no_optimizations"))
+            assert (tokens_per_step > 2) == (case != "no_optimizations")
             # The prefix cache now holds the states that decoding left at a block's edge.
             starts = [Request(own.prompt, 120, 1.0, 1.0, 0, (), 0) for own in requests[:2]]
             turns = [[*own.prompt, *(await router.generate(own, 0)).token_ids.tolist(), 7] for own in starts]
@@ -95,7 +92,7 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
                 # With a top-k of 40, `candidates.likeliest` searches this vocabulary by groups.
                 truncated = Request(requests[0].prompt, 40, 1.0, 0.9, 40, (), 0)
                 tokens_per_step = await decoding.reports_candidates(router, model, truncated, tolerance)
-                assert (tokens_per_step > 2) == (case == "plain")
+                assert (tokens_per_step > 2) == (case != "no_optimizations")
             await router.sleep()
             await router.load_weights(StoredWeights(source, torch.float32), version)
         await decoding.scores_a_prompt(router, model, requests[0].prompt, 1.0, tolerance)

@@ -12,7 +12,7 @@ class ReplayingRunner(RolloutModelRunner, CPUModelRunner):
 
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
-        self.model.register_forward_pre_hook(self._remember_call, with_kwargs=True)
+        self.model.register_forward_hook(self._remember_call, with_kwargs=True)
 
     def initialize_kv_cache(self, *args, **kwargs):
         super().initialize_kv_cache(*args, **kwargs)
@@ -21,16 +21,16 @@ class ReplayingRunner(RolloutModelRunner, CPUModelRunner):
             group.get_metadata_builder().supports_draft_decode_metadata_update = True
             group.get_metadata_builder().update_draft_decode_metadata = lambda _: None
 
-    def max_graph_batch(self):
+    def _max_graph_batch(self, _query_length):
         return 8
 
-    def _remember_call(self, _model, _args, kwargs):
-        self._last_call = forward_context.get_forward_context(), kwargs
+    def _remember_call(self, _model, _args, kwargs, hidden_states):
+        self._last_call = forward_context.get_forward_context(), kwargs, hidden_states
 
-    def _replay_graph(self, batch_size):
-        context, kwargs = self._last_call
+    def _replay_graph(self):
+        context, kwargs, hidden_states = self._last_call
         with forward_context.override_forward_context(context):
-            return self.model(**kwargs)
+            hidden_states.copy_(self.model.forward(**kwargs))
 
 
 class Worker(CPUWorker):

@@ -148,7 +148,8 @@ class VllmBackend:
             return {}
         reasons = self._on_workers("runner_optimizations")[0]
         if reasons["multi-step decoding"] is None:
-            scheduler.enable_multi_step(max_batch=min(self._on_workers("max_graph_batch")))
+            # All workers have captured the same graphs.
+            scheduler.enable_multi_step(self._on_workers("max_graph_batches")[0])
         reasons["batched prefills"] = None
         if scheduler.has_mamba_layers:
             reasons["prompt forks"] = scheduler.why_no_prompt_forks()
@@ -224,8 +225,13 @@ class _Reply:
         )
         if self.draft_metrics is None:
             return generation
-        accepted = sum(count * steps for count, steps in enumerate(self.draft_metrics.histogram))
-        return replace(generation, drafted=self.draft_metrics.num_draft_tokens, accepted=accepted)
+        steps_by_accepted = self.draft_metrics.histogram
+        return replace(
+            generation,
+            draft_steps=sum(steps_by_accepted),
+            drafted=self.draft_metrics.num_draft_tokens,
+            accepted=sum(count * steps for count, steps in enumerate(steps_by_accepted)),
+        )
 
     def _all_routes(self) -> NDArray[np.int16] | None:
         """Return the experts of every token, as `[tokens, layers, top_k]`, or None without router replay."""

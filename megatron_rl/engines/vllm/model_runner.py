@@ -1,7 +1,8 @@
-"""Our subclass of vLLM's model runner. It adds multi-step decoding and a fused sampler.
+"""Our subclass of vLLM's model runner. It adds multi-step decoding, and calls our sampler.
 
 The runner's Python takes longer than a small model's kernels. But between two decode steps, only the tokens and their
-positions change. So multi-step decoding advances those on the GPU, and replays the same CUDA graph.
+positions change. So multi-step decoding advances those on the GPU, and replays the same CUDA graph. The host never
+needs to know how many draft tokens a step has accepted.
 """
 
 import functools
@@ -13,14 +14,12 @@ from vllm.config.compilation import CUDAGraphMode
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadata
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
-from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from megatron_rl.engines.vllm import candidates, patches, sampling_kernel
-from megatron_rl.engines.vllm.scheduler import num_decode_steps
-from megatron_rl.engines.vllm.settings import Settings
+from megatron_rl.engines.vllm import fused_sampler, patches
+from megatron_rl.engines.vllm.multi_step import REJECTED, Booking, booking_of
 
 
 class RolloutModelRunner(GPUModelRunner):
@@ -32,15 +31,16 @@ class RolloutModelRunner(GPUModelRunner):
     FlashInfer plans each step on the host. Replaying its graph would sample from a wrong distribution.
     """
 
-    _num_steps = 1
-    """The decode steps of the scheduler step that is under way."""
-    _attn_metadata: dict[str, Any]
+    _booking: Booking | None = None
+    """The booking of the scheduler step that is under way, if that has several decode steps."""
+    _first_step: Any
+    """What vLLM prepared for the first of them, such as the attention's metadata."""
+    _graph: Any
+    """The descriptor of the CUDA graph that vLLM chose for the first of them."""
     _last_step: SamplerOutput
 
     def why_no_multi_step(self) -> str | None:
         """Return why this runner cannot take several decode steps at a time, or None if it can."""
-        if self.speculative_config is not None and not Settings.read(self.vllm_config).adaptive_drafts:
-            return "the number of draft tokens is fixed"
         if self.aux_output_connector is not None:
             return "router replay reads the routes after each step"
         if not self.scheduler_config.async_scheduling:
@@ -51,196 +51,186 @@ class RolloutModelRunner(GPUModelRunner):
             return "it has not run with a KV connector or prompt embeddings"
         if self.model_config.logits_processors or self.model_config.return_sampling_mask:
             return "it has not run with logits processors or sampling masks"
+        if self.speculative_config and (self.speculative_config.method != "mtp" or self.adaptive_verification):
+            return "it has not run with this kind of speculative decoding"
         for group in self._attention_groups:
             backend = group.backend.get_name()
             if backend not in self.MULTI_STEP_BACKENDS or not group.supports_draft_decode_metadata_update:
                 return f"the attention backend is {backend}"
-        if not self.max_graph_batch():
+        if not any(self.max_graph_batches()):
             return "a decode step is not a whole CUDA graph"
         return None
 
-    def why_no_fused_sampler(self) -> str | None:
-        """Return why our sampling kernel is never used, or None. `_can_fuse` has the conditions for each batch."""
-        if self.sampler.logprobs_mode != "processed_logprobs":
-            return "top-p or top-k is on without rollout.sampling_mask"
-        has_custom_sampling = (
-            type(self.sampler) is not Sampler
-            or self.sampler.return_sampling_mask
-            or self.batch_sharder is not None
-            or self.masked_token_ids is not None
-        )
-        return "rollout.vllm changes the sampler" if has_custom_sampling else None
-
-    def max_graph_batch(self) -> int:
-        """Return the largest batch up to which every decode step is a whole CUDA graph."""
-        for batch_size in range(1, self.max_num_reqs + 1):
-            if self._decode_graph(batch_size).cg_mode != CUDAGraphMode.FULL:
-                return batch_size - 1
-        return self.max_num_reqs
+    def max_graph_batches(self) -> list[int]:
+        """Return, for each draft length, the largest batch up to which every decode step is a whole CUDA graph."""
+        return [self._max_graph_batch(1 + length) for length in range(1 + self.num_speculative_steps)]
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         """Run the first decode step's forward pass. `sample` runs the others."""
-        self._num_steps = num_decode_steps(scheduler_output)
+        booking = booking_of(scheduler_output)
+        self._booking = booking if booking and booking.steps > 1 else None
         result = super().execute_model(scheduler_output, *args, **kwargs)
-        if self._num_steps > 1:
-            self._attn_metadata = self.execute_model_state.attn_metadata
+        self._first_step = self.execute_model_state if self._booking else None
         return result
+
+    @override
+    def prepare_inputs(self, scheduler_output: SchedulerOutput, state: Any, graph: Any, *args: Any) -> InputBatch:
+        self._graph = graph
+        return super().prepare_inputs(scheduler_output, state, graph, *args)
 
     @override
     def sample(
         self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: Any
     ) -> tuple[SamplerOutput, Tensor, Tensor]:
         """Sample from the first step's hidden states, take the further decode steps, and return all their tokens."""
-        steps = [self._sample_step(hidden_states, input_batch, grammar_output)]
-        if self._num_steps > 1 and self.speculative_config is not None:
-            self._forget_accepted_drafts()
-        for _ in range(self._num_steps - 1):
-            self._advance_inputs(input_batch, steps[-1])
-            hidden_states = self._replay_graph(input_batch.num_reqs)
-            steps.append(self._sample_step(hidden_states, input_batch, grammar_output))
+        uses_ours = self._has_fused_sampler and grammar_output is None and fused_sampler.applies(self, input_batch)
+
+        def sample_step() -> SamplerOutput:
+            if uses_ours:
+                return fused_sampler.sample(self, hidden_states, input_batch)
+            return super(RolloutModelRunner, self).sample(hidden_states, input_batch, grammar_output)[0]
+
+        steps = [sample_step()]
+        booking = self._booking
+        if booking is None:
+            return steps[0], steps[0].num_sampled, steps[0].num_rejected
+
+        for _ in range(booking.steps - 1):
+            self._record(input_batch, steps[-1])
+            drafts = self._draft(input_batch, steps[-1], booking) if self.speculator and booking.runs_drafter else None
+            self._advance_inputs(input_batch, steps[-1], drafts if booking.draft_length else None)
+            # The graph writes to the buffer that `hidden_states` views.
+            self._replay_graph()
+            steps.append(sample_step())
         self._last_step = steps[-1]
-        output = steps[0] if len(steps) == 1 else _concatenate(steps)
+        output = _concatenate(steps, booking.query_length)
         return output, output.num_sampled, output.num_rejected
 
     @override
     def postprocess_sampled(
         self, idx_mapping: Tensor, sampled_tokens: Tensor, num_sampled: Tensor, *args: Any, **kwargs: Any
     ) -> None:
-        """Record the last step's tokens in the requests' state. `_advance_inputs` has recorded the earlier ones."""
-        if self._num_steps > 1:
+        """Record the last step's tokens in the requests' state. `_record` has recorded the earlier ones."""
+        if self._booking:
             sampled_tokens = self._last_step.sampled_token_ids
             num_sampled = self._last_step.num_sampled
         super().postprocess_sampled(idx_mapping, sampled_tokens, num_sampled, *args, **kwargs)
 
     @functools.cached_property
     def _attention_groups(self) -> list[Any]:
-        """The groups of softmax attention layers. Gated DeltaNet needs no new metadata between decode steps."""
+        """The groups of softmax attention layers."""
         groups = [group for cache_group in self.attn_groups for group in cache_group]
         return [group for group in groups if not issubclass(group.backend, GDNAttentionBackend)]
 
     @functools.cached_property
     def _has_fused_sampler(self) -> bool:
-        return self.why_no_fused_sampler() is None
+        return fused_sampler.why_off(self) is None
 
-    def _forget_accepted_drafts(self) -> None:
-        """Tell Gated DeltaNet that the previous step gave each request one token. It finds its states by that count."""
-        # The layers of a cache group share their metadata.
-        distinct = {id(metadata): metadata for metadata in self._attn_metadata.values()}
-        for metadata in distinct.values():
-            if isinstance(metadata, GDNAttentionMetadata) and metadata.num_accepted_tokens is not None:
-                metadata.num_accepted_tokens.fill_(1)
+    def _max_graph_batch(self, query_length: int) -> int:
+        for batch_size in range(1, self.max_num_reqs + 1):
+            graph = self.cudagraph_manager.dispatch(
+                num_reqs=batch_size,
+                num_tokens=batch_size * query_length,
+                uniform_token_count=query_length,
+                num_active_loras=0,
+            )
+            if graph.cg_mode != CUDAGraphMode.FULL:
+                return batch_size - 1
+        return self.max_num_reqs
 
-    def _advance_inputs(self, batch: InputBatch, step: SamplerOutput) -> None:
-        """Update the graph's input buffers in place, so that its next replay reads the tokens that `step` sampled."""
-        count = batch.num_reqs
+    def _record(self, batch: InputBatch, step: SamplerOutput) -> None:
+        """Record a decode step's tokens in the requests' state on the GPU."""
         super().postprocess_sampled(
             batch.idx_mapping, step.sampled_token_ids, step.num_sampled, step.num_rejected, batch.query_start_loc
         )
         if self.vllm_config.use_replayssm_trackers:
             # That call has used this up. vLLM sets it with the attention's metadata, which the next step reuses.
             self.model_state._replayssm_query_start_loc = batch.query_start_loc
-        batch.input_ids[:count].copy_(step.sampled_token_ids[:, 0])
-        batch.positions[:count].add_(1)
-        batch.seq_lens[:count].add_(1)
+
+    def _draft(self, batch: InputBatch, step: SamplerOutput, booking: Booking) -> Tensor:
+        """Run the draft model on a recorded step, and return the next step's `[requests, draft_length]` tokens."""
+        states = self.sampler.sampling_states
+        self.speculator.prepare_propose(batch, step.num_sampled, step.num_rejected, self.sampler)
+        with self.draft_context():
+            drafts = self.speculator.propose(
+                batch,
+                self._first_step.attn_metadata,
+                self._first_step.slot_mappings_by_layer,
+                last_hidden_states=self._first_step.hidden_states,
+                aux_hidden_states=None,
+                num_sampled=step.num_sampled,
+                num_rejected=step.num_rejected,
+                last_sampled=self.req_states.last_sampled_tokens,
+                next_prefill_tokens=self.req_states.next_prefill_tokens,
+                temperature=states.draft_temperature.gpu,
+                seeds=states.seeds.gpu,
+                num_speculative_tokens=booking.draft_length,
+            )
+        return drafts[:, : booking.draft_length]
+
+    def _advance_inputs(self, batch: InputBatch, step: SamplerOutput, drafts: Tensor | None) -> None:
+        """Update the graph's input buffers in place, so that its next replay continues after a recorded step."""
+        count = batch.num_reqs
+        input_ids = batch.input_ids[: batch.num_tokens]
+        if drafts is None:
+            input_ids.copy_(step.sampled_token_ids[:, 0])
+        else:
+            last_tokens = self.req_states.last_sampled_tokens[batch.idx_mapping]
+            input_ids.view(count, -1).copy_(torch.cat([last_tokens, drafts], dim=1))
+        batch.positions[: batch.num_tokens].view(count, -1).add_(step.num_sampled[:, None])
+        batch.seq_lens[:count].add_(step.num_sampled)
         self.block_tables.compute_slot_mappings(
             batch.idx_mapping, batch.query_start_loc, batch.positions, num_tokens_padded=len(batch.positions)
         )
         for group in self._attention_groups:
-            group.update_draft_decode_metadata(self._attn_metadata)
+            group.update_draft_decode_metadata(self._first_step.attn_metadata)
+        if self.speculator:
+            for counts in self._accepted_token_counts():
+                counts[:count].copy_(step.num_sampled)
         # This updates the M-RoPE positions.
         self.model_state.prepare_inputs(batch, self.req_states)
         if self.supports_mm_inputs:
             # The graph of a model with a vision encoder reads embeddings. This call writes them into its buffer.
-            self.model_state.dummy_inputs_embeds(count, batch.input_ids[:count])
+            self.model_state.dummy_inputs_embeds(batch.num_tokens, input_ids)
 
-    def _decode_graph(self, batch_size: int) -> Any:
-        return self.cudagraph_manager.dispatch(
-            num_reqs=batch_size, num_tokens=batch_size, uniform_token_count=1, num_active_loras=0
-        )
+    def _accepted_token_counts(self) -> list[Tensor]:
+        """Return the buffers that tell Gated DeltaNet how many tokens of the previous step each request has kept."""
+        all_metadata = self._first_step.attn_metadata.values()
+        buffers = [each.num_accepted_tokens for each in all_metadata if isinstance(each, GDNAttentionMetadata)]
+        return list({buffer.data_ptr(): buffer for buffer in buffers}.values())
 
-    def _replay_graph(self, batch_size: int) -> Tensor:
-        """Run one decode step on the current input buffers, and return its hidden states."""
-        return self.cudagraph_manager.run_fullgraph(self._decode_graph(batch_size))
-
-    def _sample_step(self, hidden_states: Tensor, batch: InputBatch, grammar_output: Any) -> SamplerOutput:
-        """Sample one token for each request, with our kernel where that applies and otherwise with vLLM's sampler."""
-        if grammar_output is not None or not self._can_fuse(batch):
-            return super().sample(hidden_states, batch, grammar_output)[0]
-
-        count = batch.num_reqs
-        # Where each request has one token, they are in the batch's order.
-        last_hidden_states = hidden_states[:count] if batch.num_tokens == count else hidden_states[batch.logits_indices]
-        logits = self.model_state.compute_sample_logits(last_hidden_states)
-        first = batch.idx_mapping_np[0]
-        if self.sampler.sampling_states.num_logprobs[first] > 0:
-            ids, logprobs = candidates.sample(logits, self.sampler, first)
-            tokens = ids[:, :1].contiguous()
-        else:
-            temperature = float(self.sampler.sampling_states.temperature.np[first])
-            tokens, logprobs = sampling_kernel.sample(logits, temperature)
-            ids = tokens
-
-        num_sampled = _constant(1, count, self.device)
-        num_rejected = _constant(0, count, self.device)
-        if batch.has_prefill:
-            # A prefill chunk that does not end its prompt gives no token.
-            num_sampled, num_rejected = get_num_sampled_and_rejected(
-                num_sampled.clone(),
-                batch.seq_lens,
-                batch.cu_num_logits,
-                batch.idx_mapping,
-                self.req_states.prefill_len.gpu,
-            )
-        return SamplerOutput(
-            sampled_token_ids=tokens,
-            # Nothing reads the ranks, so the tokens stand in for them.
-            logprobs_tensors=LogprobsTensors(ids, logprobs, selected_token_ranks=tokens[:, 0]),
-            num_nans=None,
-            num_sampled=num_sampled,
-            num_rejected=num_rejected,
-        )
-
-    def _can_fuse(self, batch: InputBatch) -> bool:
-        """Return whether all requests sample one token from the whole vocabulary, at one temperature above zero.
-
-        If any request wants candidates, return whether `candidates.sample` applies.
-        """
-        if not self._has_fused_sampler or batch.num_draft_tokens:
-            return False
-        if self.sampler.sampling_states.max_num_logprobs(batch.idx_mapping_np) > 0:
-            return not self.model_config.logits_processors and candidates.can_sample(self.sampler, batch.idx_mapping_np)
-        if self.sampler.may_mask_logits[batch.idx_mapping_np].any():
-            return False
-        temperatures = self.sampler.sampling_states.temperature.np[batch.idx_mapping_np]
-        return bool(temperatures[0] > 0 and (temperatures == temperatures[0]).all())
+    def _replay_graph(self) -> None:
+        """Run one decode step on the current input buffers."""
+        self.cudagraph_manager.run_fullgraph(self._graph)
 
 
-def _concatenate(steps: list[SamplerOutput]) -> SamplerOutput:
-    """Join the outputs of several decode steps into the form that vLLM uses for accepted draft tokens."""
-    tokens = torch.cat([step.sampled_token_ids for step in steps], dim=1)  # [requests, steps]
-    logprobs = torch.stack([step.logprobs_tensors.logprobs for step in steps], dim=1)  # [requests, steps, columns]
-    ids = tokens[:, :, None]
-    if logprobs.shape[2] > 1:
-        ids = torch.stack([step.logprobs_tensors.logprob_token_ids for step in steps], dim=1)
+def _concatenate(steps: list[SamplerOutput], query_length: int) -> SamplerOutput:
+    """Join the outputs of several decode steps. Each request gets `query_length` tokens for each, or `REJECTED`."""
+    tokens = torch.stack([step.sampled_token_ids[:, :query_length] for step in steps], dim=1)
+    requests = len(tokens)
+    if query_length > 1:
+        num_sampled = torch.stack([step.num_sampled for step in steps], dim=1)
+        offsets = torch.arange(query_length, device=tokens.device)
+        tokens = tokens.where(offsets < num_sampled[:, :, None], REJECTED)
+    tokens = tokens.flatten(1)
+
+    def by_request(tables: list[Tensor]) -> Tensor:
+        """Turn each step's `[requests * query_length, columns]` into one row for each of `tokens`."""
+        return torch.stack(tables).unflatten(1, (requests, query_length)).transpose(0, 1).flatten(0, 2)
+
     return SamplerOutput(
         sampled_token_ids=tokens,
         logprobs_tensors=LogprobsTensors(
-            logprob_token_ids=ids.flatten(0, 1),
-            logprobs=logprobs.flatten(0, 1),
+            logprob_token_ids=by_request([step.logprobs_tensors.logprob_token_ids for step in steps]),
+            logprobs=by_request([step.logprobs_tensors.logprobs for step in steps]),
             selected_token_ranks=tokens.view(-1),
-            cu_num_generated_tokens=list(range(0, tokens.numel() + 1, len(steps))),
+            cu_num_generated_tokens=list(range(0, tokens.numel() + 1, tokens.shape[1])),
         ),
         num_nans=None,
-        num_sampled=_constant(len(steps), len(tokens), tokens.device),
+        num_sampled=fused_sampler.constant(tokens.shape[1], requests, tokens.device),
         num_rejected=steps[-1].num_rejected,
     )
-
-
-@functools.cache
-def _constant(value: int, size: int, device: torch.device) -> Tensor:
-    """Return an int32 vector of one value. It is shared between steps, so nothing may write to it."""
-    return torch.full([size], value, dtype=torch.int32, device=device)
 
 
 patches.check_overrides(RolloutModelRunner, GPUModelRunner)

@@ -13,9 +13,7 @@ from torch import Tensor
 from vllm import SamplingParams, envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.v1.outputs import LogprobsTensors
 
-from megatron_rl.engines.vllm import sampling_kernel
 from megatron_rl.engines.vllm.settings import Settings
 from model_bridges.errors import UserError
 from model_bridges.runtime import releases
@@ -75,21 +73,6 @@ def _adapts_drafts(settings: Settings) -> bool:
 def _function_returning(value: Any) -> Callable[[Any], Any]:
     """Return a `Patch.replace` that swaps a function for one that only returns `value`."""
     return lambda _original: lambda *_args, **_kwargs: value
-
-
-def _with_one_pass_logprobs(original: Callable[..., LogprobsTensors]) -> Callable[..., LogprobsTensors]:
-    """Wrap `compute_topk_scores`, so that the sampled tokens' log-probs take one parallel pass over the logits."""
-
-    def compute_topk_scores(logits: Tensor, top_k: int, tokens: Tensor, starts: Any, **kwargs: Any) -> LogprobsTensors:
-        wants_more = top_k or kwargs["max_per_req_token_ids"] or kwargs["logits_mode"]
-        if wants_more or isinstance(starts, Tensor):
-            return original(logits, top_k, tokens, starts, **kwargs)
-        sampled_logits = logits.gather(1, tokens[:, None].long()).float()
-        logprobs = sampled_logits - sampling_kernel.logsumexp(logits)
-        # Nothing reads the ranks, so the tokens stand in for them.
-        return LogprobsTensors(tokens[:, None], logprobs, tokens, starts)
-
-    return compute_topk_scores
 
 
 def _without_placeholder_drafts(original: Callable[..., None]) -> Callable[..., None]:
@@ -184,12 +167,6 @@ PATCHES = (
         purpose="use vLLM's Triton norms for Qwen3.5, which stay compiled between starts, and not FlashInfer's",
         condition=_optimizing_on_cuda,
         replace=_function_returning(False),
-    ),
-    Patch(
-        target="vllm.v1.worker.gpu.spec_decode.rejection_sampler:compute_topk_scores",
-        purpose="take the log-probs of accepted draft tokens in one pass over the logits",
-        condition=_optimizing_on_cuda,
-        replace=_with_one_pass_logprobs,
     ),
     Patch(
         target="vllm.v1.worker.gpu.model_runner:copy_kv_cache_blocks_inplace",

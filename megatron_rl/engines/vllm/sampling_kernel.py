@@ -51,6 +51,7 @@ def _draw_kernel(
     block_sums: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
+    forced: tl.tensor | None,
     row_stride: int,
     inverse_temperature: float,
     seed: tl.int64,
@@ -75,14 +76,21 @@ def _draw_kernel(
     scaled = values.to(tl.float32) * inverse_temperature
     offset = tl.argmax(scaled + _gumbel_noise(seed, first_draw + offsets), 0)
     token = tl.minimum(start + offset, VOCAB - 1)
+    if forced is not None:
+        forced_token = tl.load(forced + row)
+        token = tl.where(forced_token >= 0, forced_token, token)
 
     token_logit = tl.load(logits + token).to(tl.float32) * inverse_temperature
     tl.store(tokens + row, token)
     tl.store(logprobs + row, token_logit - _logsumexp(sums))
 
 
-def sample(logits: Tensor, temperature: float, block_size: int = BLOCK_SIZE) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, temperature: float, block_size: int = BLOCK_SIZE, *, forced: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Sample from `logits [rows, vocab]`. Return the tokens and their log-probs, both `[rows, 1]`.
+
+    Where `forced [rows]` is not negative, that token is returned with its log-prob, in place of a sampled one.
 
     The seed comes from NumPy's global generator, which each weight sync seeds alike on all of an engine's workers.
     """
@@ -95,6 +103,7 @@ def sample(logits: Tensor, temperature: float, block_size: int = BLOCK_SIZE) -> 
         block_sums,
         tokens,
         logprobs,
+        forced,
         row_stride=logits.stride(0),
         inverse_temperature=1 / temperature,
         seed=int(np.random.randint(1 << 32, 1 << 62)),
@@ -105,11 +114,6 @@ def sample(logits: Tensor, temperature: float, block_size: int = BLOCK_SIZE) -> 
         num_warps=16,
     )
     return tokens, logprobs
-
-
-def logsumexp(logits: Tensor) -> Tensor:
-    """Return the logsumexp of each row of `logits [rows, vocab]`, as `[rows, 1]` in float32."""
-    return _block_logsumexp(logits, temperature=1.0, block_size=BLOCK_SIZE).logsumexp(1, keepdim=True)
 
 
 def _block_logsumexp(logits: Tensor, temperature: float, block_size: int) -> Tensor:

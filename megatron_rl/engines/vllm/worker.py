@@ -12,7 +12,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import WorkerBase
 
-from megatron_rl.engines.vllm import fp8, patches
+from megatron_rl.engines.vllm import fp8, fused_sampler, patches
 from megatron_rl.engines.vllm.model_runner import RolloutModelRunner
 from megatron_rl.engines.vllm.settings import Settings
 from megatron_rl.engines.vllm.weight_loading import WeightLoader
@@ -80,10 +80,10 @@ class RolloutWorker(WorkerBase):
         runner = self.model_runner
         if not isinstance(runner, RolloutModelRunner):
             return dict.fromkeys(("multi-step decoding", "the fused sampler"), "the device is no CUDA GPU")
-        return {"multi-step decoding": runner.why_no_multi_step(), "the fused sampler": runner.why_no_fused_sampler()}
+        return {"multi-step decoding": runner.why_no_multi_step(), "the fused sampler": fused_sampler.why_off(runner)}
 
-    def max_graph_batch(self) -> int:
-        return self.model_runner.max_graph_batch()
+    def max_graph_batches(self) -> list[int]:
+        return self.model_runner.max_graph_batches()
 
     def set_logits_scale(self, scale: float) -> None:
         """Multiply the policy's logits by `scale`, before vLLM's sampler sees them."""

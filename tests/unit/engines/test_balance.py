@@ -36,7 +36,7 @@ def test_a_collapse_of_acceptance_gets_one_warning(monkeypatch):
     monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
     for passes in (4, 5, 8, 12):
         drafts = {"drafted": 3 * passes, "accepted": 12 - passes}
-        counter.count(Generation(np.zeros(13), np.zeros(13), False, passes=passes, **drafts))
+        counter.count(Generation(np.zeros(13), np.zeros(13), False, draft_steps=passes, **drafts))
         rates.append(counter.reduce_and_reset())
     assert [step["draft_tokens_per_pass"] for step in rates] == [3, 2.4, 1.5, 1]
     assert [step["draft_acceptance_rate"] for step in rates] == [8 / 12, 7 / 15, 4 / 24, 0]
@@ -49,12 +49,12 @@ def test_a_batch_that_is_faster_without_drafts_gets_no_warning(monkeypatch):
     counter = acceptance.Acceptance()
     monkeypatch.setattr(acceptance.logger, "warning", lambda *_: pytest.fail("it warned"))
     monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
-    counter.count(Generation(np.zeros(501), np.zeros(501), False, passes=480, drafted=30, accepted=20))
+    counter.count(Generation(np.zeros(501), np.zeros(501), False, draft_steps=10, drafted=30, accepted=20))
     assert counter.reduce_and_reset() == {"draft_tokens_per_pass": 500 / 480, "draft_acceptance_rate": 2 / 3}
 
 
-def test_each_step_of_multi_step_decoding_counts_as_a_decode_step(monkeypatch):
+def test_decode_steps_after_a_replys_end_do_not_skew_the_tokens_per_step(monkeypatch):
     counter = acceptance.Acceptance()
     monkeypatch.setattr(acceptance.distributed, "gather", lambda own: [own])
-    counter.count(Generation(np.zeros(81), np.zeros(81), False, passes=10))
-    assert counter.reduce_and_reset() == {"draft_tokens_per_pass": 1}
+    counter.count(Generation(np.zeros(5), np.zeros(5), False, passes=1, draft_steps=8, drafted=24, accepted=16))
+    assert counter.reduce_and_reset() == {"draft_tokens_per_pass": 3, "draft_acceptance_rate": 2 / 3}

@@ -29,15 +29,15 @@ class Engine:
         self.in_flight = collections.deque([3, 3])
 
     def share_of_best_speed(self, batches, rate):
-        """Decode one step for each batch size. `rate` is the chance that each further draft token is accepted."""
+        """Take a scheduler step for each batch size. `rate` is the chance that each further draft token is accepted."""
         spent = needed = 0
         for batch in batches:
             self.in_flight.append(self.lengths.choose(batch))
             length = self.in_flight.popleft()
-            accepted = np.minimum(self.generator.geometric(1 - rate, batch) - 1, length)
+            accepted = np.minimum(self.generator.geometric(1 - rate, (batch, 8)) - 1, length)
             seconds = step_seconds(batch, length)
             measured = seconds * self.generator.normal(1, 0.02) + 1000 * (self.generator.random() < 0.01)
-            self.lengths.record(length=length, accepted=accepted.tolist(), seconds=measured)
+            self.lengths.record(length=length, accepted=accepted, seconds=8 * measured)
             best = max(tokens_per_second(batch, other, rate) for other in LENGTHS)
             spent += seconds
             needed += seconds * tokens_per_second(batch, length, rate) / best
@@ -60,10 +60,16 @@ def test_drafts_stop_when_none_is_accepted_and_return_when_the_layer_has_learned
     engine = Engine()
     choices = []
     for rate in (0.85, 0, 0.85):
-        engine.share_of_best_speed([32] * (STEPS_BETWEEN_TRIALS + 100), rate)
-        choices.append(engine.lengths.choose(32))
+        engine.share_of_best_speed([8] * (STEPS_BETWEEN_TRIALS + 100), rate)
+        choices.append(engine.lengths.choose(8))
     assert choices == [3, 0, 3]
 
 
 def test_a_batch_that_keeps_changing_its_size_is_not_timed_again_and_again():
     assert Engine().share_of_best_speed([*[3] * 20, *[60] * 20] * 50, rate=0) > 0.96
+
+
+def test_drafts_that_lost_in_a_large_batch_for_being_short_are_not_timed_in_a_small_one():
+    engine = Engine()
+    engine.share_of_best_speed([16] * 100, rate=0.95)
+    assert engine.share_of_best_speed([1] * 100, rate=0.95) == 1
