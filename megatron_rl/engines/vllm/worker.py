@@ -12,7 +12,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import WorkerBase
 
-from megatron_rl.engines.vllm import fp8, fused_sampler, patches
+from megatron_rl.engines.vllm import fp8, fused_sampler, patches, skinny_layers
 from megatron_rl.engines.vllm.model_runner import RolloutModelRunner
 from megatron_rl.engines.vllm.settings import Settings
 from megatron_rl.engines.vllm.weight_loading import WeightLoader
@@ -59,6 +59,10 @@ class RolloutWorker(WorkerBase):
         delta_net = HFModelConfig.read(Path(self.model_config.model)).architecture.delta_net
         if delta_net and kernel_patches.has_settings(delta_net):
             kernel_patches.fix_settings()
+        if skinny_layers.why_off(self.vllm_config) is None:
+            multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
+            for model in filter(None, (self.model_runner.get_model(), self.model_runner.get_draft_model())):
+                skinny_layers.install(model, multiprocessors)
 
     @override
     def sleep(self, level: int = 1) -> None:
@@ -80,7 +84,11 @@ class RolloutWorker(WorkerBase):
         runner = self.model_runner
         if not isinstance(runner, RolloutModelRunner):
             return dict.fromkeys(("multi-step decoding", "the fused sampler"), "the device is no CUDA GPU")
-        return {"multi-step decoding": runner.why_no_multi_step(), "the fused sampler": fused_sampler.why_off(runner)}
+        return {
+            "multi-step decoding": runner.why_no_multi_step(),
+            "the fused sampler": fused_sampler.why_off(runner),
+            "skinny GEMMs": skinny_layers.why_off(self.vllm_config),
+        }
 
     def max_graph_batches(self) -> list[int]:
         return self.model_runner.max_graph_batches()
