@@ -17,6 +17,8 @@ from vllm.v1.request import Request
 
 MAX_DECODE_STEPS = 8
 """The most decode steps in one scheduler step. A new request waits for up to two scheduler steps."""
+QUIET_STEPS = 4
+"""After so many scheduler steps without a prefill, those without draft tokens may take twice as many decode steps."""
 REJECTED = -1
 """The runner puts this in place of the tokens that a decode step did not yield."""
 
@@ -34,6 +36,11 @@ class Booking:
     def query_length(self) -> int:
         """The tokens that one decode step reads for each request, which is also the most that it can yield."""
         return self.draft_length + 1
+
+
+def lookahead_tokens(longest_draft: int) -> int:
+    """Return the most tokens that the further decode steps of a scheduler step can add to a request."""
+    return max(2 * MAX_DECODE_STEPS - 1, (MAX_DECODE_STEPS - 1) * (1 + longest_draft))
 
 
 def booking_of(output: SchedulerOutput) -> Booking | None:
@@ -61,12 +68,14 @@ class MultiStep:
         """Whether the last scheduled step verifies draft tokens. Its requests' lengths are unknown until it ends."""
         self._prefilled: set[str] = set()
         """The requests of the last scheduled step that have no prefill left."""
+        self._steps_without_prefill = 0
 
     def book(self, output: SchedulerOutput, *, drafts_are_hopeless: bool) -> None:
         """Add a `Booking` to a step that vLLM has just scheduled, and count its further tokens as in flight."""
         requests = [self._requests[request_id] for request_id in output.num_scheduled_tokens]
         query_lengths = set(output.num_scheduled_tokens.values())
         only_decodes = not output.scheduled_new_reqs and self._prefilled.issuperset(output.num_scheduled_tokens)
+        self._steps_without_prefill = self._steps_without_prefill + 1 if only_decodes else 0
         if only_decodes and len(query_lengths) == 1:
             query_length = query_lengths.pop()
             steps = self._count_steps(requests, query_length)
@@ -122,7 +131,9 @@ class MultiStep:
         room = self._max_model_len - 1 - longest_draft - max(positions)
         if self._state_block_size:
             room = min(room, *(self._room_in_state_block(request, query_length) for request in requests))
-        return max(1, min(MAX_DECODE_STEPS, math.ceil(tokens_needed / query_length), room // query_length))
+        is_quiet = self._steps_without_prefill > QUIET_STEPS and not draft_length
+        max_steps = 2 * MAX_DECODE_STEPS if is_quiet else MAX_DECODE_STEPS
+        return max(1, min(max_steps, math.ceil(tokens_needed / query_length), room // query_length))
 
     def _room_in_state_block(self, request: Request, query_length: int) -> int:
         """Return how many tokens surely fit before the request's state must move. Only the scheduler can move it."""

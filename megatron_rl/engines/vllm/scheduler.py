@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 
 from megatron_rl.engines.draft_lengths import DraftLengths
 from megatron_rl.engines.vllm import patches
-from megatron_rl.engines.vllm.multi_step import MAX_DECODE_STEPS, MultiStep, booking_of
+from megatron_rl.engines.vllm.multi_step import MultiStep, booking_of, lookahead_tokens
 from megatron_rl.engines.vllm.prompt_forks import Fork, PromptForks
 from megatron_rl.engines.vllm.settings import Settings
 
@@ -60,7 +60,7 @@ class RolloutScheduler(AsyncScheduler):
         """Book several decode steps from now on. `max_batches` has the workers' largest batch for each draft length."""
         self._multi_step.max_batches = max_batches
         # vLLM then allocates the cache blocks for the further steps.
-        self.num_lookahead_tokens += (MAX_DECODE_STEPS - 1) * (1 + self.num_spec_tokens)
+        self.num_lookahead_tokens = self.vllm_config.num_lookahead_tokens + lookahead_tokens(self.num_spec_tokens)
 
     @override
     def add_request(self, request: Request) -> None:
