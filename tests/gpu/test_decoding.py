@@ -1,5 +1,6 @@
 """What the engine samples on a GPU, against float32 transformers: with multi-step decoding, drafts and FP8."""
 
+import itertools
 import json
 import math
 
@@ -9,13 +10,14 @@ import torch
 from benchmarks.drafts import synthetic_config
 from benchmarks.models import write_config
 from safetensors.torch import load_file, save_file
-from support import decoding
+from support import decoding, decoding_kernels
 from support.gpu import ONLY_ON_GPU, SMALL, attention_only_model
 
 from megatron_rl.cli.verification.reference import Reference
 from megatron_rl.planning.engine_memory import Demand
 from megatron_rl.records import Request
 from model_bridges.hf.random_weights import RandomTensors
+from model_bridges.runtime import distributed
 from model_bridges.weights import StoredWeights
 
 pytestmark = ONLY_ON_GPU
@@ -57,6 +59,15 @@ def spread_decays(folder):
         if name.endswith("dt_bias"):
             tensor.fill_(math.log(math.e - 1))  # Its softplus is 1.
     save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.skipif(distributed.gpu_generation() != 9, reason="these kernels are for Hopper")
+def test_our_kernels_equal_plain_torch():
+    for (rows, inputs, swiglu), tokens in itertools.product(decoding_kernels.SHAPES_OF_THE_4B, (1, 13)):
+        shape = {"tokens": tokens, "rows": rows, "inputs": inputs, "swiglu": swiglu}
+        assert decoding_kernels.skinny_error("cuda", torch.bfloat16, **shape) < 0.005
+    # Rounding the outputs to bf16 alone would give 0.002.
+    assert decoding_kernels.verify_error("cuda", torch.bfloat16, steps=100) < 0.003
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -15,6 +15,7 @@ from model_bridges.kernels import attention_gradient, plain
 from model_bridges.kernels.weighted_sums import weighted_sums
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed
+from support import decoding_kernels
 
 SEGMENTS = [Segment(70), Segment(1), Segment(2, 0), Segment(37, 0), Segment(65, 1), Segment(1, 2), Segment(9, 2)]
 TOKENS = sum(segment.length for segment in SEGMENTS)
@@ -212,6 +213,7 @@ def compile_for(capability):
     if capability == 90:
         tree, (q, k) = PrefixTreeBatch(np.zeros(TOKENS), SEGMENTS), torch.ones(2, TOKENS, 2, 256).bfloat16()
         attention_gradient.gradients(q, k, k, q, torch.ones(2, TOKENS), q, tree)
+        decoding_kernels.launch_each()
     print("\n".join(f"{name}={count}" for name, count in dry_gpu.launches.items()))
 
 
@@ -228,4 +230,8 @@ elif __name__ == "__main__":
     deviations, logprob_error = sampling_errors(rows=500, vocab=20, block=8)
     print(f"deviations={deviations}\nsampled log-prob={logprob_error}")
     print(f"attention's gradients={max(attention_gradient_error(slots) for slots in (1, 9, 1000))}")
+    print(f"verifying drafts={decoding_kernels.verify_error('cpu', torch.float32, steps=14, dim=64)}")
+    for rows, inputs, swiglu in ((32, 1024, False), (4160, 256, False), (128, 128, True)):
+        found = decoding_kernels.skinny_error("cpu", torch.float32, tokens=5, rows=rows, inputs=inputs, swiglu=swiglu)
+        print(f"skinny GEMM of {rows} rows={found}")
     print(f"checksums={wrong_checksums(programs=3)}")

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm import SamplingParams, envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from megatron_rl.engines.vllm import verify_kernel
 from megatron_rl.engines.vllm.settings import Settings
 from model_bridges.errors import UserError
 from model_bridges.runtime import releases
@@ -54,6 +56,10 @@ def _optimizing_on_cuda(settings: Settings) -> bool:
     return settings.optimize and current_platform.is_cuda()
 
 
+def _optimizing_on_hopper(settings: Settings) -> bool:
+    return _optimizing_on_cuda(settings) and current_platform.is_device_capability(90)
+
+
 def _flashinfer_all_reduce_is_off(_settings: Settings) -> bool:
     return current_platform.is_cuda() and not envs.VLLM_ALLREDUCE_USE_FLASHINFER
 
@@ -73,6 +79,20 @@ def _adapts_drafts(settings: Settings) -> bool:
 def _function_returning(value: Any) -> Callable[[Any], Any]:
     """Return a `Patch.replace` that swaps a function for one that only returns `value`."""
     return lambda _original: lambda *_args, **_kwargs: value
+
+
+def _with_our_verify_kernel(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `gdn_replayssm_verify`, so that it calls our kernel for the states and buffers that this takes."""
+
+    def gdn_replayssm_verify(*tensors: Tensor, max_query_len: int, logical_window: int, scale: float) -> None:
+        states = tensors[5]
+        has_usual_states = states.dtype == torch.float32 and states.shape[2:] == (128, 128)
+        if has_usual_states and logical_window <= verify_kernel.HISTORY:
+            verify_kernel.verify(*tensors, logical_window=logical_window, scale=scale)
+        else:
+            original(*tensors, max_query_len=max_query_len, logical_window=logical_window, scale=scale)
+
+    return gdn_replayssm_verify
 
 
 def _without_placeholder_drafts(original: Callable[..., None]) -> Callable[..., None]:
@@ -167,6 +187,12 @@ PATCHES = (
         purpose="use vLLM's Triton norms for Qwen3.5, which stay compiled between starts, and not FlashInfer's",
         condition=_optimizing_on_cuda,
         replace=_function_returning(False),
+    ),
+    Patch(
+        target="vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:gdn_replayssm_verify",
+        purpose="verify draft tokens with our Gated DeltaNet kernel, which uses tensor cores",
+        condition=_optimizing_on_hopper,
+        replace=_with_our_verify_kernel,
     ),
     Patch(
         target="vllm.v1.worker.gpu.model_runner:copy_kv_cache_blocks_inplace",
