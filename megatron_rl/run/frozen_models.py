@@ -77,11 +77,12 @@ class FrozenModels:
         keys = {name: (teacher.path, teacher.engine, teacher.frozen) for name, teacher in teachers.items()}
         distinct = {keys[name]: teacher for name, teacher in teachers.items()}
         plain = {key: self._load(teacher, trainer) for key, teacher in distinct.items()}
-        prompted = {key: PromptedTeacher(scorer, trainer.model.layout) for key, scorer in plain.items()}
+        train = trainer.config.train
+        prompted = {key: PromptedTeacher(scorer, trainer.model.layout, train) for key, scorer in plain.items()}
         by_set: dict[str, Scorer] = {}
         for name, teacher in teachers.items():
             by_set[name] = prompted[keys[name]] if teacher.prompt else plain[keys[name]]
-        return Teachers(by_set, trainer.model) if by_set else None
+        return Teachers(by_set, trainer.model, train) if by_set else None
 
     def _load(self, teacher: TeacherConfig, trainer: Trainer) -> Scorer:
         config = self._config

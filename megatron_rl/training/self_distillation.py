@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from megatron_rl.algorithms.samples import Sample
+from megatron_rl.config import TrainConfig
 from megatron_rl.records import Trajectory
 from megatron_rl.training import packing
 from megatron_rl.training.frozen import Scorer, Scores, score_with
@@ -36,15 +37,16 @@ class SelfTeacher:
 class PromptedTeacher:
     """Has `teacher` score each sample's trained tokens after its `teacher_prompt`, in place of the policy's prompt."""
 
-    def __init__(self, teacher: Scorer, layout: Layout) -> None:
+    def __init__(self, teacher: Scorer, layout: Layout, config: TrainConfig) -> None:
         self._teacher = teacher
         self._layout = layout
+        self._config = config
 
     def score(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
         """Return each micro-batch's scores on the last pipeline stage. This is collective."""
         prompted = [[Sample.of(_as_teacher_reads(sample.trajectory)) for sample in batch.samples] for batch in batches]
         # Each micro-batch stays one, however much it grows, since all ranks must have the same number.
-        repacked = [pack_for_teacher(samples, self._layout) for samples in prompted]
+        repacked = [pack_for_teacher(samples, self._layout, self._config) for samples in prompted]
         results = []
         for index, scores in enumerate(self._teacher.score(repacked, top_k)):
             # Packing sorts the samples by their tokens, so the new prompts have changed their order.

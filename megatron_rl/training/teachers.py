@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from megatron_rl.algorithms.samples import Sample
+from megatron_rl.config import TrainConfig
 from megatron_rl.training import packing
-from megatron_rl.training.batching import SHORTEST_PREFIX
+from megatron_rl.training.batching import shortest_prefix
 from megatron_rl.training.frozen import Scorer, Scores
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.prefixes import find_trees
@@ -22,9 +23,10 @@ class Teachers:
     `by_set` has the teachers by data set. The one under the empty name teaches the sets that have none.
     """
 
-    def __init__(self, by_set: Mapping[str, Scorer], policy: ShardedModel) -> None:
+    def __init__(self, by_set: Mapping[str, Scorer], policy: ShardedModel, config: TrainConfig) -> None:
         self._by_set = by_set
         self._policy = policy
+        self._config = config
 
     def score(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
         """Return each micro-batch's scores on the last pipeline stage. This is collective."""
@@ -54,13 +56,13 @@ class Teachers:
 
     def _repack_for(self, teacher: Scorer, batch: PackedBatch) -> PackedBatch:
         samples = [sample for sample in batch.samples if self._teacher_of(sample) is teacher]
-        return pack_for_teacher(samples, self._policy.layout)
+        return pack_for_teacher(samples, self._policy.layout, self._config)
 
     def _teacher_of(self, sample: Sample) -> Scorer:
         return self._by_set.get(sample.data_set) or self._by_set[""]
 
 
-def pack_for_teacher(samples: Sequence[Sample], layout: Layout) -> PackedBatch:
+def pack_for_teacher(samples: Sequence[Sample], layout: Layout, config: TrainConfig) -> PackedBatch:
     """Pack samples into one micro-batch, without their expert routes."""
-    trees = find_trees(samples, SHORTEST_PREFIX[distributed.device().type])
+    trees = find_trees(samples, shortest_prefix(config))
     return packing.pack(trees, multiple=layout.tp * layout.cp)

@@ -26,6 +26,7 @@ from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.engines.rpc.client import EngineClient
 from megatron_rl.run.frozen_models import FrozenModels
 from megatron_rl.run.starting import checked_layout
+from megatron_rl import training
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.training.update import Update
 from model_bridges import kernels
@@ -149,6 +150,22 @@ def teachers_error_with_lora(folders, frozen):
 def test_with_lora_the_starting_weights_teach_without_a_second_model(folders, on_ranks):
     assert on_ranks(1, teachers_error_with_lora, folders, True) < 1e-4
     assert on_ranks(1, teachers_error_with_lora, folders, False) > 0.1
+
+
+def teachers_share_prefixes(folders, settings):
+    """Whether a teacher that gets micro-batches of its own has shared any prefix in them."""
+    trainer = make_trainer(folders, settings)
+    samples = objectives.samples(objectives.SELF_TAUGHT["self, current"], torch.load(folders["expected"])[0])
+    with mock.patch.object(training.passes, "run", wraps=training.passes.run) as run:
+        trainer.teacher_scores(trainer.prepare(samples).batches)
+    batches = [batch for call in run.call_args_list for batch in call.args[1]]
+    return any(segment.parent is not None for batch in batches for segment in batch.segments)
+
+
+@pytest.mark.parametrize("teachers", ["", f"{SELF} data.mix.b.teacher=null"], ids=["two teachers", "a prompt"])
+def test_teachers_share_prefixes_only_if_the_policy_does(folders, on_ranks, teachers):
+    assert on_ranks(1, teachers_share_prefixes, folders, teachers)
+    assert not on_ranks(1, teachers_share_prefixes, folders, f"{teachers} train.share_prefixes=false")
 
 
 def test_each_objective_keeps_its_gradient_when_its_micro_batches_are_cut(folders, on_ranks):
