@@ -114,7 +114,9 @@ async def held_out_scores(run: Run, objective: Objective) -> dict[str, float]:
         sums = Counter(rows=len(rows))
         for batch in itertools.batched(rows, EVAL_ROWS):
             samples = objective.samples([dataset[row][1] for row in batch])
-            for rank_sums in distributed.gather(objective.held_out_sums(run.trainer, samples)):
+            forward_passes = functools.partial(objective.held_out_sums, run.trainer, samples)
+            local_sums = run.trainer.limits.repeat_until_it_fits(forward_passes, has_backward=False)
+            for rank_sums in distributed.gather(local_sums):
                 sums.update(rank_sums)
         all_sums.update(sums)
         if name:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import models, ranks, trainers
+from support import models, out_of_memory, ranks, trainers
 from unit.loops.test_sft_dataset import chat
 
 from megatron_rl.checkpoint.reader import open_model
@@ -88,6 +88,27 @@ def test_loss_and_gradients_equal_transformers(on_ranks, model_folder, data, siz
     assert loss == pytest.approx(expected, abs=1e-4)
     assert held_out == pytest.approx(expected, abs=1e-4)
     assert gradient_error < 1e-3
+
+
+def held_out_loss_without_room(folder, settings):
+    """Return the held-out loss with room only for the longest conversation, and the failures."""
+    distributed.join()
+    config, source = without_rl(trainers.make_config(folder, settings)), open_model(str(folder))
+    layout = checked_layout(config, source.architecture, distributed.size())
+    objective = make_objective(config, "sft")
+    batches = supervised.Conversations(SourceContext(config=config, model=source, layout=layout), objective)
+    run = SimpleNamespace(config=config, trainer=Trainer(TrainerSettings.of(config), layout, source), source=batches)
+    longest = batches.sets["eval"][""].longest
+    with out_of_memory.failing(lambda tokens, _: tokens > longest) as failures:
+        scores = asyncio.run(supervised.held_out_scores(run, objective))
+    return scores["loss"], transformers_loss(folder)[0], len(failures)
+
+
+def test_an_evaluation_that_runs_out_of_memory_is_repeated(on_ranks, model_folder, data):
+    settings = f"data.train={data} data.eval={data}"
+    loss, expected, failures = on_ranks(1, held_out_loss_without_room, model_folder("tied"), settings)
+    assert failures > 0
+    assert loss == pytest.approx(expected, abs=1e-4)
 
 
 FORGETFUL = (
