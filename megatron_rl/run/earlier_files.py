@@ -2,13 +2,15 @@
 
 import logging
 import os
+import posixpath
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.checkpoint.folders import unused_path
 from megatron_rl.config import Config
-from megatron_rl.data.mix import SetConfig
 
 OWNER_ONLY = 0o600
 ATTEMPT_FILES = (
@@ -74,12 +76,24 @@ def set_attempt_aside(config: Config) -> None:
 
 
 def _inputs(config: Config) -> list[Path]:
-    """Return the paths that the config reads, which must stay where they are."""
-    names = [config.model.path, config.reference.path, config.rollout.replay_path]
-    names += [teacher.path for teacher in config.teacher_models.values()]
-    for member in SetConfig(config.data, config.env, config.rewards).members():
-        names += [member.data.train, member.data.eval]
-    return [Path(name).expanduser().resolve() for name in names if name]
+    """Return the paths that the config may read, which must stay where they are.
+
+    Any text counts as a path, since the options of a user's reward or environment can name files too.
+    """
+    texts = _texts_in(config.model_dump(mode="json", exclude={"output_dir"}))
+    # Unlike the methods of `Path`, these functions accept a text such as "~ 5".
+    return [Path(os.path.realpath(posixpath.expanduser(text))) for text in texts if text and "\0" not in text]
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Yield each text among the values of nested dicts and lists."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
 
 
 def _restrict(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The lock that keeps a second job out of a run's folder."""
+"""A run's folder keeps a second job out, and sets an earlier attempt aside."""
 
 import errno
 import fcntl
@@ -7,6 +7,8 @@ import os
 import pytest
 
 from megatron_rl.config import Config
+from megatron_rl.config.loading import validate
+from megatron_rl.run.earlier_files import set_attempt_aside
 from megatron_rl.run.folder import RunFolder
 from model_bridges.errors import UserError
 
@@ -42,3 +44,26 @@ def test_a_refused_folder_is_not_left_locked(config):
     (config.output_dir / "hf").rmdir()
     with RunFolder(config):
         pass
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.path=INPUT",
+        "model.adapter=INPUT",
+        "critic.path=INPUT",
+        "data.chat_template=INPUT/chat_template.jinja",
+        "data.digits.source=INPUT/digits",
+        "algorithm.loss=INPUT/losses.py:mine",
+        "rewards=[{name: reward_model, options: {path: INPUT}}]",
+    ],
+)
+def test_an_earlier_attempt_is_set_aside_without_what_the_config_reads(tmp_path, setting):
+    model = tmp_path / "initial_model"
+    model.mkdir()
+    (model / "config.json").touch()
+    (tmp_path / "metrics.jsonl").touch()
+    no_paths = {"system_prompt": "~ " + "x" * 5000, "prompt_key": "\0"}
+    values = {"model": {"path": "m"}, "data": {"train": "t", **no_paths}, "output_dir": tmp_path}
+    set_attempt_aside(validate(Config, values, [setting.replace("INPUT", str(model))], "test"))
+    assert [path.name for path in tmp_path.glob("attempt_until_*/*")] == ["metrics.jsonl"]
