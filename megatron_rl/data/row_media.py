@@ -23,11 +23,11 @@ _NESTED_VALUE_AS_TEXT = re.compile(r"\s*(\[\s*([\"'\]{]|\[\s*[\"'{])|\{)")
 """The start of a list or an object in a flat file's cell: `["a.png"]` or `{"path": ...}`, but not `[1] cat.png`."""
 _FRAME_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".ppm")
 _MARKER_REMEDIES = {
-    "<image>": ("If a column holds images, name it in data.image_key", "data.image_key"),
-    "<video>": ("If a column holds videos, name it in data.video_key", "data.video_key"),
-    "<audio>": ("Audio is not supported", "data.image_key"),
+    "<image>": ("If a column holds images, name it in data.image_key", "image_key"),
+    "<video>": ("If a column holds videos, name it in data.video_key", "video_key"),
+    "<audio>": ("Audio is not supported", "image_key"),
 }
-"""For a marker with nothing to fill it: the remedy, and the key that is set to false if the marker is only text."""
+"""For a marker with nothing to fill it: the remedy, and the key of `data` that is false if the marker is only text."""
 
 type _Parts = list[dict[str, Any]]
 """A message's content, as parts such as `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`."""
@@ -119,19 +119,17 @@ def check_unfilled_markers(messages: list[Message], config: DataConfig, remarks:
 
     In the middle of a text, such a marker may be an HTML tag that the question is about, and only gets a warning.
     """
-    if config.image_key is False:
-        return
     for message in messages:
         if message["role"] != "user":
             continue
         text = message_text(message).strip()
         for marker, (remedy, key) in _MARKER_REMEDIES.items():
-            if marker == "<video>" and config.video_key is False:
+            if getattr(config, key) is False:
                 continue
             if text.startswith(marker) or text.endswith(marker):
                 raise RowError(
                     f"has {marker} in its prompt, and nothing to put there. {remedy}. If it is meant as text, set "
-                    f"{key}=false."
+                    f"data.{key}=false."
                 )
             if marker in text:
                 remarks.append(f"has {marker} in its prompt, which the model reads as text. {remedy}")

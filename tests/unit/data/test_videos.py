@@ -304,3 +304,11 @@ def test_tokens_pixels_and_positions_are_those_of_transformers(tmp_path, width, 
     grids = [Grid(each.start, each.rows, each.columns, each.pixels) for each in placed]
     steps, offsets = position_steps(len(tokens), grids)
     assert np.array_equal(steps.cumsum() - steps + offsets, positions[:, 0])
+
+
+@pytest.mark.parametrize(("marker", "key", "other"), [("<video>", "video", "image"), ("<image>", "image", "video")])
+def test_a_key_that_is_false_makes_only_its_own_marker_text(clips, marker, key, other):
+    row = {"prompt": f"{marker}What is this?"}
+    assert not load(clips, row, **{f"{key}_key": False}).first_with_media
+    with pytest.raises(UserError, match=rf"data\.{key}_key"):
+        load(clips, row, **{f"{other}_key": False})
