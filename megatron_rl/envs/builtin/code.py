@@ -5,6 +5,7 @@ import re
 import warnings
 
 from megatron_rl.envs.episode import Episode
+from megatron_rl.records import Message, Task, media_parts
 from megatron_rl.rewards.code.cases import read_cases
 from megatron_rl.rewards.code.code_blocks import last_program
 from megatron_rl.rewards.code.grading import describe_failure, first_failure
@@ -39,8 +40,15 @@ async def code_agent(episode: Episode, sandbox: Sandbox) -> None:
         if failure is None:
             return
         last_attempt = f"Your last program was:\n```python\n{program}\n```\n" if program else ""
-        request = f"{episode.task.prompt}\n\n{last_attempt}{failure}\nWrite the whole program again."
-        episode.restart([*episode.task.messages[:-1], {"role": "user", "content": request}])
+        episode.restart(_with_feedback(episode.task, f"\n\n{last_attempt}{failure}\nWrite the whole program again."))
+
+
+def _with_feedback(task: Task, feedback: str) -> list[Message]:
+    """Return the task's messages with `feedback` at the end of the last one, which keeps its images and videos."""
+    *earlier, last = task.messages
+    if media_parts([last]):
+        return [*earlier, last | {"content": [*last["content"], {"type": "text", "text": feedback}]}]
+    return [*earlier, {"role": "user", "content": task.prompt + feedback}]
 
 
 def _print_last_expression(code: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -51,7 +52,7 @@ class Stage(agents.Stage):
         tokenizer.add_tokens(VISION_TOKENS, special_tokens=True)
         tokenizer.save_pretrained(folder)
         (folder / "own.py").write_text(ENVIRONMENTS)
-        super().__init__(folder, thinking=False, rewards=["digits"], **sections)
+        super().__init__(folder, thinking=False, **{"rewards": ["digits"]} | sections)
         placeholder = tokenizer.convert_tokens_to_ids("<|image_pad|>")
         video_placeholder = tokenizer.convert_tokens_to_ids("<|video_pad|>")
         config = transformers.Qwen3_5Config(image_token_id=placeholder, video_token_id=video_placeholder)
@@ -225,3 +226,14 @@ def test_a_group_decodes_its_video_once_and_an_environment_may_show_another(tmp_
     assert resize.call_count == 6 + 3 * 2
     numbers = [[number_of(frame) for pair in trajectory.images for frame in pair.pixels] for trajectory in group]
     assert numbers == [[0, 6, 12, 17, 23, 29], [0, 6, 12, 17, 23, 29, 0, 29]] * 3
+
+
+def test_the_code_agent_keeps_the_images_when_it_tries_again(tmp_path):
+    env = {"name": "code_agent", "max_turns": 2}
+    stage = Stage(tmp_path, env=env, rewards=["code"], sandbox={"kind": "unsafe_no_isolation"})
+    task = replace(stage.task("Print what", WIDE, "shows."), answer='{"inputs": [""], "outputs": ["7"]}')
+    stage.play(["No idea."] * 2, task=task)
+    first, second = stage.shown
+    assert [image.digest for image in second] == [image.digest for image in first] != []
+    assert stage.requests[1][: first[0].stop] == stage.requests[0][: first[0].stop]
+    assert "Write the whole program again" in stage.tokenizer.decode(stage.requests[1])
