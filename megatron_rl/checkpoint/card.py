@@ -12,7 +12,6 @@ from huggingface_hub import metadata_load
 from megatron_rl.checkpoint.manifest import Manifest, Training
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
-from megatron_rl.data.mix import SetConfig
 from model_bridges.errors import UserError
 from model_bridges.hf.hub import is_hub_id
 
@@ -22,8 +21,7 @@ _LICENSE_KEYS = ("license", "license_name", "license_link")
 
 def describe_training(config: Config, command: str, earlier: Training | None = None) -> Training:
     """Describe a run for its card. `earlier` is the description from before a resume, whose data stays listed."""
-    data_sets = SetConfig(config.data, config.env, config.rewards).members()
-    sources = [data_set.data.train for data_set in data_sets if data_set.data.train]
+    sources = [data_set.data.train for data_set in config.data_sets if data_set.data.train]
     if config.rollout.engine == "replay" and command == "train":
         sources = [str(config.rollout.replay_path)]
     template_arguments = dict(config.data.chat_template_kwargs)

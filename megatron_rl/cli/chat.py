@@ -13,8 +13,8 @@ import transformers
 
 from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.loading import load_config, validate
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.loops.conversation import Conversation
 from megatron_rl.run.defaults import with_defaults
 from megatron_rl.run.starting import starting_model
@@ -114,7 +114,7 @@ def _run_of(path: Path) -> Path | None:
 
 def _choose_set(config: Config, name: str | None) -> SetConfig:
     """Return the data set whose system prompt and tools are used. By default it is the first."""
-    members = {member.name: member for member in SetConfig(config.data, config.env, config.rewards).members()}
+    members = {member.name: member for member in config.data_sets}
     if name is None:
         name = next(iter(members))
         if len(members) > 1:

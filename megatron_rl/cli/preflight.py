@@ -5,7 +5,6 @@ They also download the job's models and data, because compute nodes often have n
 
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.config import Config
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import is_on_hub, open_source
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import engine_tp_problem
@@ -87,7 +86,7 @@ def _download_other_models(config: Config) -> None:
         if teacher.engine == "remote" and teacher.path and is_hub_id(teacher.path):
             # Its servers hold the weights, but the job compares its config and tokenizer with the policy's.
             read_architecture(teacher.path)
-    for member in SetConfig(config.data, config.env, config.rewards).members():
+    for member in config.data_sets:
         for reward in member.rewards:
             if reward.name == "reward_model":
                 reward_model.download(reward_model.checked_options(reward).path)

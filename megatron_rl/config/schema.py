@@ -22,6 +22,7 @@ from pydantic import (
 from megatron_rl.config.algorithm import AlgorithmConfig, with_preset
 from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.data import DataConfig
+from megatron_rl.config.data_sets import SetConfig, resolve_data_sets
 from megatron_rl.config.endpoint import EndpointConfig
 from megatron_rl.config.preference import PreferenceConfig
 from megatron_rl.config.rollout import MAX_GROUP_SIZE, MAX_SEQUENCES, RolloutConfig
@@ -298,6 +299,11 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @property
+    def data_sets(self) -> list[SetConfig]:
+        """The settings of each set of `data.mix`. Without a mix there is one set, whose name is empty."""
+        return resolve_data_sets(self.data, self.env, self.rewards)
 
     @property
     def needs_reference(self) -> bool:

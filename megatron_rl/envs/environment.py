@@ -12,8 +12,8 @@ from megatron_rl.chat.replies import split_reply
 from megatron_rl.chat.sizes import estimate_min_tokens
 from megatron_rl.chat.turns import ContextFull, LimitReached, Limits, Sampler, TextSampler, TurnTree
 from megatron_rl.config import RewardConfig
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.secrets import register_secrets
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.envs.builtin import AGENTS, ENVIRONMENT_CLASSES, ENVIRONMENTS, WITH_REWARDS
 from megatron_rl.envs.builtin.basic import single_turn
 from megatron_rl.envs.builtin.code import code_agent

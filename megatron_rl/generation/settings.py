@@ -7,8 +7,8 @@ from typing import Any
 
 from megatron_rl.chat.template_files import read_template
 from megatron_rl.config import Config
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.secrets import without_secrets
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.generation.selection import Selection
 from megatron_rl.rollout.collector import DataSet
 
@@ -39,7 +39,7 @@ def digest_settings(
         "data.mix": [data_set.name for data_set in data_sets],
     }
     values |= {f"rollout.{key}": getattr(config.rollout, key) for key in sorted(_SAMPLING_KEYS)}
-    members = {member.name: member for member in SetConfig(config.data, config.env, config.rewards).members()}
+    members = {member.name: member for member in config.data_sets}
     for data_set in data_sets:
         suffix = f" of the set {data_set.name}" if data_set.name else ""
         values[f"the rows of data.train{suffix}"] = data_set.tasks.fingerprint

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_rl.config import Config
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.generation.output_file import OutputFile
 from megatron_rl.generation.row_sampler import RowSampler
 from megatron_rl.generation.selection import SampledRow, Selection, Selector
@@ -70,7 +69,7 @@ async def _fill(config: Config, selection: Selection, output: OutputFile) -> dic
     base = starting_model(config)
     with progress.phase("Reading the data"), distributed.raise_on_all_ranks():
         fetch_data(config, ["train", "eval"])
-        loaded = load_sets(SetConfig(config.data, config.env, config.rewards), ["train", "eval"])
+        loaded = load_sets(config.data_sets, ["train", "eval"])
         config = _with_default_rewards(config, selection, loaded)
         collector = _load_prompts(config, base, selection, loaded)
         total = sum(len(data_set.tasks) for data_set in collector.sets["train"])

@@ -5,7 +5,6 @@ import logging
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.data.holdout import held_out_rows, is_same_source
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import Split
 from megatron_rl.loops.sft_dataset import SFTDataset
 from model_bridges.errors import UserError
@@ -23,7 +22,7 @@ def load_sft_splits(
     """
     sets: dict[Split, dict[str, SFTDataset]] = {"train": {}, "eval": {}}
     excluded = []
-    for member in SetConfig(config.data, config.env, config.rewards).members():
+    for member in config.data_sets:
         its_config = config.model_copy(update={"data": member.data, "env": member.env})
         with distributed.raise_on_all_ranks():
             splits = {

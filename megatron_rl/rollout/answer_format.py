@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from megatron_rl.chat.renderer import Renderer
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.data import TaskSet
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.rows import message_text
 from megatron_rl.records import Task
 from model_bridges.errors import UserError

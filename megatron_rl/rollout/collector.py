@@ -13,10 +13,10 @@ from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.showing import EXAMPLE_CHARS, shown
 from megatron_rl.chat.sizes import estimate_min_tokens
 from megatron_rl.chat.turns import Sampler, TextSampler
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data import TaskSet, data_warnings
 from megatron_rl.data.holdout import is_same_source, load_splits, without_held_out
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.passages import check_passages_are_shown
 from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
@@ -76,9 +76,9 @@ class Prompt:
         return Group(f"{number}: {task.origin}", trajectories, self.data_set.name, task.origin, task.answer, task)
 
 
-def load_sets(sets: SetConfig, splits: Sequence[Split]) -> LoadedSets:
+def load_sets(sets: Sequence[SetConfig], splits: Sequence[Split]) -> LoadedSets:
     """Read and check the rows of each data set."""
-    return [load_splits(member.data, splits) for member in sets.members()]
+    return [load_splits(member.data, splits) for member in sets]
 
 
 class Collector:
@@ -90,17 +90,18 @@ class Collector:
 
     def __init__(
         self,
-        sets: SetConfig,
+        sets: Sequence[SetConfig],
         splits: Sequence[Split],
         renderer: Renderer,
         make_environment: Callable[[SetConfig], Environment],
+        *,
         ignore_eos: bool,
         stop_texts: Sequence[str] = (),
-        *,
         exclude_held_out: bool = False,
         loaded: LoadedSets | None = None,
     ) -> None:
-        self._data = sets.data
+        self._data = sets[0].data
+        """Only for the keys that all sets share, such as `max_prompt_tokens`."""
         self._renderer = renderer
         self.after_scoring: dict[str, Callable[[Prompt, list[Trajectory]], None]] = {}
         """By a data set's name, a function that may add to the trajectories of each of its scored groups."""
@@ -110,28 +111,32 @@ class Collector:
         self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
         self.system_prompts: dict[str, str] = {}
         """The system prompts that were chosen for data sets without one, by the set's name."""
-        members = sets.members()
-        for member in members:
+        for member in sets:
             register_secrets(member.env, member.rewards)
         if loaded is None:
             loaded = load_sets(sets, splits)
         held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and _holds_rows_out(tasks)]
-        for member, tasks in zip(members, loaded, strict=True):
+        for member, tasks in zip(sets, loaded, strict=True):
             if tasks:
                 self._add_set(member, tasks, held_out, make_environment)
         if not self.sets[splits[0]]:
             raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
-        for data_set in (data_set for sets in self.sets.values() for data_set in sets):
+        for data_set in self.all_sets:
             reason = data_set.tasks.reason_for_images or data_set.environment.reason_for_images()
             if reason:
                 self._renderer.expect_images(reason)
             if data_set.environment.config.name == "agent":
                 data_set.tasks.refuse_videos("the environment `agent` cannot pass one through the gateway")
-        self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
+        self._longest = max(self._check(data_set) for data_set in self.all_sets)
+
+    @property
+    def all_sets(self) -> list[DataSet]:
+        """Each data set of the first split, followed by those of any other."""
+        return [data_set for of_split in self.sets.values() for data_set in of_split]
 
     def show_example(self) -> None:
         """Log the first prompt as the model reads it."""
-        data_set = next(iter(self.sets.values()))[0]
+        data_set = self.all_sets[0]
         prompt = next(self.prompts(data_set, data_set.tasks))
         thinking = ""
         if self._renderer.opens_reasoning(prompt.tokens):
@@ -147,8 +152,8 @@ class Collector:
 
     def demand(self, sequences: int, routes: bool) -> Demand:
         """Return what an engine must have room for, with `sequences` sequences in flight."""
-        max_length = next(iter(self.sets.values()))[0].environment.limits.length
-        turns = max(data_set.environment.config.turn_limit for sets in self.sets.values() for data_set in sets)
+        max_length = self.all_sets[0].environment.limits.length
+        turns = max(data_set.environment.config.turn_limit for data_set in self.all_sets)
         return Demand(sequences, self._longest, max_length, self._renderer.expects_images, routes, turns)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import Split
 from megatron_rl.envs.crashes import IN_TRAINING
 from megatron_rl.envs.environment import Environment
@@ -67,14 +66,13 @@ def make_collector(
         with_sft_rows=with_sft_rows,
         crash_consequence=crash_consequence,
     )
-    sets = SetConfig(config.data, config.env, config.rewards)
     return Collector(
-        sets,
+        config.data_sets,
         splits,
         renderer,
         make_environment,
-        config.rollout.ignore_eos,
-        config.rollout.stop,
+        ignore_eos=config.rollout.ignore_eos,
+        stop_texts=config.rollout.stop,
         exclude_held_out=bool(config.eval.exclude_from_training),
         loaded=loaded,
     )

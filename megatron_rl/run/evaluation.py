@@ -1,6 +1,5 @@
 """This module samples the held-out prompts during training."""
 
-import itertools
 import logging
 from collections.abc import Sequence
 
@@ -52,7 +51,7 @@ def load_prompts(config: Config, model: HFCheckpoint, splits: Sequence[Split]) -
     max_positions = model.architecture.max_positions
     collector = make_collector(config, renderer, max_positions, splits)
     collector.show_example()
-    for data_set in itertools.chain(*collector.sets.values()):
+    for data_set in collector.all_sets:
         teacher = config.teachers.get(data_set.name) or config.teacher
         if teacher.prompt:
             prompts = TeacherPrompts(prompt_function(teacher.prompt, config.algorithm.options), renderer, max_positions)

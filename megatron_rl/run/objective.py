@@ -6,7 +6,6 @@ from megatron_rl.algorithms.advantages import Advantages
 from megatron_rl.algorithms.functions import Spec, check_options
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.config import Config, RewardConfig
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.rollout import metadata
 from megatron_rl.rollout.teacher_prompts import prompt_function
 from model_bridges.errors import UserError
@@ -14,8 +13,7 @@ from model_bridges.runtime import distributed
 
 
 def make_advantages(config: Config, function: Spec | None = None) -> Advantages:
-    sets = SetConfig(config.data, config.env, config.rewards).members()
-    weights = {member.name: _by_part(member.rewards) for member in sets}
+    weights = {member.name: _by_part(member.rewards) for member in config.data_sets}
     return Advantages(
         config.algorithm,
         config.rollout.max_new_tokens,

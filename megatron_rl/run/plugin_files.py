@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator
 
 from megatron_rl.config import Config
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.run.earlier_files import replace_keeping
 from megatron_rl.utils import plugins
 
@@ -16,7 +15,7 @@ def specs(config: Config) -> Iterator[tuple[str, str]]:
         yield "loss", config.preference.loss
     yield "advantage", config.algorithm.advantage
     yield from (("teacher's prompt", teacher.prompt) for teacher in config.teachers.values() if teacher.prompt)
-    for member in SetConfig(config.data, config.env, config.rewards).members():
+    for member in config.data_sets:
         yield "environment", member.env.name
         yield from (("tool", tool) for tool in member.env.tools)
         yield from (("reward", reward.name) for reward in member.rewards)

@@ -14,7 +14,6 @@ from megatron_rl.checkpoint.manifest import Manifest, Progress, Retention
 from megatron_rl.checkpoint.reader import saved_steps, step_of
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.monitor.metrics_file import read_steps
 from model_bridges.errors import UserError
 
@@ -116,7 +115,7 @@ def _evaluation_fingerprint(config: Config, fingerprints: Mapping[str, str]) -> 
         config.eval.model_dump(mode="json", include=sampling),
         config.rollout.max_new_tokens,
     ]
-    for member in SetConfig(config.data, config.env, config.rewards).members():
+    for member in config.data_sets:
         described.append(member.data.model_dump(mode="json", include=prompts))
         described.append([(reward.name, reward.weight) for reward in member.rewards])
     return f"{zlib.crc32(json.dumps(described, sort_keys=True).encode()):08x}"

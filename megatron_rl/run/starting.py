@@ -10,7 +10,6 @@ from megatron_rl.checkpoint.folders import building
 from megatron_rl.checkpoint.reader import locate_config, locate_weights, open_model
 from megatron_rl.config import Config, DataConfig
 from megatron_rl.data import sources
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.sources import Split
 from megatron_rl.planning.costs import lora_of
 from megatron_rl.planning.layouts import layout_of, layout_problem, policy_layout
@@ -55,7 +54,7 @@ def starting_model(config: Config, path: str | None = None, *, needs_lm_head: bo
 def data_sources(config: Config) -> list[tuple[str, Split, DataConfig]]:
     """Return every source that the config names, with its split and its set's settings."""
     splits: tuple[Split, ...] = ("train", "eval")
-    sets = [member.data for member in SetConfig(config.data, config.env, config.rewards).members()]
+    sets = [member.data for member in config.data_sets]
     return [(getattr(data, split), split, data) for data in sets for split in splits if getattr(data, split)]
 
 

@@ -11,7 +11,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from megatron_rl.chat.renderer import Renderer
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.envs.environment import Environment
 from megatron_rl.records import Generation, Task
 from megatron_rl.sandbox.services import Services
@@ -99,7 +98,7 @@ def json_call(name, **arguments):
 
 def make_environment(config, renderer):
     return Environment(
-        *(SetConfig(config.data, config.env, config.rewards), renderer, Services(config.sandbox)),
+        *(config.data_sets[0], renderer, Services(config.sandbox)),
         new_tokens=config.rollout.max_new_tokens,
         max_positions=100_000,
         each_turn=config.algorithm.step_advantage == "per_step",
