@@ -52,9 +52,16 @@ class TableDataset(abc.ABC):
         """The origin of a row with an image and of one with a video, by kind, if there are such rows."""
         self.remarks: dict[str, str] = {}
         """Warnings about what rows hold and the model does not get, each with the origin of the first such row."""
+        self.prompt_hashes: NDArray[np.int64]
+        """A hash of each row's prompt without its system message, by index. The subclass sets it."""
 
     def __len__(self) -> int:
         return len(self._row_ids)
+
+    def origin(self, index: int) -> str:
+        """Return how messages name a row, as in `train.jsonl line 7`."""
+        table_number, row_index = self._locate(int(self._row_ids[index]))
+        return self._tables[table_number].origin(row_index)
 
     def subset(self, indices: ArrayLike, *, source: str | None = None) -> Self:
         """Return a view of the rows at `indices`. `source` renames it in messages."""
@@ -62,6 +69,7 @@ class TableDataset(abc.ABC):
         view = copy.copy(self)
         view.source = source or self.source
         view._row_ids = self._row_ids[kept]
+        view.prompt_hashes = self.prompt_hashes[kept]
         view.fingerprint = f"{len(kept):,} (selection {self._selection_checksum(kept):08x}) of {self.fingerprint}"
         return view
 

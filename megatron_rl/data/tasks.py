@@ -35,7 +35,7 @@ class TaskSet(TableDataset, Sequence[Task]):
         self.lengths = np.concatenate([scan.lengths for scan in self._scans], dtype=np.int64)
         """Each prompt's length in bytes, which is an upper bound on its tokens apart from the chat template's."""
         self.prompt_hashes = np.concatenate([scan.prompt_hashes for scan in self._scans], dtype=np.int64)
-        """A hash of each prompt without its system message. They are comparable only within this process."""
+        """They are comparable only within this process."""
         self.answer_columns = _unique(name for scan in self._scans for name in scan.answer_columns)
         for scan in self._scans:
             self.first_with_media = scan.first_with_media | self.first_with_media
@@ -74,7 +74,6 @@ class TaskSet(TableDataset, Sequence[Task]):
         kept = np.asarray(indices, dtype=np.int64)
         view = super().subset(kept, source=source)
         view.lengths = self.lengths[kept]
-        view.prompt_hashes = self.prompt_hashes[kept]
         return view
 
     def with_system_prompt(self, text: str) -> Self:

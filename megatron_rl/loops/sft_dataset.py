@@ -36,12 +36,12 @@ from model_bridges.runtime import distributed
 logger = logging.getLogger(__name__)
 
 
-class PromptDigest(NamedTuple):
+class _PromptDigest(NamedTuple):
     """Identifies a conversation apart from its replies. Unlike Python's `hash`, it is the same on every rank."""
 
-    turns: bytes
+    turns: int
     """The digest of the user messages, the tool results and the media."""
-    system: bytes
+    system: int
     """The digest of the system messages."""
 
 
@@ -87,7 +87,7 @@ class SFTDataset(TableDataset):
             check_not_rendered(table, config.data)
 
         # What this rank finds in its share of the rows. `agree` combines the findings of all ranks.
-        self._digests: dict[int, PromptDigest] = {}
+        self._digests: dict[int, _PromptDigest] = {}
         """By row id."""
         self._overlong: dict[int, str] = {}
         """For each row id that is over the token limit, a message that says so."""
@@ -119,6 +119,7 @@ class SFTDataset(TableDataset):
         self._digests = _merge(distributed.gather(self._digests))
         self.longest = distributed.all_max(self.longest)
         self._drop_overlong_rows(_merge(distributed.gather(self._overlong)))
+        self.prompt_hashes = np.array([self._digests[row_id].turns for row_id in self._row_ids.tolist()], np.int64)
 
     def __getitem__(self, index: int) -> tuple[str, list[Trajectory]]:
         """Return a row's origin and its training sequences."""
@@ -130,10 +131,9 @@ class SFTDataset(TableDataset):
         parsed = self._parse_row(int(self._row_ids[index]))
         return parsed[0].origin, [self._to_sequences(row.conversation, row.origin) for row in parsed]
 
-    @property
-    def prompt_digests(self) -> list[PromptDigest]:
-        """The digest of each row's prompt. They are complete only after `agree`."""
-        return [self._digests[row_id] for row_id in self._row_ids.tolist()]
+    def system_hash(self, index: int) -> int:
+        """Return a hash of a row's system messages. Call this after `agree`."""
+        return self._digests[int(self._row_ids[index])].system
 
     def show_example(self) -> None:
         """Log the first conversation, up to its last reply."""
@@ -203,6 +203,7 @@ class SFTDataset(TableDataset):
         table_number, index = self._locate(row_id)
         self._digests.setdefault(row_id, _prompt_digest(demonstration.messages, row.media))
         if index == 0:
+            # As in RL, only a first row is refused. A later one has a remark, and so gets a warning.
             task = Task(row.origin, row.conversation.messages, columns=row.values)
             check_passages_are_shown(task, self._config.data)
 
@@ -275,12 +276,14 @@ def _merge[K, V](per_rank: Sequence[dict[K, V]]) -> dict[K, V]:
     return merged
 
 
-def _prompt_digest(messages: Sequence[Message], media: Sequence[Any]) -> PromptDigest:
+def _prompt_digest(messages: Sequence[Message], media: Sequence[Any]) -> _PromptDigest:
     """Digest a row's messages and its media columns. The media must not be attached yet: `Media` hides its bytes."""
     turns = [message["content"] for message in messages if message["role"] in ("user", "tool")]
     system = [message["content"] for message in messages if message["role"] == "system"]
-    return PromptDigest(turns=_digest([turns, media]), system=_digest(system))
+    return _PromptDigest(turns=_digest([turns, media]), system=_digest(system))
 
 
-def _digest(value: Any) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+def _digest(value: Any) -> int:
+    """Return a hash that fits into an int64."""
+    digest = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

@@ -16,7 +16,7 @@ from megatron_rl.chat.turns import Sampler, TextSampler
 from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data import TaskSet, data_warnings
-from megatron_rl.data.holdout import is_same_source, load_splits, without_held_out
+from megatron_rl.data.holdout import holds_rows_out, load_splits, without_held_out_tasks
 from megatron_rl.data.passages import check_passages_are_shown
 from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
@@ -115,7 +115,7 @@ class Collector:
             register_secrets(member.env, member.rewards)
         if loaded is None:
             loaded = load_sets(sets, splits)
-        held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and _holds_rows_out(tasks)]
+        held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and holds_rows_out(tasks)]
         for member, tasks in zip(sets, loaded, strict=True):
             if tasks:
                 self._add_set(member, tasks, held_out, make_environment)
@@ -245,7 +245,7 @@ class Collector:
             logger.info("%s.%s: %s", key, split, read.describe())
         if "train" in tasks:
             for other in held_out:
-                tasks["train"] = without_held_out(
+                tasks["train"] = without_held_out_tasks(
                     tasks["train"], other, prompt_is_the_task=config.env.prompt_is_the_task
                 )
             warnings = data_warnings(tasks["train"], tasks.get("eval"))
@@ -310,10 +310,3 @@ class Collector:
                 said = True
                 logger.warning("%s has `tools`, which the model does not see: env.tools replaces them.", task.origin)
         return most
-
-
-def _holds_rows_out(tasks: dict[Split, TaskSet]) -> bool:
-    """Return whether a data set is evaluated, and on another source than it trains on."""
-    if "eval" not in tasks:
-        return False
-    return "train" not in tasks or not is_same_source(tasks["train"], tasks["eval"])
