@@ -95,6 +95,15 @@ class RolloutConfig(Section):
     max_retries: NonNegativeInt = 3
     """How many times a request or a weight sync is retried after an engine is lost."""
 
+    def uses_vllm(self, *, on_gpus: bool) -> bool:
+        """Return whether vLLM samples. The servers of a `remote` run choose their engine as `auto` does."""
+        return self.engine == "vllm" or (self.engine in ("auto", "remote") and on_gpus)
+
+    @property
+    def is_colocated(self) -> bool:
+        """Whether the run starts engines of its own, on its ranks' devices."""
+        return self.engine not in ("remote", "replay")
+
     @property
     def drafts(self) -> int:
         """The draft tokens per decode step. `auto` counts as 0 until the planner has replaced it."""

@@ -372,14 +372,13 @@ class Config(Section):
     @property
     def can_offload_weights(self) -> bool:
         """Whether the trainer shares its GPUs with an engine that may sleep, and so can take turns with it."""
-        is_colocated = self.rollout.engine not in ("remote", "replay")
-        return is_colocated and self.rollout.sleep is not False and self.train.stream_groups is not True
+        return self.rollout.is_colocated and self.rollout.sleep is not False and self.train.stream_groups is not True
 
     @property
     def _can_stream(self) -> bool:
         rollout = self.rollout
         is_on_policy = self.train.updates_per_step == 1 and not rollout.max_staleness
-        stays_awake = rollout.engine == "remote" or (rollout.engine != "replay" and rollout.sleep is not True)
+        stays_awake = rollout.engine == "remote" or (rollout.is_colocated and rollout.sleep is not True)
         return is_on_policy and stays_awake and not self.algorithm.needs_whole_batch
 
     @model_validator(mode="before")

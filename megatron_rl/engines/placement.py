@@ -74,10 +74,9 @@ def place(
     `serve` passes `served_gpus`, the number of GPUs that it has to itself.
     """
     _check_model(rollout, source)
-    uses_vllm = rollout.engine == "vllm" or (rollout.engine != "transformers" and torch.cuda.is_available())
     if rollout.engine == "remote" and not served_gpus:
         placement = Placement(_spec("remote", rollout, source, dtype, demand, options={}))
-    elif uses_vllm:
+    elif rollout.uses_vllm(on_gpus=torch.cuda.is_available()):
         placement = _place_vllm(rollout, source, dtype, demand, trainer, served_gpus)
     else:
         placement = _place_transformers(rollout, source, dtype, demand, is_served=served_gpus > 0)

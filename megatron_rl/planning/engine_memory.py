@@ -176,10 +176,9 @@ def _communicator_count(rollout: RolloutConfig, model: Architecture) -> int:
 
 def likely_processes(rollout: RolloutConfig) -> int:
     """Return the number of vLLM processes that this rank will start. This needs no knowledge of the model."""
-    has_gpu = torch.cuda.is_available()
-    uses_vllm = rollout.engine == "vllm" or (rollout.engine == "auto" and has_gpu)
+    starts_vllm = rollout.is_colocated and rollout.uses_vllm(on_gpus=torch.cuda.is_available())
     is_first_rank_of_engine = distributed.rank() % rollout.tp == 0
-    if uses_vllm and is_first_rank_of_engine:
+    if starts_vllm and is_first_rank_of_engine:
         return processes_per_gpu(rollout)
     return 0
 

@@ -232,10 +232,9 @@ def _recorded_config(config: Config) -> Config | None:
 
 def _engine_reports_routes(config: Config, on_gpus: bool) -> bool:
     rollout = config.rollout
-    is_vllm = rollout.engine == "vllm" or (rollout.engine in ("auto", "remote") and on_gpus)
     # Another MoE backend than ours, or another kind of speculative decoding, may not report routes.
     is_customised = not rollout.vllm.keys().isdisjoint(("moe_backend", "speculative_config"))
-    return is_vllm and not is_customised
+    return rollout.uses_vllm(on_gpus=on_gpus) and not is_customised
 
 
 def _with_values(config: Config, values: Values) -> Config:

@@ -60,7 +60,7 @@ def _check_training(config: Config, hardware: Hardware, *, samples: bool, replay
     model = read_architecture(config.model.path)
     frozen = other_architectures(config)
     layout = checked_layout(config, model, distributed.size(), frozen)
-    if samples and config.rollout.engine != "remote" and _runs_vllm(config.rollout):
+    if samples and config.rollout.is_colocated and config.rollout.uses_vllm(on_gpus=torch.cuda.is_available()):
         _check_engine_size(config.rollout.tp, model, distributed.local_size(), distributed.size())
     if not hardware.has_gpus:
         return
@@ -89,7 +89,7 @@ def check_engines(path: str, rollout: RolloutConfig, *, gpus: int, local_gpus: i
 
     `section` is the part of the config that `rollout.tp` came from.
     """
-    if not _runs_vllm(rollout):
+    if not rollout.uses_vllm(on_gpus=torch.cuda.is_available()):
         return
     model = read_architecture(path)
     _check_engine_size(rollout.tp, model, local_gpus, gpus)
@@ -111,10 +111,6 @@ def check_engines(path: str, rollout: RolloutConfig, *, gpus: int, local_gpus: i
         f"An engine for {path} needs at least {least_bytes(rollout.tp) / GIB:.1f} GiB on each GPU, which has "
         f"{memory / GIB:.1f}. {remedy}"
     )
-
-
-def _runs_vllm(rollout: RolloutConfig) -> bool:
-    return rollout.engine == "vllm" or (rollout.engine != "transformers" and torch.cuda.is_available())
 
 
 def _check_engine_size(tp: int, model: Architecture, local_ranks: int, ranks: int) -> None:

@@ -31,7 +31,7 @@ def starting(rollout: "RolloutConfig | None" = None, serves: bool = False) -> It
         # NCCL's own choice is the network's interface, where it would listen without authentication.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # This process's torch is not imported yet, so it is a guess. A process that is not needed is dismissed later.
-    if colocated and _probably_uses_vllm(colocated) and rank() % colocated.tp == 0:
+    if colocated and _probably_starts_vllm(colocated) and rank() % colocated.tp == 0:
         children.spares.append(children.spawn())
     with progress.phase("Importing the libraries"), importing(without=UNUSED_AT_THE_START):
         hide_unusable_packages()
@@ -49,8 +49,8 @@ def starting(rollout: "RolloutConfig | None" = None, serves: bool = False) -> It
         yield
 
 
-def _probably_uses_vllm(rollout: "RolloutConfig") -> bool:
-    return rollout.engine == "vllm" or (rollout.engine == "auto" and Path("/dev/nvidiactl").exists())
+def _probably_starts_vllm(rollout: "RolloutConfig") -> bool:
+    return rollout.is_colocated and rollout.uses_vllm(on_gpus=Path("/dev/nvidiactl").exists())
 
 
 def rank() -> int:

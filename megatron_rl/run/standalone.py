@@ -26,7 +26,7 @@ def join_without_trainer(config: Config, command: str) -> Config:
         raise UserError(f"{command} needs an engine that samples. Remove rollout.engine=replay.")
     distributed.join()
     config = with_agreed_defaults(config, "eval")
-    if config.rollout.engine != "remote":
+    if config.rollout.is_colocated:
         gpu_memory.measure()
         distributed.from_node_leader(lambda: _check_engines(config))
     return config
