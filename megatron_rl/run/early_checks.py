@@ -9,6 +9,7 @@ from megatron_rl.planning.gpu_memory import device_bytes
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.run import tiny
 from megatron_rl.run.collecting import make_collector, make_renderer_without_weights
+from megatron_rl.run.defaults import PAIR_COMMANDS, Command
 from megatron_rl.run.fitting import Hardware
 from megatron_rl.run.starting import (
     checked_layout,
@@ -42,30 +43,27 @@ def check_gpus_can_be_shared(sharers: str, alternative: str) -> None:
         )
 
 
-def check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool, pairs: bool) -> None:
-    """Refuse a model, a layout or a memory plan that cannot work. This is collective.
+def check_training(config: Config, hardware: Hardware, command: Command) -> None:
+    """Refuse a model, a layout or a memory plan with which `command` cannot work. This is collective.
 
-    `samples` says whether the run samples from engines, and `replays` whether it reads recorded rollouts. `pairs` says
-    whether it trains on preference pairs. If all models are local, nothing is checked here, since the run soon makes
-    the same checks with the opened models.
+    If all models are local, nothing is checked here, since the run soon makes the same checks with the opened models.
     """
     paths = [config.model.path, *other_paths(config)]
     if any(is_hub_id(path) and path not in tiny.WRITERS for path in paths):
-        distributed.from_node_leader(
-            lambda: _check_training(config, hardware, samples=samples, replays=replays, pairs=pairs)
-        )
+        distributed.from_node_leader(lambda: _check_training(config, hardware, command))
 
 
-def _check_training(config: Config, hardware: Hardware, *, samples: bool, replays: bool, pairs: bool) -> None:
+def _check_training(config: Config, hardware: Hardware, command: Command) -> None:
+    is_rl = command == "train"
     model = read_architecture(config.model.path)
     frozen = other_architectures(config)
     layout = checked_layout(config, model, distributed.size(), frozen)
-    if samples and config.rollout.is_colocated and config.rollout.uses_vllm(on_gpus=torch.cuda.is_available()):
+    if is_rl and config.rollout.is_colocated and config.rollout.uses_vllm(on_gpus=torch.cuda.is_available()):
         _check_engine_size(config.rollout.tp, model, distributed.local_size(), distributed.size())
     if not hardware.has_gpus:
         return
-    if not samples:
-        planner = hardware.planner(model, frozen, prompt_tokens=0, sft=not replays, pairs=pairs)
+    if not is_rl or config.rollout.engine == "replay":
+        planner = hardware.planner(model, frozen, prompt_tokens=0, sft=not is_rl, pairs=command in PAIR_COMMANDS)
         planner.refuse_at_any_length(config, layout)
         return
     with_longest_allowed = hardware.planner(model, frozen, prompt_tokens=config.data.max_prompt_tokens)

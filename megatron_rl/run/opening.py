@@ -61,23 +61,19 @@ async def open_run(
         distributed.join()
     with phase("Reading the model's config", announce=False):
         config = defaults.with_agreed_defaults(config, command)
-    replays = command == "train" and config.rollout.engine == "replay"
-    samples = command == "train" and not replays
-    pairs = command in defaults.PAIR_COMMANDS
+    has_rows = _reads_rows(config, command)
 
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(config.parallel.timeout))
         with distributed.raise_on_all_ranks():
-            _check_config(config, replays=replays, samples=samples, is_own_loop=is_own_loop)
-            if command == "train" and not is_own_loop:
-                check_objective(config)
+            _check_config(config, command, is_own_loop=is_own_loop)
 
         # Find the model: a checkpoint in the run's folder, or else `model.path`.
         folder = stack.enter_context(RunFolder(config))
         checkpoint = folder.newest_checkpoint()
         folder.claim(command, resumes=checkpoint is not None)
         hardware = fitting.Hardware.measure()
-        model = _open_model(config, checkpoint, hardware, samples=samples, replays=replays, pairs=pairs)
+        model = _open_model(config, checkpoint, hardware, command)
         with distributed.raise_on_all_ranks():
             adapter = lora.adapter_for_run(config, model, checkpoint.progress if checkpoint else None)
         frozen = FrozenModels(config, model)
@@ -86,7 +82,7 @@ async def open_run(
 
         # Read the data, and plan the memory.
         with phase("Reading the data"), distributed.raise_on_all_ranks():
-            fetch_data(config, () if replays else ("train", "eval"))
+            fetch_data(config, ("train", "eval") if has_rows else ())
             layout = checked_layout(config, model.architecture, distributed.size(), other_models)
             context = SourceContext(
                 config=config,
@@ -104,7 +100,7 @@ async def open_run(
                 critic_source.check(frozen, has_images=spec.vision, steps=source.steps)
         config = defaults.with_system_prompts(config, source.system_prompts)
         folder.config = config
-        if not config.has_held_out and not replays:
+        if has_rows and not config.has_held_out:
             logger.info("There is no data.eval, so nothing is evaluated. data.holdout=0.05 holds out 5% of the rows.")
 
         # Compare all that with the run that is being resumed.
@@ -163,33 +159,35 @@ async def open_run(
             yield run
 
 
-def _check_config(config: Config, *, replays: bool, samples: bool, is_own_loop: bool) -> None:
+def _reads_rows(config: Config, command: defaults.Command) -> bool:
+    """Return whether the run reads the rows that `data` names. A replay reads its recording instead."""
+    return command != "train" or config.rollout.engine != "replay"
+
+
+def _check_config(config: Config, command: defaults.Command, *, is_own_loop: bool) -> None:
     """Make the checks that need no file of the model or the data."""
-    if not is_own_loop and config.checkpoint.keep_best and (replays or not config.has_held_out):
+    evaluates = config.has_held_out and _reads_rows(config, command)
+    if config.checkpoint.keep_best and not evaluates and not is_own_loop:
         raise UserError(
             "checkpoint.keep_best needs evaluations. Set data.eval or data.holdout, with an engine that samples."
         )
-    if samples and config.rollout.engine != "remote":
+    if command == "train" and config.rollout.is_colocated:
         early_checks.check_gpus_can_be_shared(
             "the trainer and its engine", "sample on other GPUs with rollout.engine=remote"
         )
+    if command == "train" and not is_own_loop:
+        check_objective(config)
 
 
 def _open_model(
-    config: Config,
-    checkpoint: Checkpoint | None,
-    hardware: fitting.Hardware,
-    *,
-    samples: bool,
-    replays: bool,
-    pairs: bool,
+    config: Config, checkpoint: Checkpoint | None, hardware: fitting.Hardware, command: defaults.Command
 ) -> HFCheckpoint:
     """Open the weights that the run starts from. A new run's model is checked before it is downloaded."""
     if checkpoint:
         model = resuming.resumed_model(config, checkpoint)
     else:
         with phase("Reading the models' configs", announce=False):
-            early_checks.check_training(config, hardware, samples=samples, replays=replays, pairs=pairs)
+            early_checks.check_training(config, hardware, command)
         model = starting_model(config)
     if config.train.mtp_weight:
         model.require_mtp("train.mtp_weight is set")

@@ -80,7 +80,8 @@ def _verify(config: Config) -> None:
         raise UserError(
             "verify compares the model's weights, not adapters. Leave out model.lora_rank and model.adapter."
         )
-    early_checks.check_training(config, Hardware(), samples=False, replays=False, pairs=False)
+    # Like `sft`, this needs a trainer and no engine.
+    early_checks.check_training(config, Hardware(), "sft")
     source = starting_model(config)
     if not isinstance(source.origin, SafetensorsFolder):
         raise UserError(f"transformers cannot read the checkpoint {config.model.path}. Export it, and verify that.")
