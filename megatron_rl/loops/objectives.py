@@ -55,7 +55,7 @@ class Imitation(Objective):
     @override
     def held_out_sums(self, trainer: Trainer, samples: Sequence[Sample]) -> Mapping[str, float]:
         logprobs = trainer.logprobs(trainer.prepare(samples))
-        if not _reports_predictions(trainer):
+        if not trainer.model.reports_predictions:
             return {}
         return {"loss": -sum(float(each.sum()) for each in logprobs), "tokens": sum(map(len, logprobs))}
 
@@ -84,7 +84,7 @@ class Comparison(Objective):
         with distributed.raise_on_all_ranks():
             for index, its_predictions in enumerate(predictions):
                 its_samples = micro_batches.batches[index].samples
-                if not its_samples or not _reports_predictions(trainer):
+                if not its_samples or not trainer.model.reports_predictions:
                     continue
                 inputs = replace(inputs_of(its_samples), reference_logprobs=references[index] if references else None)
                 losses, metrics = self.loss.of_pairs(inputs, its_predictions)
@@ -113,8 +113,3 @@ def _checked_preference_loss(config: Config) -> PairLoss:
     if config.reference.path and not loss.needs.reference:
         raise UserError(f"reference.path is set, and preference.loss={config.preference.loss} uses none. Remove it.")
     return loss
-
-
-def _reports_predictions(trainer: Trainer) -> bool:
-    """Return whether this rank counts its predictions. A stage's tensor- and context-parallel ranks have the same."""
-    return trainer.model.groups.tp_cp.rank() == 0

@@ -20,6 +20,7 @@ class ServedTeacher:
         self._servers = servers
         self._head_ranks = policy.groups.tp_cp
         self._has_head = policy.stages[-1].post_process
+        self._asks_servers = policy.reports_predictions
 
     def score(self, batches: Sequence[PackedBatch], top_k: int = 0) -> list[Scores]:
         """Return the teacher's scores for each micro-batch, on the last stage. This is collective."""
@@ -27,7 +28,7 @@ class ServedTeacher:
         if self._has_head:
             scores = [Scores.zeros(len(batch.targets), top_k, distributed.device()) for batch in batches]
         with distributed.raise_on_all_ranks():
-            if self._has_head and self._head_ranks.rank() == 0:
+            if self._asks_servers:
                 self._fill(scores, batches, top_k)
         if self._head_ranks.size() > 1:
             for tensor in itertools.chain(*scores):

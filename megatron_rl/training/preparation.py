@@ -86,10 +86,9 @@ def _mark_high_entropy(trainer: Trainer, mini_batches: Sequence[MiniBatch], shar
         mini_batch.old_logprobs = [each.logprobs for each in predictions]
         entropies_by_mini_batch.append([each.entropy for each in predictions])
 
-    # All tensor- and context-parallel ranks of a last stage have the same entropies, so only one sends them.
     entropies = list(itertools.chain(*entropies_by_mini_batch))
     local = {}
-    if entropies and model.groups.tp_cp.rank() == 0:
+    if model.reports_predictions:
         local[distributed.rank()] = torch.cat(entropies).cpu().numpy()
     all_entropies = np.concatenate(list(distributed.gather_large(local).values()))
     threshold = float(np.quantile(all_entropies, 1 - share))

@@ -136,8 +136,7 @@ class Trainer:
         micro_batches = self.prepare([Sample.of(sample.trajectory, index) for index, sample in enumerate(samples)])
         logprobs = self.logprobs(micro_batches)
         local: dict[int, NDArray[np.float32]] = {}
-        # Only the last stage has log-probs, and its tensor- and context-parallel ranks all have the same.
-        if logprobs and self.model.groups.tp_cp.rank() == 0:
+        if self.model.reports_predictions:
             for batch, its_logprobs in zip(micro_batches.batches, logprobs, strict=True):
                 lengths = [sample.trajectory.sampled_tokens for sample in batch.samples]
                 for sample, values in zip(batch.samples, its_logprobs.cpu().split(lengths), strict=True):
@@ -172,8 +171,7 @@ class Trainer:
         micro_batches = self.prepare(samples)
         pairs = zip(self.logprobs(micro_batches), self.teacher_scores(micro_batches.batches), strict=True)
         local_sum = sum(float((logprobs - scores.logprobs).sum()) for logprobs, scores in pairs)
-        # All tensor- and context-parallel ranks of a last stage have the same sum, so only one counts.
-        total = distributed.all_sum(local_sum if self.model.groups.tp_cp.rank() == 0 else 0)
+        total = distributed.all_sum(local_sum if self.model.reports_predictions else 0)
         return total / sum(sample.trajectory.sampled_tokens for sample in samples)
 
     def backward(self, micro_batches: MicroBatches, head_loss: passes.HeadLoss) -> tuple[list[float], float]:

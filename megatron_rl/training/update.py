@@ -269,8 +269,7 @@ class Update:
 
     def _measure_gaps(self, batches: Sequence[PackedBatch], logprobs: Tensor | None) -> None:
         """Compare the engines' log-probs with the trainer's `logprobs`, which are None before the last stage."""
-        # All tensor- and context-parallel ranks of a last stage have the same log-probs, so only one adds them.
-        if logprobs is not None and self._trainer.model.groups.tp_cp.rank() == 0:
+        if logprobs is not None and self._trainer.model.reports_predictions:
             trajectories = [sample.trajectory for batch in batches for sample in batch.samples]
             self.gaps.add(trajectories, logprobs.cpu().numpy())
         self.gaps.all_reduce()

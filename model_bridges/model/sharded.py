@@ -156,6 +156,14 @@ class ShardedModel:
                     destinations += shard.prepare_fill([shard.parameter.detach().view(-1)])
             fill(destinations, self.read_initial)
 
+    @property
+    def reports_predictions(self) -> bool:
+        """Whether this rank is the one that counts its data-parallel replica's predictions.
+
+        Only the last pipeline stage has predictions, and its tensor- and context-parallel ranks all have the same.
+        """
+        return self.stages[-1].post_process and self.groups.tp_cp.rank() == 0
+
     def read_initial(self, name: str, region: TensorSlice) -> Tensor:
         """Return a region of the weights that training starts from: the checkpoint's, or an adapter's."""
         if name in self.source.shapes:
