@@ -213,7 +213,7 @@ class TopKDistillation(LossTerm):
     @override
     def apply(self, losses: Tensor, inputs: TermInputs) -> LossOutput:
         teacher = inputs.given.teacher_top_logprobs
-        policy = inputs.policy.top_logprobs
+        policy = inputs.policy.at_teacher_top
         if teacher is None or policy is None:
             return LossOutput(losses)
         kl = _top_k_kl(teacher, policy)

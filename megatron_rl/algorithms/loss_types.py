@@ -12,15 +12,19 @@ class Predictions(NamedTuple):
     """What the policy predicts. These tensors carry gradients."""
 
     logprobs: Tensor
-    """They are normalised over each token's sampling mask, if it has one. A model with a scalar head gives its values
-    here, and an entropy of zero."""
+    """They are normalised over each token's sampling mask, if it has one."""
     entropy: Tensor
-    top_logprobs: Tensor | None = None
+    at_teacher_top: Tensor | None = None
     """`[tokens, k]`: the policy's log-probs of the teacher's k likeliest tokens, over the whole vocabulary."""
     at_rollout_top: Tensor | None = None
     """`[tokens, k]`: the policy's log-probs of the engine's k likeliest tokens, normalised like `logprobs`."""
     before_mask: Tensor | None = None
     """The sampled tokens' log-probs over the whole vocabulary, if those are not `logprobs`."""
+
+    @property
+    def values(self) -> Tensor:
+        """The outputs of a scalar head, such as a critic's. They take the place of `logprobs`, with zero entropy."""
+        return self.logprobs
 
     @property
     def unmasked_logprobs(self) -> Tensor:

@@ -21,7 +21,7 @@ class ValueLoss:
     def __call__(self, inputs: LossInputs, policy: Predictions) -> LossOutput:
         assert inputs.old_values is not None
         assert inputs.returns is not None
-        values = policy.logprobs  # A scalar head gives its values in place of log-probs.
+        values = policy.values
         clipped_values = values.clamp(inputs.old_values - self._clip, inputs.old_values + self._clip)
         error = (values - inputs.returns).square()
         clipped_error = (clipped_values - inputs.returns).square()

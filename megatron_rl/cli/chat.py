@@ -15,7 +15,7 @@ from megatron_rl.checkpoint.reader import find_checkpoint
 from megatron_rl.config import Config
 from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.loading import load_config, validate
-from megatron_rl.loops.conversation import Conversation
+from megatron_rl.loops.chat_session import ChatSession
 from megatron_rl.run.defaults import with_defaults
 from megatron_rl.run.starting import starting_model
 from megatron_rl.utils import progress
@@ -41,8 +41,8 @@ def chat(name: str, overrides: Sequence[str], *, data_set: str | None) -> None:
     with tempfile.TemporaryDirectory() as scratch, progress.watching(may_idle=True):
         config = with_defaults(chat_config(name, overrides, data_set=data_set, output_dir=Path(scratch)), "chat")
         distributed.join()
-        conversation = Conversation(config, starting_model(config), show=_show)
-    _introduce(config, conversation)
+        session = ChatSession(config, starting_model(config), show=_show)
+    _introduce(config, session)
 
     is_interactive = sys.stdin.isatty()
     if is_interactive:
@@ -56,10 +56,10 @@ def chat(name: str, overrides: Sequence[str], *, data_set: str | None) -> None:
             if message is None or message.strip() == "/exit":
                 return
             if message.strip() == "/clear":
-                conversation.clear()
+                session.clear()
                 logger.info("The conversation starts again.")
             elif message.strip():
-                _answer(runner, conversation, message, is_interactive=is_interactive)
+                _answer(runner, session, message, is_interactive=is_interactive)
 
 
 def chat_config(name: str, overrides: Sequence[str], *, data_set: str | None, output_dir: Path) -> Config:
@@ -125,11 +125,11 @@ def _choose_set(config: Config, name: str | None) -> SetConfig:
     return members[name]
 
 
-def _introduce(config: Config, conversation: Conversation) -> None:
+def _introduce(config: Config, session: ChatSession) -> None:
     if config.data.system_prompt:
         logger.info("System prompt: %s", shorten(config.data.system_prompt, _SYSTEM_PROMPT_CHARS))
-    if conversation.tool_names:
-        logger.info("Tools, which the model calls without asking: %s", listing(conversation.tool_names))
+    if session.tool_names:
+        logger.info("Tools, which the model calls without asking: %s", listing(session.tool_names))
     logger.info(
         "Replies have eval.temperature=%g, and up to %d tokens.", config.eval.temperature, config.rollout.max_new_tokens
     )
@@ -159,10 +159,10 @@ def _read_message(*, is_interactive: bool) -> str | None:
         lines.append(line.removesuffix("\\"))
 
 
-def _answer(runner: asyncio.Runner, conversation: Conversation, message: str, *, is_interactive: bool) -> None:
+def _answer(runner: asyncio.Runner, session: ChatSession, message: str, *, is_interactive: bool) -> None:
     """Stream the reply to one message. On a terminal, neither Ctrl-C nor a refused message ends the conversation."""
     try:
-        limit = runner.run(conversation.say(message))
+        limit = runner.run(session.say(message))
     except KeyboardInterrupt:
         if not is_interactive:
             raise

@@ -45,7 +45,7 @@ class Objective(abc.ABC):
         """Return an evaluation's scores. `sums` are over all ranks, and have the number of `rows` too."""
 
 
-class Imitation(Objective):
+class SFTObjective(Objective):
     """The objective of `sft`: the mean cross-entropy of the replies' tokens."""
 
     @override
@@ -65,7 +65,7 @@ class Imitation(Objective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison(Objective):
+class PairObjective(Objective):
     """The objective of `dpo` and `reward-model`: the mean of a loss on pairs."""
 
     loss: PairLoss
@@ -100,11 +100,13 @@ def make_objective(config: Config, command: Command) -> Objective:
     """Return the objective of `sft`, `dpo` or `reward-model`. `config` comes from `for_command`."""
     dataset_type = DATASET_TYPES[command]
     if command == "sft":
-        batch_size = config.sft.batch_size
-        return Imitation(dataset_type=dataset_type, batch_size=batch_size, loss=CrossEntropy(), metrics=("entropy",))
+        return SFTObjective(
+            dataset_type=dataset_type, batch_size=config.sft.batch_size, loss=CrossEntropy(), metrics=("entropy",)
+        )
     loss = _checked_preference_loss(config) if command == "dpo" else RewardLoss(config.preference.center_coef)
     metrics = ("entropy", *loss.metrics) if config.output_head == "lm" else loss.metrics
-    return Comparison(dataset_type=dataset_type, batch_size=config.preference.batch_size, loss=loss, metrics=metrics)
+    batch_size = config.preference.batch_size
+    return PairObjective(dataset_type=dataset_type, batch_size=batch_size, loss=loss, metrics=metrics)
 
 
 def _checked_preference_loss(config: Config) -> PairLoss:

@@ -10,7 +10,7 @@ from typing import Any, override
 from megatron_rl.config import Config
 from megatron_rl.config.keys import with_values
 from megatron_rl.data.curriculum import Curriculum, StreamPosition
-from megatron_rl.loops.objectives import Comparison, Objective, make_objective
+from megatron_rl.loops.objectives import Objective, PairObjective, make_objective
 from megatron_rl.loops.sft_splits import load_sft_splits
 from megatron_rl.records import Group
 from megatron_rl.rollout.queue import OnEarlyGroups
@@ -77,7 +77,7 @@ class Conversations(BatchSource):
             prompt_tokens=0,
             images=renderer.expects_images,
             sft=True,
-            pairs=isinstance(objective, Comparison),
+            pairs=isinstance(objective, PairObjective),
         )
 
         steps_per_epoch = sum(sizes.values()) / self._batch_size

@@ -34,6 +34,7 @@ class Critic:
         """Return for each group's trajectories the value before each sampled token, on every rank."""
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         samples = [_for_critic(Sample.of(trajectory)) for trajectory in trajectories if trajectory.sampled_tokens]
+        # A scalar head gives its values where the language-model head gives log-probs.
         predicted = self.trainer.limits.repeat_until_it_fits(
             lambda: self.trainer.sample_logprobs(samples), has_backward=False
         )

@@ -1,4 +1,4 @@
-"""`Conversation` talks to a model in this process, for the `chat` command. It shows each reply as it is sampled.
+"""`ChatSession` talks to a model in this process, for the `chat` command. It shows each reply as it is sampled.
 
 The engines' processes return only whole replies. So this uses the transformers backend directly, also on a GPU.
 """
@@ -33,7 +33,7 @@ _INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 """What a tokenizer decodes the first tokens of a character to, until its last one comes."""
 
 
-class Conversation:
+class ChatSession:
     """The messages so far, and the model that answers the next one. `show` gets each new piece of text."""
 
     def __init__(self, config: Config, model: HFCheckpoint, *, show: Callable[[str], None]) -> None:
