@@ -1,5 +1,6 @@
 """The sections that define the model's task: `env`, `rewards` and `sandbox`."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -101,6 +102,17 @@ class RewardConfig(Section):
     def _from_name(cls, value: Any) -> Any:
         """Accept `math` as short for `{name: math}`."""
         return {"name": value} if isinstance(value, str) else value
+
+
+def rewards_by_part(rewards: Sequence[RewardConfig]) -> dict[str, RewardConfig]:
+    """Return the rewards by the names that their values have in `reward_parts`. A repeated name gets its position."""
+    by_part: dict[str, RewardConfig] = {}
+    for position, reward in enumerate(rewards, 1):
+        name = reward.name.rpartition(":")[2]
+        if name in by_part:
+            name = f"{name}_{position}"
+        by_part[name] = reward
+    return by_part
 
 
 class SandboxConfig(Section):

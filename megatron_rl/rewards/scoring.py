@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_rl.config import EnvConfig, RewardConfig, SandboxConfig
+from megatron_rl.config.tasks import rewards_by_part
 from megatron_rl.records import EpisodeResult, Task, Trajectory
 from megatron_rl.rewards.arguments import ROW_COLUMNS, BuiltinConvention, Convention, RewardContext
 from megatron_rl.rewards.builtin import BUILTINS, REWARD_CLASSES
@@ -41,12 +42,8 @@ class Rewards:
     def __init__(
         self, configs: Sequence[RewardConfig], services: Services | None = None, seconds: float = DEFAULT_SECONDS
     ) -> None:
-        self._rewards: dict[str, _Reward] = {}
-        for position, config in enumerate(configs, 1):
-            name = config.name.rpartition(":")[2]
-            if name in self._rewards:
-                name = f"{name}_{position}"
-            self._rewards[name] = _Reward(config, services or Services(SandboxConfig()), seconds)
+        services = services or Services(SandboxConfig())
+        self._rewards = {name: _Reward(config, services, seconds) for name, config in rewards_by_part(configs).items()}
         self._warn_once = WarnOnce(logger)
         self.reads_tests = any(config.name == "code" for config in configs)
         """Whether `check` depends on a row's values, and not only on which columns it has."""

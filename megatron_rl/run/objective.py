@@ -1,11 +1,10 @@
 """This module builds the advantage that a config describes, and checks it and the loss before a model loads."""
 
-from collections.abc import Sequence
-
 from megatron_rl.algorithms.advantages import Advantages
 from megatron_rl.algorithms.functions import Spec, check_options
 from megatron_rl.algorithms.loss import PolicyLoss
-from megatron_rl.config import Config, RewardConfig
+from megatron_rl.config import Config
+from megatron_rl.config.tasks import rewards_by_part
 from megatron_rl.rollout import metadata
 from megatron_rl.rollout.teacher_prompts import prompt_function
 from model_bridges.errors import UserError
@@ -13,7 +12,11 @@ from model_bridges.runtime import distributed
 
 
 def make_advantages(config: Config, function: Spec | None = None) -> Advantages:
-    weights = {member.name: _by_part(member.rewards) for member in config.data_sets}
+    """Build the config's advantage estimator, or the one that `function` names."""
+    weights = {
+        data_set.name: {name: reward.weight for name, reward in rewards_by_part(data_set.rewards).items()}
+        for data_set in config.data_sets
+    }
     return Advantages(
         config.algorithm,
         config.rollout.max_new_tokens,
@@ -51,12 +54,3 @@ def check_objective(config: Config) -> None:
         raise UserError("With algorithm.advantage=none and no teacher, this loss has nothing to learn from.")
     loss.try_out(distributed.device())
     advantages.try_out(config.rollout.group_size)
-
-
-def _by_part(rewards: Sequence[RewardConfig]) -> dict[str, float]:
-    """Return the rewards' weights, under the names that their values have in `Trajectory.reward_parts`."""
-    weights: dict[str, float] = {}
-    for position, reward in enumerate(rewards, 1):
-        name = reward.name.rpartition(":")[2]
-        weights[f"{name}_{position}" if name in weights else name] = reward.weight
-    return weights
