@@ -12,7 +12,7 @@ from megatron_rl.chat.escaping import BREAK, Escaper, control_tokens, encode_esc
 from megatron_rl.chat.images import ImageProcessor
 from megatron_rl.chat.replies import CALL, END_THINK, TAGS, THINK, answer_start, split_reply
 from megatron_rl.chat.template import MARKER, PROBE_QUESTION, PROBE_REPLY, ChatTemplate, Schemas
-from megatron_rl.chat.tokenizer import load_tokenizer
+from megatron_rl.chat.tokenizer import load_model_tokenizer
 from megatron_rl.config import DataConfig
 from megatron_rl.data.pictures import Picture
 from megatron_rl.data.rows import message_text
@@ -24,8 +24,6 @@ from model_bridges.hf.tensor_files import read_json
 
 type GetImageFormat = Callable[[str], ImageFormat]
 """Return the model's image format, or raise `UserError` if it takes no images. The argument says what needs them."""
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
 _THINK_SEARCH_TOKENS = 16
 """How many of a prompt's last tokens are searched for `<think>`. That is enough even at one token per character."""
@@ -56,7 +54,7 @@ class Renderer:
         self._vocab_size = vocab
         self._get_image_format = get_image_format
         self._image_processor: ImageProcessor | None = None
-        self._tokenizer = _load_tokenizer(folder, trust_remote_code=trust_code)
+        self._tokenizer = load_model_tokenizer(folder, trust_remote_code=trust_code)
         self._template = ChatTemplate(self._tokenizer, data)
 
         added_tokens = self._tokenizer.added_tokens_decoder
@@ -377,19 +375,6 @@ class Renderer:
             raise UserError("The model has no stop token. Set eos_token in its tokenizer_config.json.")
         stop_token = self.stop_tokens[-1] if self._end_of_turn is None else self._end_of_turn
         return [*tokens, stop_token]
-
-
-def _load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    """Load a model's tokenizer, and turn any failure into a `UserError`."""
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise UserError(f"{folder} has no tokenizer files. Copy the model's tokenizer.json and its config there.")
-    try:
-        return load_tokenizer(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise UserError(
-            f"The tokenizer in {folder} cannot be loaded: {str(error).splitlines()[0]} "
-            "If it is code that you trust, set model.trust_remote_code=true."
-        ) from None
 
 
 def _stop_tokens(folder: Path, from_tokenizer: Sequence[int | None]) -> tuple[int, ...]:

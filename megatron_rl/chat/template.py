@@ -124,15 +124,12 @@ class ChatTemplate:
         # transformers passes on every keyword that is not one of its own parameters, and also `documents`.
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         reserved = {*parameters, "messages"} - {"documents"}
-        variables: dict[str, Any] = dict(data.chat_template_kwargs)
-        for name in variables:
+        for name in data.chat_template_kwargs:
             if name in reserved:
                 raise UserError(f"data.chat_template_kwargs cannot set `{name}`, which transformers reads. Remove it.")
             if not self._mentions(name):
                 logger.warning("%s does not read `%s` of data.chat_template_kwargs.", self.name, name)
-        if data.enable_thinking is not None:
-            variables["enable_thinking"] = data.enable_thinking
-        return variables
+        return data.template_variables
 
     def _check_shows_question(self) -> None:
         """Refuse a template that is not valid Jinja, or that leaves the user's text out."""

@@ -30,15 +30,17 @@ def read_template(name: str) -> str:
     return template
 
 
-def stored_template(folder: Path) -> object:
-    """Return the chat template in a model's or an adapter's folder, for comparison, or None if it has none."""
+def stored_template(folder: Path) -> str | None:
+    """Return the chat template in a model's or an adapter's folder, or None. Of several, it is the default one."""
     path = folder / "chat_template.jinja"
     if path.is_file():
         with TextFile(path).open() as file:
             return file.read().strip()
     settings = folder / "tokenizer_config.json"
     template = read_json(settings).get("chat_template") if settings.is_file() else None
-    return template.strip() if isinstance(template, str) else template
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template.strip() if isinstance(template, str) else None
 
 
 def write_template(folder: Path, template: str) -> None:

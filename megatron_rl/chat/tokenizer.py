@@ -5,7 +5,27 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from model_bridges.errors import UserError
 from model_bridges.hf.tensor_files import read_json
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _TOKENIZER_FILES)
+
+
+def load_model_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
+    """Load the tokenizer of a model that the config names, and turn any failure into a `UserError`."""
+    if not has_tokenizer(folder):
+        raise UserError(f"{folder} has no tokenizer files. Copy the model's tokenizer.json and its config there.")
+    try:
+        return load_tokenizer(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise UserError(
+            f"The tokenizer in {folder} cannot be loaded: {str(error).splitlines()[0]} "
+            "If it is code that you trust, set model.trust_remote_code=true."
+        ) from None
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:

@@ -24,16 +24,13 @@ def describe_training(config: Config, command: str, earlier: Training | None = N
     sources = [data_set.data.train for data_set in config.data_sets if data_set.data.train]
     if config.rollout.engine == "replay" and command == "train":
         sources = [str(config.rollout.replay_path)]
-    template_arguments = dict(config.data.chat_template_kwargs)
-    if config.data.enable_thinking is not None:
-        template_arguments["enable_thinking"] = config.data.enable_thinking
     data_names = list(earlier.data) if earlier else []
     data_names += [_public_name(source) for source in sources]
     return Training(
         base=_public_name(config.model.path),
         data=list(dict.fromkeys(data_names)),
         method=_method(config, command),
-        template_arguments=template_arguments,
+        template_arguments=config.data.template_variables,
     )
 
 

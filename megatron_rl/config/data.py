@@ -167,6 +167,14 @@ class DataConfig(Section):
     """Several data sets by name, instead of `data.train` and `data.eval`. Each may have its own environment, rewards
     and teacher."""
 
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """The variables that the chat template gets: `chat_template_kwargs`, and `enable_thinking` if that is set."""
+        variables: dict[str, Any] = dict(self.chat_template_kwargs)
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        return variables
+
     @model_validator(mode="after")
     def _check_template_keys(self) -> Self:
         in_kwargs = self.chat_template_kwargs.get("enable_thinking", self.enable_thinking)

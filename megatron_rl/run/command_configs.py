@@ -58,7 +58,7 @@ def _for_reward_model(config: Config) -> Config:
     # Those who use a reward model apply its chat template with no arguments, so training must too.
     if config.data.rendered_prompts:
         raise UserError("A reward model applies its chat template to messages. Unset data.rendered_prompts.")
-    if config.data.chat_template_kwargs or config.data.enable_thinking is not None:
+    if config.data.template_variables:
         logger.info("A reward model's chat template gets neither data.enable_thinking nor data.chat_template_kwargs.")
     if config.train.mtp_weight:
         logger.info("A reward model has no MTP layer, so train.mtp_weight has no effect.")

@@ -5,8 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.chat.renderer import TOKENIZER_FILES
-from megatron_rl.chat.tokenizer import load_tokenizer
+from megatron_rl.chat.tokenizer import has_tokenizer, load_model_tokenizer
 from megatron_rl.config import Config, TeacherConfig
 from megatron_rl.config.teacher import teacher_key
 from megatron_rl.config.trainer import TrainerSettings
@@ -114,7 +113,7 @@ class FrozenModels:
 
     def _end_tokens(self, folder: Path) -> list[int]:
         tokens = end_tokens.named_in_files(folder)
-        if any((folder / name).exists() for name in TOKENIZER_FILES):
+        if has_tokenizer(folder):
             tokens.append(self._tokenizer(folder).eos_token_id)
         return [token for token in tokens if token is not None]
 
@@ -124,7 +123,7 @@ class FrozenModels:
         policy_rows = policy.architecture.vocab
         rows = HFModelConfig.read(folder).architecture.vocab
         remedy = "It must score the policy's own token ids. Name a model of its family."
-        can_compare = all(any((each / name).exists() for name in TOKENIZER_FILES) for each in (folder, policy.folder))
+        can_compare = has_tokenizer(folder) and has_tokenizer(policy.folder)
         if rows < policy_rows or (rows > policy_rows and not can_compare):
             raise UserError(
                 f"{title} has another vocabulary than the policy: {rows:,} tokens, not {policy_rows:,}. {remedy}"
@@ -132,7 +131,7 @@ class FrozenModels:
         if not can_compare:
             logger.warning("%s or the policy has no tokenizer, so only their vocabularies' sizes are compared.", title)
             return
-        equal_files, _, _ = filecmp.cmpfiles(folder, policy.folder, TOKENIZER_FILES[:1], shallow=False)
+        equal_files, _, _ = filecmp.cmpfiles(folder, policy.folder, ["tokenizer.json"], shallow=False)
         if equal_files:
             return
         expected = self._tokenizer(policy.folder).get_vocab()
@@ -146,8 +145,4 @@ class FrozenModels:
             )
 
     def _tokenizer(self, folder: Path) -> Any:
-        trusts = self._config.model.trust_remote_code
-        try:
-            return load_tokenizer(folder, trust_remote_code=trusts)
-        except Exception as error:
-            raise UserError(f"The tokenizer in {folder} cannot be loaded: {str(error).splitlines()[0]}") from None
+        return load_model_tokenizer(folder, trust_remote_code=self._config.model.trust_remote_code)

@@ -7,33 +7,22 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatron_rl.chat.replies import END_THINK, THINK
-from megatron_rl.chat.template_files import read_template
+from megatron_rl.chat.template_files import read_template, stored_template
 from megatron_rl.config import DataConfig
-from model_bridges.hf.tensor_files import read_json
 
 
 def is_thinking(folder: Path, data: DataConfig) -> bool:
     """Return whether the model in `folder` thinks under the settings in `data`. Its tokenizer is not loaded."""
-    template = read_template(data.chat_template) if data.chat_template else _model_template(folder)
-    variables: dict[str, Any] = dict(data.chat_template_kwargs)
-    if data.enable_thinking is not None:
-        variables["enable_thinking"] = data.enable_thinking
+    template = read_template(data.chat_template) if data.chat_template else stored_template(folder)
+    if not template:
+        return False
+    variables = data.template_variables
     prompt = _prompt(template, variables)
     if prompt.endswith(THINK):
         return True
     # Qwen3's template leaves it to the model to open the reasoning, and closes an empty one to turn thinking off.
     without_thinking = _prompt(template, variables | {"enable_thinking": False})
     return without_thinking.endswith(END_THINK) and not prompt.endswith(END_THINK)
-
-
-def _model_template(folder: Path) -> str:
-    if (folder / "chat_template.jinja").exists():
-        return read_template(str(folder / "chat_template.jinja"))
-    settings = folder / "tokenizer_config.json"
-    template = read_json(settings).get("chat_template") if settings.exists() else None
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template or ""
 
 
 def _prompt(template: str, variables: dict[str, Any]) -> str:

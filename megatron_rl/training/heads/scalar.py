@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
-from megatron_rl.chat.renderer import TOKENIZER_FILES
-from megatron_rl.chat.tokenizer import load_tokenizer
+from megatron_rl.chat.tokenizer import has_tokenizer, load_model_tokenizer
 from megatron_rl.training.heads.base import HeadContext, OptionalHead
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
@@ -56,8 +55,8 @@ class ScalarHead(OptionalHead):
             )
         # transformers finds the end of each text in a padded batch by this token.
         pad_token = None
-        if any((source.folder / name).exists() for name in TOKENIZER_FILES):
-            pad_token = load_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
+        if has_tokenizer(source.folder):
+            pad_token = load_model_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
         classifier = source.as_classifier(pad_token)
         rule = Replicated.of("weight", Source(WEIGHT, shape))
         values = np.random.default_rng(self._seed).normal(scale=INITIAL_DEVIATION, size=shape)
