@@ -13,11 +13,11 @@ type Spec = str | Callable[..., Any]
 
 
 class Function:
-    """A loss or advantage function, with the arguments that its parameters name.
+    """A loss, an advantage or a teacher's prompt function, with the arguments that its parameters name.
 
     Args:
         spec: The function, or its name.
-        kind: "loss" or "advantage", for messages.
+        kind: What messages call it, such as "loss".
         built_in: The built-in functions of that kind, by name.
         inputs: The parameters whose values come with each call.
         options: `algorithm.options`, of which the function gets those that it takes.

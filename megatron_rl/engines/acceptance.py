@@ -40,7 +40,8 @@ class Acceptance:
         if counts["decode_steps"]:
             metrics["draft_tokens_per_pass"] = counts["tokens"] / counts["decode_steps"]
         if counts["drafted"]:
-            rate = metrics["draft_acceptance_rate"] = counts["accepted"] / counts["drafted"]
+            rate = counts["accepted"] / counts["drafted"]
+            metrics["draft_acceptance_rate"] = rate
             self._warn_if_low(rate)
         return metrics
 

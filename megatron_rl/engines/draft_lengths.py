@@ -75,7 +75,8 @@ class DraftLengths:
         size_class = math.floor(2 * math.log2(batch_size + SMALL_BATCH))
         trial = self._trials.get(size_class)
         if trial is None or trial.age >= STEPS_BETWEEN_TRIALS:
-            trial = self._trials[size_class] = _Trial(self._lengths)
+            trial = _Trial(self._lengths)
+            self._trials[size_class] = trial
             for rate in self._acceptance:
                 rate.doubt()
         return trial

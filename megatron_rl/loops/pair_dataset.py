@@ -14,6 +14,7 @@ from megatron_rl.data.rows import Row
 from megatron_rl.data.table import Table
 from megatron_rl.loops.sft_dataset import SFTDataset
 from megatron_rl.records import Trajectory
+from megatron_rl.training.prefixes import common_length
 
 
 class PairDataset(SFTDataset):
@@ -49,10 +50,8 @@ class RewardPairDataset(PairDataset):
         start where the sides differ, since packing always shares what comes before a sample's first prediction.
         """
         origin, pair = super().__getitem__(index)
-        chosen, rejected = (side.token_ids for side in pair)
-        length = min(len(chosen), len(rejected))
-        differences = np.flatnonzero(chosen[:length] != rejected[:length])
-        common = max(1, int(differences[0])) if len(differences) else length
+        chosen, rejected = pair
+        common = max(1, common_length(chosen.token_ids, rejected.token_ids))
         extended = []
         for side in pair:
             token_ids = np.pad(side.token_ids, (0, 1))

@@ -36,7 +36,7 @@ def needs_boxed_prompt(config: SetConfig, splits: Iterable[TaskSet], renderer: R
 
 
 def _names_a_format(task: Task) -> bool:
-    """A row's own system message counts, since it takes the place of ours."""
+    """Return whether a task says how to answer. Its own system message counts, since that takes the place of ours."""
     return any(message["role"] == "system" or _MARKER.search(message_text(message)) for message in task.messages)
 
 

@@ -159,20 +159,19 @@ class Collector:
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
         """Yield each task's prompt. One that is too long is refused or skipped, as `data.overlong_prompts` says."""
         environment = data_set.environment
-        most = environment.limits.prompt_tokens
+        max_tokens = environment.limits.prompt_tokens
+        limit = "data.max_prompt_tokens" if max_tokens == self._data.max_prompt_tokens else "the model's context"
         for task in tasks:
             # Tokenizing megabytes would take seconds and gigabytes.
-            least = estimate_min_tokens(task.messages, environment.tools.schemas or task.tools)
-            length = f"at least {least}"
-            if least <= most:
+            min_tokens = estimate_min_tokens(task.messages, environment.tools.schemas or task.tools)
+            length = f"at least {min_tokens}"
+            if min_tokens <= max_tokens:
                 tokens = self._renderer.prompt(task, environment.tools.schemas)
-                if len(tokens) <= most:
+                if len(tokens) <= max_tokens:
                     yield Prompt(data_set, task, tokens)
                     continue
                 length = str(len(tokens))
-            by_config = most == self._data.max_prompt_tokens
-            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({most})"
-            problem = f"{task.origin} has a prompt of {length} tokens, over {limit}"
+            problem = f"{task.origin} has a prompt of {length} tokens, over {limit} ({max_tokens})"
             if self._data.overlong_prompts == "error":
                 counted = " That includes the system prompt for `math`." if data_set.name in self.system_prompts else ""
                 raise UserError(f"{problem}.{counted} Raise the limit, or set data.overlong_prompts=skip.")
@@ -188,7 +187,7 @@ class Collector:
         async def sample(
             seed: int,
             tokens: list[int],
-            most: int,
+            max_tokens: int,
             turn: int,
             *images: PlacedImage,
             stop: tuple[str, ...] = (),
@@ -196,7 +195,7 @@ class Collector:
         ) -> Generation:
             request = Request(
                 prompt=tokens,
-                max_new_tokens=most,
+                max_new_tokens=max_tokens,
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 top_k=sampling.top_k,
@@ -273,7 +272,9 @@ class Collector:
         environment = data_set.environment
         for task in tasks if environment.rewards.reads_tests else tasks.examples():
             environment.rewards.check(task)
-        doubtful = int((tasks.lengths + self._template_tokens(data_set) > environment.limits.prompt_tokens).sum())
+        # A prompt's length in bytes is an upper bound on its tokens.
+        upper_bounds = tasks.lengths + self._template_tokens(data_set)
+        doubtful = int((upper_bounds > environment.limits.prompt_tokens).sum())
         count = min(doubtful, MAX_TOKENISED_ROWS) if self._data.overlong_prompts == "error" else 0
         if 0 < count < doubtful:
             logger.info(
@@ -281,7 +282,8 @@ class Collector:
                 count,
                 tasks.source,
             )
-        prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(max(count, MEASURED_ROWS)))))
+        measured_rows = sorted(tasks.longest(max(count, MEASURED_ROWS)))
+        prompts = self.prompts(data_set, (tasks[index] for index in measured_rows))
         longest = max((len(prompt.tokens) for prompt in prompts), default=environment.limits.prompt_tokens)
         if next(self.prompts(data_set, tasks), None) is None:
             raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
@@ -293,20 +295,20 @@ class Collector:
     def _template_tokens(self, data_set: DataSet) -> int:
         """Return the most tokens that the template adds to a row. Each kind of row is rendered, to refuse it now."""
         schemas = data_set.environment.tools.schemas
-        most = 0
-        said = False
+        longest = 0
+        has_warned = False
         for task in data_set.tasks.examples():
             if estimate_min_tokens([], schemas or task.tools) > data_set.environment.limits.prompt_tokens:
                 continue  # `prompts` refuses or skips it without tokenizing.
             bare = replace(task, messages=[message | {"content": "?"} for message in task.messages])
             tokens = self._renderer.prompt(bare, schemas)
-            most = max(most, len(tokens))
-            if task.tools and not said and tokens == self._renderer.prompt(replace(bare, tools=[]), schemas):
+            longest = max(longest, len(tokens))
+            if task.tools and not has_warned and tokens == self._renderer.prompt(replace(bare, tools=[]), schemas):
                 if not schemas:
                     raise UserError(
                         f"{task.origin} has `tools`, but the chat template does not show them to the model. Name a "
                         "template that does in data.chat_template, or remove the column."
                     )
-                said = True
+                has_warned = True
                 logger.warning("%s has `tools`, which the model does not see: env.tools replaces them.", task.origin)
-        return most
+        return longest

@@ -32,7 +32,7 @@ class DynamicSampling:
 
     async def collect(self, step: int, sample: SampleGroups) -> tuple[list[Group], dict[str, float]]:
         """Return the groups to train on in `step`, and metrics. This is collective."""
-        carried = [(born, group) for born, group in self._surplus if step - born <= self._max_staleness]
+        carried = [(began, group) for began, group in self._surplus if step - began <= self._max_staleness]
         kept: list[tuple[int, Group]] = []
         sampled: list[Group] = []
         last_round: list[Group] = []
@@ -44,11 +44,11 @@ class DynamicSampling:
             groups = await sample(self._round_size(missing, kept=len(kept), sampled=len(sampled)), len(sampled))
             sampled += groups
             # A group that was started ahead has waited too long if a step was filled from the surplus alone.
-            last_round = [group for group in groups if step - _born(group, step) <= self._max_staleness]
+            last_round = [group for group in groups if step - _first_step(group, step) <= self._max_staleness]
             judges = correctness.by_data_set(sampled)
             for group in last_round:
                 if _outcomes_differ(group, judges[group.data_set]):
-                    kept.append((_born(group, step), group))
+                    kept.append((_first_step(group, step), group))
 
         available = carried + kept
         used = available[: self._wanted]
@@ -62,11 +62,14 @@ class DynamicSampling:
                 len(kept),
                 len(sampled),
             )
-        groups = [g if born == step else replace(g, name=f"{g.name} (from step {born})") for born, g in used]
+        groups = [
+            group if began == step else replace(group, name=f"{group.name} (from step {began})")
+            for began, group in used
+        ]
         metrics: dict[str, float] = {
             "groups_sampled": len(sampled),
             "groups_kept": len(used),
-            "staleness_max": max((step - born for born, _ in used), default=0),
+            "staleness_max": max((step - began for began, _ in used), default=0),
         }
         # The kept groups' mean reward stays in the middle however much the model learns, so all groups' is reported.
         return groups or last_round, metrics | describe_rewards(sampled or groups)
@@ -86,6 +89,7 @@ def _outcomes_differ(group: Group, judge: correctness.Correctness | None) -> boo
     return len({judge.score(episode) for episode in group.scored_attempts}) > 1
 
 
-def _born(group: Group, step: int) -> int:
+def _first_step(group: Group, step: int) -> int:
     """Return the step whose weights sampled the group's first token."""
-    return min((version + 1 for t in group.trajectories for version in t.version_counts), default=step)
+    versions = [version for trajectory in group.trajectories for version in trajectory.version_counts]
+    return min(versions) + 1 if versions else step

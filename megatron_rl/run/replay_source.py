@@ -19,7 +19,6 @@ class ReplaySource(BatchSource):
         config = context.config
         assert config.rollout.replay_path is not None
         self._replay = Replay(config.rollout.replay_path.expanduser(), context.model)
-        self._tasks_drawn = context.progress.tasks_drawn
         self._check_logprobs(config)
         if any(teacher.prompt for teacher in config.teachers.values()) and not self._replay.has_teacher_prompts:
             raise UserError(
@@ -42,7 +41,8 @@ class ReplaySource(BatchSource):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"tasks_drawn": self._tasks_drawn}
+        # The step's number alone selects the recording's lines.
+        return {}
 
     def _check_logprobs(self, config: Config) -> None:
         """Refuse a recording without the engine's log-probs, if training needs them."""

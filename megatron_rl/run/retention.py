@@ -93,16 +93,24 @@ def steps_to_delete(rule: Retention, saved: Mapping[int, Retention | None], eval
     """Return the saved steps that neither today's `rule` nor their own keeps. One whose rule is unknown is kept."""
     best = {best_step(rule, evaluations, saved)}
     for earlier_rule in set(filter(None, saved.values())):
-        saved_under_it = [step for step, own in saved.items() if own == earlier_rule]
-        best.add(best_step(earlier_rule, evaluations, saved_under_it) if earlier_rule != rule else None)
+        saved_under_it = [step for step, its_rule in saved.items() if its_rule == earlier_rule]
+        if earlier_rule != rule:
+            best.add(best_step(earlier_rule, evaluations, saved_under_it))
         # A step that was saved before the rule came may be the best by it.
         best.add(best_step(earlier_rule, evaluations, (step for step in saved if step <= max(saved_under_it))))
     deletable = []
-    for newer, step in enumerate(sorted(saved, reverse=True)):
-        own = saved[step]
-        if own and 0 < own.keep <= newer and 0 < rule.keep <= newer and step not in best:
+    for newer_steps, step in enumerate(sorted(saved, reverse=True)):
+        its_rule = saved[step]
+        if its_rule is None or step in best:
+            continue
+        if _is_too_old(its_rule, newer_steps) and _is_too_old(rule, newer_steps):
             deletable.append(step)
     return deletable
+
+
+def _is_too_old(rule: Retention, newer_steps: int) -> bool:
+    """Return whether a checkpoint with so many newer ones is beyond what `rule` keeps. A `keep` of 0 keeps all."""
+    return 0 < rule.keep <= newer_steps
 
 
 def _evaluation_fingerprint(config: Config, fingerprints: Mapping[str, str]) -> str:

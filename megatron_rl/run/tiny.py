@@ -57,7 +57,7 @@ def write_tiny_model(folder: Path, seed: int, mtp: bool = False) -> None:
 
 
 def write_tiny_vision_model(folder: Path, seed: int, **sizes: int) -> None:
-    """`sizes` changes the language model's."""
+    """Write the tiny model with a vision encoder. `sizes` replace those of the language model."""
     write_tokenizer(folder, VISION_TOKENS, VISION_TEMPLATE)
     text = TEXT | sizes | {"vocab_size": len(TOKENS) + len(VISION_TOKENS)}
     pairs = text["head_dim"] // 8

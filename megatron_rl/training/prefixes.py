@@ -92,7 +92,7 @@ def _sorted_trees(samples: Sequence[Sample], shortest: int | None) -> list[Tree]
     # The closing byte sorts a sample after those that continue it, so it needs no tokens of its own.
     order = sorted(range(len(samples)), key=lambda index: contents[index].astype(">u4").tobytes() + b"\xff")
     ordered = [samples[index] for index in order]
-    common = [0, *(_common_length(contents[a], contents[b]) for a, b in itertools.pairwise(order))]
+    common = [0, *(common_length(contents[a], contents[b]) for a, b in itertools.pairwise(order))]
     shared = _worth_sharing(ordered, common, shortest)
     roots = [index for index, count in enumerate(shared) if count == 0]
     return [Tree(ordered[start:stop], shared[start:stop]) for start, stop in itertools.pairwise([*roots, len(ordered)])]
@@ -137,7 +137,8 @@ def _contents(samples: Sequence[Sample]) -> list[NDArray[np.int32]]:
     return contents
 
 
-def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    """Return how many tokens two sequences have in common at their start."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

@@ -16,6 +16,7 @@ from support import formulas, models, objectives, out_of_memory, runs, servers
 from support.ranks import TIMEOUT, cli, start
 from support.slurm import wait_for
 
+from megatron_rl import training
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
@@ -26,7 +27,6 @@ from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.engines.rpc.client import EngineClient
 from megatron_rl.run.frozen_models import FrozenModels
 from megatron_rl.run.starting import checked_layout
-from megatron_rl import training
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.training.update import Update
 from model_bridges import kernels
