@@ -8,7 +8,7 @@ import pytest
 from support.agents import json_call, make_config, write_tokenizer
 
 from megatron_rl.chat.renderer import Renderer
-from megatron_rl.loops import conversation
+from megatron_rl.loops import chat_session
 from megatron_rl.records import Generation
 from model_bridges.errors import UserError
 
@@ -23,10 +23,10 @@ class Chat:
         config = make_config(write_tokenizer(folder), **sections)
         self.renderer = Renderer(folder, config.data, 1000)
         self.replies, self.prompts, self.shown = iter(replies), [], []
-        monkeypatch.setattr(conversation, "make_renderer", lambda *_: self.renderer)
-        monkeypatch.setattr(conversation, "_load_backend", lambda *_: self)
+        monkeypatch.setattr(chat_session, "make_renderer", lambda *_: self.renderer)
+        monkeypatch.setattr(chat_session, "_load_backend", lambda *_: self)
         model = SimpleNamespace(architecture=SimpleNamespace(max_positions=1000))
-        self.conversation = conversation.Conversation(config, model, show=self.shown.append)
+        self.conversation = chat_session.ChatSession(config, model, show=self.shown.append)
 
     def stream(self, request):
         self.prompts.append(self.renderer.spelled(request.prompt))
