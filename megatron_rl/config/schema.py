@@ -22,6 +22,7 @@ from pydantic import (
 from megatron_rl.config.algorithm import AlgorithmConfig, with_preset
 from megatron_rl.config.critic import CriticConfig
 from megatron_rl.config.data import DataConfig
+from megatron_rl.config.data_sets import SetConfig, resolve_data_sets
 from megatron_rl.config.endpoint import EndpointConfig
 from megatron_rl.config.preference import PreferenceConfig
 from megatron_rl.config.rollout import MAX_GROUP_SIZE, MAX_SEQUENCES, RolloutConfig
@@ -300,6 +301,11 @@ class Config(Section):
     logging: LoggingConfig = LoggingConfig()
 
     @property
+    def data_sets(self) -> list[SetConfig]:
+        """The settings of each set of `data.mix`. Without a mix there is one set, whose name is empty."""
+        return resolve_data_sets(self.data, self.env, self.rewards)
+
+    @property
     def needs_reference(self) -> bool:
         """Whether the loss needs a reference model. A user's loss is imported, to see what it asks for."""
         if self.algorithm.kl_coef > 0:
@@ -366,14 +372,13 @@ class Config(Section):
     @property
     def can_offload_weights(self) -> bool:
         """Whether the trainer shares its GPUs with an engine that may sleep, and so can take turns with it."""
-        is_colocated = self.rollout.engine not in ("remote", "replay")
-        return is_colocated and self.rollout.sleep is not False and self.train.stream_groups is not True
+        return self.rollout.is_colocated and self.rollout.sleep is not False and self.train.stream_groups is not True
 
     @property
     def _can_stream(self) -> bool:
         rollout = self.rollout
         is_on_policy = self.train.updates_per_step == 1 and not rollout.max_staleness
-        stays_awake = rollout.engine == "remote" or (rollout.engine != "replay" and rollout.sleep is not True)
+        stays_awake = rollout.engine == "remote" or (rollout.is_colocated and rollout.sleep is not True)
         return is_on_policy and stays_awake and not self.algorithm.needs_whole_batch
 
     @model_validator(mode="before")

@@ -74,10 +74,9 @@ def place(
     `serve` passes `served_gpus`, the number of GPUs that it has to itself.
     """
     _check_model(rollout, source)
-    uses_vllm = rollout.engine == "vllm" or (rollout.engine != "transformers" and torch.cuda.is_available())
     if rollout.engine == "remote" and not served_gpus:
         placement = Placement(_spec("remote", rollout, source, dtype, demand, options={}))
-    elif uses_vllm:
+    elif rollout.uses_vllm(on_gpus=torch.cuda.is_available()):
         placement = _place_vllm(rollout, source, dtype, demand, trainer, served_gpus)
     else:
         placement = _place_transformers(rollout, source, dtype, demand, is_served=served_gpus > 0)
@@ -101,15 +100,15 @@ def _spec(
 ) -> EngineSpec:
     folder = source.folder
     return EngineSpec(
-        kind,
-        {name: (folder / name).read_bytes() for name in SPEC_FILES if (folder / name).exists()},
-        dtype,
-        rollout.temperature,
-        rollout.truncates and not rollout.sampling_mask,
-        min(demand.max_length, source.architecture.max_positions),
-        demand.routes,
-        options,
-        demand.images,
+        kind=kind,
+        files={name: (folder / name).read_bytes() for name in SPEC_FILES if (folder / name).exists()},
+        dtype=dtype,
+        temperature=rollout.temperature,
+        raw_logprobs=rollout.truncates and not rollout.sampling_mask,
+        max_length=min(demand.max_length, source.architecture.max_positions),
+        reports_routes=demand.routes,
+        options=options,
+        images=demand.images,
         drafts=rollout.drafts,
         adaptive_drafts=rollout.adaptive_drafts,
         fp8=rollout.quantization == "fp8",

@@ -45,7 +45,7 @@ class Objective(abc.ABC):
         """Return an evaluation's scores. `sums` are over all ranks, and have the number of `rows` too."""
 
 
-class Imitation(Objective):
+class SFTObjective(Objective):
     """The objective of `sft`: the mean cross-entropy of the replies' tokens."""
 
     @override
@@ -55,7 +55,7 @@ class Imitation(Objective):
     @override
     def held_out_sums(self, trainer: Trainer, samples: Sequence[Sample]) -> Mapping[str, float]:
         logprobs = trainer.logprobs(trainer.prepare(samples))
-        if not _reports_predictions(trainer):
+        if not trainer.model.reports_predictions:
             return {}
         return {"loss": -sum(float(each.sum()) for each in logprobs), "tokens": sum(map(len, logprobs))}
 
@@ -65,7 +65,7 @@ class Imitation(Objective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison(Objective):
+class PairObjective(Objective):
     """The objective of `dpo` and `reward-model`: the mean of a loss on pairs."""
 
     loss: PairLoss
@@ -84,7 +84,7 @@ class Comparison(Objective):
         with distributed.raise_on_all_ranks():
             for index, its_predictions in enumerate(predictions):
                 its_samples = micro_batches.batches[index].samples
-                if not its_samples or not _reports_predictions(trainer):
+                if not its_samples or not trainer.model.reports_predictions:
                     continue
                 inputs = replace(inputs_of(its_samples), reference_logprobs=references[index] if references else None)
                 losses, metrics = self.loss.of_pairs(inputs, its_predictions)
@@ -100,11 +100,13 @@ def make_objective(config: Config, command: Command) -> Objective:
     """Return the objective of `sft`, `dpo` or `reward-model`. `config` comes from `for_command`."""
     dataset_type = DATASET_TYPES[command]
     if command == "sft":
-        batch_size = config.sft.batch_size
-        return Imitation(dataset_type=dataset_type, batch_size=batch_size, loss=CrossEntropy(), metrics=("entropy",))
+        return SFTObjective(
+            dataset_type=dataset_type, batch_size=config.sft.batch_size, loss=CrossEntropy(), metrics=("entropy",)
+        )
     loss = _checked_preference_loss(config) if command == "dpo" else RewardLoss(config.preference.center_coef)
     metrics = ("entropy", *loss.metrics) if config.output_head == "lm" else loss.metrics
-    return Comparison(dataset_type=dataset_type, batch_size=config.preference.batch_size, loss=loss, metrics=metrics)
+    batch_size = config.preference.batch_size
+    return PairObjective(dataset_type=dataset_type, batch_size=batch_size, loss=loss, metrics=metrics)
 
 
 def _checked_preference_loss(config: Config) -> PairLoss:
@@ -113,8 +115,3 @@ def _checked_preference_loss(config: Config) -> PairLoss:
     if config.reference.path and not loss.needs.reference:
         raise UserError(f"reference.path is set, and preference.loss={config.preference.loss} uses none. Remove it.")
     return loss
-
-
-def _reports_predictions(trainer: Trainer) -> bool:
-    """Return whether this rank counts its predictions. A stage's tensor- and context-parallel ranks have the same."""
-    return trainer.model.groups.tp_cp.rank() == 0

@@ -10,7 +10,7 @@ from typing import Any, override
 from megatron_rl.config import Config
 from megatron_rl.config.keys import with_values
 from megatron_rl.data.curriculum import Curriculum, StreamPosition
-from megatron_rl.loops.objectives import Comparison, Objective, make_objective
+from megatron_rl.loops.objectives import Objective, PairObjective, make_objective
 from megatron_rl.loops.sft_splits import load_sft_splits
 from megatron_rl.records import Group
 from megatron_rl.rollout.queue import OnEarlyGroups
@@ -77,7 +77,7 @@ class Conversations(BatchSource):
             prompt_tokens=0,
             images=renderer.expects_images,
             sft=True,
-            pairs=isinstance(objective, Comparison),
+            pairs=isinstance(objective, PairObjective),
         )
 
         steps_per_epoch = sum(sizes.values()) / self._batch_size
@@ -114,7 +114,9 @@ async def held_out_scores(run: Run, objective: Objective) -> dict[str, float]:
         sums = Counter(rows=len(rows))
         for batch in itertools.batched(rows, EVAL_ROWS):
             samples = objective.samples([dataset[row][1] for row in batch])
-            for rank_sums in distributed.gather(objective.held_out_sums(run.trainer, samples)):
+            forward_passes = functools.partial(objective.held_out_sums, run.trainer, samples)
+            local_sums = run.trainer.limits.repeat_until_it_fits(forward_passes, has_backward=False)
+            for rank_sums in distributed.gather(local_sums):
                 sums.update(rank_sums)
         all_sums.update(sums)
         if name:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from megatron_rl.chat.renderer import Renderer
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.data import TaskSet
-from megatron_rl.data.mix import SetConfig
 from megatron_rl.data.rows import message_text
 from megatron_rl.records import Task
 from model_bridges.errors import UserError
@@ -36,7 +36,7 @@ def needs_boxed_prompt(config: SetConfig, splits: Iterable[TaskSet], renderer: R
 
 
 def _names_a_format(task: Task) -> bool:
-    """A row's own system message counts, since it takes the place of ours."""
+    """Return whether a task says how to answer. Its own system message counts, since that takes the place of ours."""
     return any(message["role"] == "system" or _MARKER.search(message_text(message)) for message in task.messages)
 
 

@@ -13,10 +13,10 @@ from megatron_rl.chat.renderer import Renderer
 from megatron_rl.chat.showing import EXAMPLE_CHARS, shown
 from megatron_rl.chat.sizes import estimate_min_tokens
 from megatron_rl.chat.turns import Sampler, TextSampler
+from megatron_rl.config.data_sets import SetConfig
 from megatron_rl.config.secrets import register_secrets
 from megatron_rl.data import TaskSet, data_warnings
-from megatron_rl.data.holdout import is_same_source, load_splits, without_held_out
-from megatron_rl.data.mix import SetConfig
+from megatron_rl.data.holdout import holds_rows_out, load_splits, without_held_out_tasks
 from megatron_rl.data.passages import check_passages_are_shown
 from megatron_rl.data.sources import Split
 from megatron_rl.engines.router import Router
@@ -76,9 +76,9 @@ class Prompt:
         return Group(f"{number}: {task.origin}", trajectories, self.data_set.name, task.origin, task.answer, task)
 
 
-def load_sets(sets: SetConfig, splits: Sequence[Split]) -> LoadedSets:
+def load_sets(sets: Sequence[SetConfig], splits: Sequence[Split]) -> LoadedSets:
     """Read and check the rows of each data set."""
-    return [load_splits(member.data, splits) for member in sets.members()]
+    return [load_splits(member.data, splits) for member in sets]
 
 
 class Collector:
@@ -90,17 +90,18 @@ class Collector:
 
     def __init__(
         self,
-        sets: SetConfig,
+        sets: Sequence[SetConfig],
         splits: Sequence[Split],
         renderer: Renderer,
         make_environment: Callable[[SetConfig], Environment],
+        *,
         ignore_eos: bool,
         stop_texts: Sequence[str] = (),
-        *,
         exclude_held_out: bool = False,
         loaded: LoadedSets | None = None,
     ) -> None:
-        self._data = sets.data
+        self._data = sets[0].data
+        """Only for the keys that all sets share, such as `max_prompt_tokens`."""
         self._renderer = renderer
         self.after_scoring: dict[str, Callable[[Prompt, list[Trajectory]], None]] = {}
         """By a data set's name, a function that may add to the trajectories of each of its scored groups."""
@@ -110,28 +111,32 @@ class Collector:
         self.sets: dict[Split, list[DataSet]] = {split: [] for split in splits}
         self.system_prompts: dict[str, str] = {}
         """The system prompts that were chosen for data sets without one, by the set's name."""
-        members = sets.members()
-        for member in members:
+        for member in sets:
             register_secrets(member.env, member.rewards)
         if loaded is None:
             loaded = load_sets(sets, splits)
-        held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and _holds_rows_out(tasks)]
-        for member, tasks in zip(members, loaded, strict=True):
+        held_out = [tasks["eval"] for tasks in loaded if exclude_held_out and holds_rows_out(tasks)]
+        for member, tasks in zip(sets, loaded, strict=True):
             if tasks:
                 self._add_set(member, tasks, held_out, make_environment)
         if not self.sets[splits[0]]:
             raise UserError(f"data.{splits[0]} is not set. Set it to a file or a hub id.")
-        for data_set in (data_set for sets in self.sets.values() for data_set in sets):
+        for data_set in self.all_sets:
             reason = data_set.tasks.reason_for_images or data_set.environment.reason_for_images()
             if reason:
                 self._renderer.expect_images(reason)
             if data_set.environment.config.name == "agent":
                 data_set.tasks.refuse_videos("the environment `agent` cannot pass one through the gateway")
-        self._longest = max(self._check(data_set) for sets in self.sets.values() for data_set in sets)
+        self._longest = max(self._check(data_set) for data_set in self.all_sets)
+
+    @property
+    def all_sets(self) -> list[DataSet]:
+        """Each data set of the first split, followed by those of any other."""
+        return [data_set for of_split in self.sets.values() for data_set in of_split]
 
     def show_example(self) -> None:
         """Log the first prompt as the model reads it."""
-        data_set = next(iter(self.sets.values()))[0]
+        data_set = self.all_sets[0]
         prompt = next(self.prompts(data_set, data_set.tasks))
         thinking = ""
         if self._renderer.opens_reasoning(prompt.tokens):
@@ -147,27 +152,26 @@ class Collector:
 
     def demand(self, sequences: int, routes: bool) -> Demand:
         """Return what an engine must have room for, with `sequences` sequences in flight."""
-        max_length = next(iter(self.sets.values()))[0].environment.limits.length
-        turns = max(data_set.environment.config.turn_limit for sets in self.sets.values() for data_set in sets)
+        max_length = self.all_sets[0].environment.limits.length
+        turns = max(data_set.environment.config.turn_limit for data_set in self.all_sets)
         return Demand(sequences, self._longest, max_length, self._renderer.expects_images, routes, turns)
 
     def prompts(self, data_set: DataSet, tasks: Iterable[Task]) -> Iterator[Prompt]:
         """Yield each task's prompt. One that is too long is refused or skipped, as `data.overlong_prompts` says."""
         environment = data_set.environment
-        most = environment.limits.prompt_tokens
+        max_tokens = environment.limits.prompt_tokens
+        limit = "data.max_prompt_tokens" if max_tokens == self._data.max_prompt_tokens else "the model's context"
         for task in tasks:
             # Tokenizing megabytes would take seconds and gigabytes.
-            least = estimate_min_tokens(task.messages, environment.tools.schemas or task.tools)
-            length = f"at least {least}"
-            if least <= most:
+            min_tokens = estimate_min_tokens(task.messages, environment.tools.schemas or task.tools)
+            length = f"at least {min_tokens}"
+            if min_tokens <= max_tokens:
                 tokens = self._renderer.prompt(task, environment.tools.schemas)
-                if len(tokens) <= most:
+                if len(tokens) <= max_tokens:
                     yield Prompt(data_set, task, tokens)
                     continue
                 length = str(len(tokens))
-            by_config = most == self._data.max_prompt_tokens
-            limit = f"{'data.max_prompt_tokens' if by_config else "the model's context"} ({most})"
-            problem = f"{task.origin} has a prompt of {length} tokens, over {limit}"
+            problem = f"{task.origin} has a prompt of {length} tokens, over {limit} ({max_tokens})"
             if self._data.overlong_prompts == "error":
                 counted = " That includes the system prompt for `math`." if data_set.name in self.system_prompts else ""
                 raise UserError(f"{problem}.{counted} Raise the limit, or set data.overlong_prompts=skip.")
@@ -183,7 +187,7 @@ class Collector:
         async def sample(
             seed: int,
             tokens: list[int],
-            most: int,
+            max_tokens: int,
             turn: int,
             *images: PlacedImage,
             stop: tuple[str, ...] = (),
@@ -191,7 +195,7 @@ class Collector:
         ) -> Generation:
             request = Request(
                 prompt=tokens,
-                max_new_tokens=most,
+                max_new_tokens=max_tokens,
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 top_k=sampling.top_k,
@@ -240,7 +244,7 @@ class Collector:
             logger.info("%s.%s: %s", key, split, read.describe())
         if "train" in tasks:
             for other in held_out:
-                tasks["train"] = without_held_out(
+                tasks["train"] = without_held_out_tasks(
                     tasks["train"], other, prompt_is_the_task=config.env.prompt_is_the_task
                 )
             warnings = data_warnings(tasks["train"], tasks.get("eval"))
@@ -268,7 +272,9 @@ class Collector:
         environment = data_set.environment
         for task in tasks if environment.rewards.reads_tests else tasks.examples():
             environment.rewards.check(task)
-        doubtful = int((tasks.lengths + self._template_tokens(data_set) > environment.limits.prompt_tokens).sum())
+        # A prompt's length in bytes is an upper bound on its tokens.
+        upper_bounds = tasks.lengths + self._template_tokens(data_set)
+        doubtful = int((upper_bounds > environment.limits.prompt_tokens).sum())
         count = min(doubtful, MAX_TOKENISED_ROWS) if self._data.overlong_prompts == "error" else 0
         if 0 < count < doubtful:
             logger.info(
@@ -276,7 +282,8 @@ class Collector:
                 count,
                 tasks.source,
             )
-        prompts = self.prompts(data_set, (tasks[index] for index in sorted(tasks.longest(max(count, MEASURED_ROWS)))))
+        measured_rows = sorted(tasks.longest(max(count, MEASURED_ROWS)))
+        prompts = self.prompts(data_set, (tasks[index] for index in measured_rows))
         longest = max((len(prompt.tokens) for prompt in prompts), default=environment.limits.prompt_tokens)
         if next(self.prompts(data_set, tasks), None) is None:
             raise UserError(f"Every prompt in {tasks.source} is over data.max_prompt_tokens. Raise it.")
@@ -288,27 +295,20 @@ class Collector:
     def _template_tokens(self, data_set: DataSet) -> int:
         """Return the most tokens that the template adds to a row. Each kind of row is rendered, to refuse it now."""
         schemas = data_set.environment.tools.schemas
-        most = 0
-        said = False
+        longest = 0
+        has_warned = False
         for task in data_set.tasks.examples():
             if estimate_min_tokens([], schemas or task.tools) > data_set.environment.limits.prompt_tokens:
                 continue  # `prompts` refuses or skips it without tokenizing.
             bare = replace(task, messages=[message | {"content": "?"} for message in task.messages])
             tokens = self._renderer.prompt(bare, schemas)
-            most = max(most, len(tokens))
-            if task.tools and not said and tokens == self._renderer.prompt(replace(bare, tools=[]), schemas):
+            longest = max(longest, len(tokens))
+            if task.tools and not has_warned and tokens == self._renderer.prompt(replace(bare, tools=[]), schemas):
                 if not schemas:
                     raise UserError(
                         f"{task.origin} has `tools`, but the chat template does not show them to the model. Name a "
                         "template that does in data.chat_template, or remove the column."
                     )
-                said = True
+                has_warned = True
                 logger.warning("%s has `tools`, which the model does not see: env.tools replaces them.", task.origin)
-        return most
-
-
-def _holds_rows_out(tasks: dict[Split, TaskSet]) -> bool:
-    """Return whether a data set is evaluated, and on another source than it trains on."""
-    if "eval" not in tasks:
-        return False
-    return "train" not in tasks or not is_same_source(tasks["train"], tasks["eval"])
+        return longest

@@ -16,6 +16,7 @@ from support import formulas, models, objectives, out_of_memory, runs, servers
 from support.ranks import TIMEOUT, cli, start
 from support.slurm import wait_for
 
+from megatron_rl import training
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.checkpoint.reader import open_model
 from megatron_rl.cli.verification import comparison
@@ -149,6 +150,22 @@ def teachers_error_with_lora(folders, frozen):
 def test_with_lora_the_starting_weights_teach_without_a_second_model(folders, on_ranks):
     assert on_ranks(1, teachers_error_with_lora, folders, True) < 1e-4
     assert on_ranks(1, teachers_error_with_lora, folders, False) > 0.1
+
+
+def teachers_share_prefixes(folders, settings):
+    """Whether a teacher that gets micro-batches of its own has shared any prefix in them."""
+    trainer = make_trainer(folders, settings)
+    samples = objectives.samples(objectives.SELF_TAUGHT["self, current"], torch.load(folders["expected"])[0])
+    with mock.patch.object(training.passes, "run", wraps=training.passes.run) as run:
+        trainer.teacher_scores(trainer.prepare(samples).batches)
+    batches = [batch for call in run.call_args_list for batch in call.args[1]]
+    return any(segment.parent is not None for batch in batches for segment in batch.segments)
+
+
+@pytest.mark.parametrize("teachers", ["", f"{SELF} data.mix.b.teacher=null"], ids=["two teachers", "a prompt"])
+def test_teachers_share_prefixes_only_if_the_policy_does(folders, on_ranks, teachers):
+    assert on_ranks(1, teachers_share_prefixes, folders, teachers)
+    assert not on_ranks(1, teachers_share_prefixes, folders, f"{teachers} train.share_prefixes=false")
 
 
 def test_each_objective_keeps_its_gradient_when_its_micro_batches_are_cut(folders, on_ranks):
