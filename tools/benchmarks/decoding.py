@@ -20,7 +20,7 @@ from model_bridges.hf.random_weights import RandomTensors
 THREE_DRAFTS = [*draft_overrides(3), "rollout.adaptive_drafts=false"]
 VARIANTS = {
     "decode-2b": {"ours": [], "float16 state": ["rollout.state_dtype=float16"]},
-    "draft-4b": {"ours": THREE_DRAFTS, "adaptive": draft_overrides(3), "rejected": draft_overrides(1), "plain": []},
+    "draft-4b": {"ours": draft_overrides(3), "rejected": draft_overrides(1), "plain": []},
     "draft-9b": {"ours": THREE_DRAFTS, "plain": []},
     "fp8-9b": {"ours": ["rollout.quantization=fp8"], "plain": []},
 }
