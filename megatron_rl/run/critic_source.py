@@ -16,6 +16,8 @@ from megatron_rl.training.trainer import Trainer
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
+from model_bridges.model.layout import Layout
+from model_bridges.model.sharded import check_adapters
 from model_bridges.runtime import distributed
 
 logger = logging.getLogger(__name__)
@@ -55,13 +57,17 @@ class CriticSource:
         self.architectures = {config.critic.path: model.architecture} if config.critic.path else {}
         """Its architecture by its path, unless it is the policy's."""
 
-    def check(self, frozen: FrozenModels, *, has_images: bool, steps: int) -> None:
-        """Refuse a model that cannot be the run's critic, and warn of a run that ends during its warm-up."""
+    def check(self, frozen: FrozenModels, layout: Layout, *, has_images: bool, steps: int) -> None:
+        """Refuse a model that cannot be the run's critic, and warn of a run that ends during its warm-up.
+
+        `layout` is the policy's.
+        """
         config = self._config
         if has_images:
             frozen.check_images_of(config.critic.path or config.model.path, self.model)
         lora.check_targets(config.model, self.model.table)
-        resolve_model_spec(TrainerSettings.of_critic(config), self.model, has_images=has_images)
+        spec = resolve_model_spec(TrainerSettings.of_critic(config), self.model, has_images=has_images)
+        check_adapters(spec.lora, self.model, layout.beside(self.model.architecture))
         if steps <= config.critic.warmup_steps:
             logger.warning(
                 "All %d step(s) of this run are within critic.warmup_steps, so only the critic is trained. Lower that "

@@ -31,6 +31,7 @@ from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.model.layout import Layout
+from model_bridges.model.sharded import check_adapters
 from model_bridges.runtime import distributed
 from model_bridges.spec import ModelSpec
 
@@ -98,10 +99,11 @@ async def open_run(
             )
             source = make_source(context)
             spec = _resolve_model_spec(config, model, source)
+            check_adapters(spec.lora, model, layout)
             if spec.vision:
                 frozen.check_images()
             if critic_source:
-                critic_source.check(frozen, has_images=spec.vision, steps=source.steps)
+                critic_source.check(frozen, layout, has_images=spec.vision, steps=source.steps)
         config = defaults.with_system_prompts(config, source.system_prompts)
         folder.config = config
         if not config.has_held_out and not replays:

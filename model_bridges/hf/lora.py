@@ -86,6 +86,11 @@ class Lora:
         """Return the matrices of a parameter that have an adapter."""
         return [source for source in adaptable_sources([rule]) if self._is_target(layer_path(source.name))]
 
+    def adapted_blocks(self, base: Iterable[Rule]) -> set[int]:
+        """Return the numbers of the blocks that have an adapter, given the base model's weight table."""
+        paths = [layer_path(source.name) for rule in base for source in self.adapted_sources(rule)]
+        return {int(path.split(".")[1]) for path in paths}
+
     def targets_problem(self, base: Sequence[Rule]) -> str | None:
         """Return a message if a target fits no matrix in the base model's weight table, or only half of one."""
         paths = {layer_path(source.name) for source in adaptable_sources(base)}

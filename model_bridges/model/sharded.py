@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from model_bridges import slices
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
-from model_bridges.hf.lora import initial_adapter
+from model_bridges.hf.lora import Lora, initial_adapter
 from model_bridges.hf.tensor_files import CHUNK, Reader
 from model_bridges.mapping import ExpertParallel, Piece, Rule, source_shapes
 from model_bridges.model.layers.base import Adaptable
@@ -43,6 +43,19 @@ def fill(destinations: Sequence[Destination], read: Reader) -> None:
             view.copy_(values.to(view.device))
 
     io_threads.run_each(fill_one, destinations)
+
+
+def check_adapters(lora: Lora | None, source: HFCheckpoint, layout: Layout) -> None:
+    """Refuse a layout in which LoRA leaves a pipeline stage with nothing to train. No weights are read."""
+    if lora is None:
+        return
+    adapted = lora.adapted_blocks(source.table)
+    for blocks in layout.stages(source.architecture.blocks):
+        if adapted.isdisjoint(blocks):
+            raise UserError(
+                f"The pipeline stage with the layers {list(blocks)} of {source.folder} has no adapter. Lower "
+                "parallel.pp or parallel.interleave, or adapt more modules."
+            )
 
 
 @dataclass(frozen=True)
@@ -113,6 +126,7 @@ class ShardedModel:
         read_adapter: Reader | None = None,
         defer_rounded: bool = False,
     ) -> None:
+        check_adapters(spec.lora, source, layout)
         source = spec.parts_of(source)
         self.source = source
         self.architecture = source.architecture
@@ -141,12 +155,6 @@ class ShardedModel:
             for name, parameter in stage.global_parameters():
                 self.shards.append(self._shard(parameter, rules[name]))
 
-        with distributed.raise_on_all_ranks():
-            if lora and not all(map(_adapted_layers, self.stages)):
-                raise UserError(
-                    "A pipeline stage has no layer with an adapter. Lower parallel.pp or parallel.interleave, or adapt "
-                    "more modules."
-                )
         self.deferred = self._rounded_parameters() if defer_rounded else set()
         """The parameters that `defer_rounded` has left to the caller."""
         with distributed.raise_on_all_ranks():

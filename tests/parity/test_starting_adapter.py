@@ -189,6 +189,13 @@ def test_sft_then_rl_then_eval_and_the_best_step(tmp_path):
     cli("export", sft, tmp_path / "none", "--best").refused("checkpoint.keep_best")
 
 
-def test_a_pipeline_stage_without_an_adapter_is_refused(tmp_path, model_folder):
-    settings = "model.lora_rank=4", "model.lora_targets=[layers.3.self_attn.q_proj]", "parallel.pp=2"
-    cli("train", runs.replay_config(tmp_path, model_folder("text")), *settings, ranks=2).refused("parallel.pp")
+@pytest.mark.parametrize("role", ["policy", "critic"])
+def test_a_pipeline_stage_without_an_adapter_is_refused_before_a_model_loads(tmp_path, model_folder, role):
+    """Only every second layer of the hybrid model has a `q_proj`."""
+    hybrid = model_folder("text")
+    settings = "model.lora_rank=4", "model.lora_targets=[q_proj]", "parallel.pp=2", "parallel.interleave=2"
+    if role == "critic":
+        settings += f"model.path={model_folder('qwen3')}", "algorithm.preset=ppo", f"critic.path={hybrid}"
+    finished = cli("train", runs.replay_config(tmp_path, hybrid), *settings, ranks=2)
+    finished.refused("parallel.pp", "[0]", hybrid)
+    assert "Loading the weights" not in finished.output
