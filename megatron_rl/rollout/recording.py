@@ -116,6 +116,11 @@ def _texts(trajectory: Trajectory, previous: Trajectory | None) -> Line:
     }
     if trajectory.share < 1:
         line["share"] = trajectory.share
+    if trajectory.turns != 1:
+        line["turns"] = trajectory.turns
+    if trajectory.tool_calls:
+        line["tool_call_count"] = trajectory.tool_calls
+        line["tool_error_count"] = trajectory.tool_errors
     if trajectory.notes:
         line["notes"] = trajectory.notes
     if trajectory.reply and not trajectory.reply.finished:

@@ -30,12 +30,13 @@ def _agent_name(name: str) -> str:
 
 
 Reward = Annotated[FiniteFloat, AfterValidator(_not_too_large)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class _TurnLine(BaseModel):
     """An entry of a line's `trained_turns`."""
 
-    number: Annotated[int, Field(ge=0, lt=2**31)]
+    number: Count
     tokens: NonNegativeInt
     reward: Reward = 0.0
 
@@ -67,6 +68,9 @@ class Line(CandidateFields, BaseModel):
     response: str = ""
     episode_step: NonNegativeInt = 0
     observed_tokens: NonNegativeInt = 0
+    turns: Count = 1
+    tool_call_count: Count = 0
+    tool_error_count: Count = 0
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     images: list[ImageLine] = []
     trained_turns: list[_TurnLine] = []
@@ -222,6 +226,9 @@ def _trajectory(origin: str, line: Line, vocab: int) -> Trajectory:
         response=line.response,
         episode_step=line.episode_step,
         observed_tokens=line.observed_tokens,
+        turns=line.turns,
+        tool_calls=line.tool_call_count,
+        tool_errors=line.tool_error_count,
         share=line.share,
         notes=notes,
         trained_turns=tuple(TrainedTurn(turn.number, turn.tokens, turn.reward) for turn in line.trained_turns),

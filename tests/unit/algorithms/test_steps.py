@@ -84,12 +84,16 @@ def test_observations_count_towards_the_overlong_penalty_once():
 
 
 def test_steps_survive_a_recording(tmp_path, model_folder):
-    played, path = group(*EPISODES, observed_tokens=5, turns=2), tmp_path / "step_1.jsonl"
+    played = group(*EPISODES, observed_tokens=5, turns=2, tool_calls=4, tool_errors=1)
+    path = tmp_path / "step_1.jsonl"
     write_rollouts(path, 1, [played])
     (replayed,) = Replay(path, open_model(str(model_folder("qwen3")))).groups(1)
     assert [[(s.reward, s.observed_tokens) for s in a.steps] for a in replayed.attempts] == [
         [(reward, 5) for reward in own] for own in EPISODES
     ]
+    metrics = describe_groups([replayed])
+    # The three episodes have six sequences.
+    assert (metrics["turns_mean"], metrics["tool_calls_mean"], metrics["tool_error_frac"]) == (4, 8, 0.25)
     ranks.write_lines(path, ranks.read_lines(path)[1:])
     with pytest.raises(UserError, match="line 1 has episode_step 1"):
         Replay(path, open_model(str(model_folder("qwen3"))))
