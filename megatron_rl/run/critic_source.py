@@ -7,7 +7,6 @@ from megatron_rl.checkpoint.reader import Checkpoint
 from megatron_rl.checkpoint.starting_adapter import StartingAdapter
 from megatron_rl.config import Config
 from megatron_rl.config.trainer import TrainerSettings
-from megatron_rl.run import lora
 from megatron_rl.run.frozen_models import FrozenModels
 from megatron_rl.run.starting import starting_model
 from megatron_rl.training.critic import Critic
@@ -65,9 +64,11 @@ class CriticSource:
         config = self._config
         if has_images:
             frozen.check_images_of(config.critic.path or config.model.path, self.model)
-        lora.check_targets(config.model, self.model.table)
         spec = resolve_model_spec(TrainerSettings.of_critic(config), self.model, has_images=has_images)
         check_adapters(spec.lora, self.model, layout.beside(self.model.architecture))
+        # The targets are the policy's, and a critic of another architecture may lack some of those modules.
+        if spec.lora and spec.lora.targets_problem(self.model.table):
+            logger.info("The critic lacks some of the policy's LoRA targets, so it has adapters on the others.")
         if steps <= config.critic.warmup_steps:
             logger.warning(
                 "All %d step(s) of this run are within critic.warmup_steps, so only the critic is trained. Lower that "

@@ -106,7 +106,9 @@ def checked_layout(
 ) -> Layout:
     """Return the config's parallel layout, if the policy and the `frozen` models can have it on `ranks` ranks."""
     lora = lora_of(config.model)
-    if model.experts and lora and lora.may_adapt_experts and lora.rank % 8 and distributed.device().type == "cuda":
+    critic = (frozen or {}).get(config.critic.path or "", model)
+    trains_experts = model.experts or critic.experts
+    if trains_experts and lora and lora.may_adapt_experts and lora.rank % 8 and distributed.device().type == "cuda":
         raise UserError("model.lora_rank must be a multiple of 8 for experts, whose grouped products need that.")
     if config.train.replay_routes and not model.experts:
         raise UserError("train.replay_routes needs a model with experts. Remove it.")

@@ -54,7 +54,7 @@ def check_adapters(lora: Lora | None, source: HFCheckpoint, layout: Layout) -> N
         if adapted.isdisjoint(blocks):
             raise UserError(
                 f"The pipeline stage with the layers {list(blocks)} of {source.folder} has no adapter. Lower "
-                "parallel.pp or parallel.interleave, or adapt more modules."
+                "parallel.pp or parallel.interleave, or name more modules in model.lora_targets."
             )
 
 

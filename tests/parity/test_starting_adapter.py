@@ -189,6 +189,24 @@ def test_sft_then_rl_then_eval_and_the_best_step(tmp_path):
     cli("export", sft, tmp_path / "none", "--best").refused("checkpoint.keep_best")
 
 
+def test_a_critic_of_another_architecture_has_adapters_on_the_targets_that_it_has(tmp_path, model_folder):
+    write_adapter(model_folder("text"), tmp_path / "adapter", target_modules=["v_proj", "out_proj"])
+    settings = f"model.adapter={tmp_path / 'adapter'}", "algorithm.preset=ppo", f"critic.path={model_folder('qwen3')}"
+    cli("train", runs.replay_config(tmp_path, model_folder("text")), *settings, "train.steps=1").succeeded()
+    trained = Checkpoint(tmp_path / "run/checkpoints/step_1/critic").manifest.trained_names
+    adapters = {f"model.layers.{layer}.self_attn.v_proj.lora_{matrix}" for layer in range(4) for matrix in "AB"}
+    assert set(trained) == {*adapters, "score.weight"}
+
+
+def test_a_gpu_needs_a_rank_that_suits_the_critics_experts(model_folder, monkeypatch):
+    config = trainers.make_config(model_folder("text"), "model.lora_rank=4 algorithm.preset=ppo critic.path=other")
+    dense, with_experts = (open_model(str(model_folder(name))).architecture for name in ("text", "moe_text"))
+    monkeypatch.setattr(distributed, "device", lambda: torch.device("cuda"))
+    assert checked_layout(config, dense, 1, {"other": dense}).model_ranks == 1
+    with pytest.raises(UserError, match=r"model\.lora_rank"):
+        checked_layout(config, dense, 1, {"other": with_experts})
+
+
 @pytest.mark.parametrize("role", ["policy", "critic"])
 def test_a_pipeline_stage_without_an_adapter_is_refused_before_a_model_loads(tmp_path, model_folder, role):
     """Only every second layer of the hybrid model has a `q_proj`."""
