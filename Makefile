@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # Without uv on the PATH, a private copy is installed into .uv/.
 UV := $(or $(shell uv --version >/dev/null 2>&1 && echo uv),.uv/bin/uv)
 
-.PHONY: install demo test-unit test test-gpu test-cluster test-libraries test-latest lint
+.PHONY: install demo test-unit test test-matrix test-gpu test-cluster test-libraries test-latest lint
 
 install: $(VENV)/.installed
 
@@ -25,6 +25,9 @@ test-unit: install
 # In their own order the long files come first, and the unit tests fill the gaps at the end.
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-matrix: install
+	$(BIN)/pytest --numprocesses 2 -m slow tests/matrix
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

@@ -4,7 +4,7 @@ from matrix import forked_vllm
 from matrix.inputs import Inputs
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def fork_server():
     with forked_vllm.fork_server() as address, pytest.MonkeyPatch.context() as patch:
         patch.setenv(forked_vllm.ADDRESS, address)

@@ -23,7 +23,7 @@ def refusals(table, rules, refused):
         *refusals(factors.SUPERVISED, factors.SUPERVISED_RULES, factors.REFUSED_WITHOUT_RL),
     ],
 )
-def test_a_pair_is_refused(case, word, inputs, tmp_path):
+def test_a_pair_is_refused(case, word, inputs, fork_server, tmp_path):
     recording = [f"rollout.replay_path={tmp_path}"] if case.get("engine") == "replay" else []
     finished = commands.start(case, inputs.of(case, tmp_path), tmp_path / "run", *recording)
     finished.refused(word)

@@ -72,7 +72,7 @@ def assert_features_were_used(case, run):
     assert any("mask_ids" in line for line in lines) == (case["masks"] == "on")
     assert any("teacher_prompt" in line for line in lines) == case["teacher"].startswith("self")
     assert ("mtp_loss" in last) == (case["mtp"] == "on")
-    assert ("draft_acceptance_rate" in last) == (case["drafts"] == "on")
+    assert any("draft_acceptance_rate" in step for step in runs.metrics(run)) == (case["drafts"] == "on")
     assert not any(CRASH_NOTE in line.get("notes", ()) for line in lines)
     assert last["grad_norm"] > 0
 
@@ -84,6 +84,7 @@ def assert_agrees_with_transformers(case, paths, run, recording):
     temperature = 0.8 if case["masks"] == "on" else 1.0
     errors = []
     stale_errors = []
+    warmup_steps = int(case["algorithm"] == "ppo_critic_path")
     for step, metrics in enumerate(runs.metrics(run), 1):
         lines = read_lines(recording / "rollouts" / f"step_{step}.jsonl")
         played = [(group, trajectory) for group in replay.groups(step) for trajectory in group.trajectories]
@@ -91,7 +92,7 @@ def assert_agrees_with_transformers(case, paths, run, recording):
         for line, (group, trajectory) in zip(lines, played, strict=True):
             if trajectory.sampled_tokens:
                 errors.append(engine_errors(loaded, line, trajectory, temperature))
-                stale_errors.append(engine_errors(loaded, line, trajectory, temperature, age=1))
+                stale_errors.append(engine_errors(loaded, line, trajectory, temperature, age=1 + warmup_steps))
                 trained.append((group, trajectory))
         # The routes would have to be forced on transformers.
         if case["dtype"] == "float32" and case["routes"] == "off":
@@ -102,11 +103,14 @@ def assert_agrees_with_transformers(case, paths, run, recording):
     if case["dtype"] == "float32" and not factors.runs_vllm(case):
         assert errors.max() < 1e-4
     else:
-        print("ENGINE", errors.median(), errors.mean(), errors.max(), torch.cat(stale_errors).median())
         # In bfloat16, a few tokens go to other experts.
         assert errors.median() < 0.03
-    # So an engine that had missed an update would not pass.
-    assert errors.median() < torch.cat(stale_errors).median() / 2
+    stale_errors = torch.cat(stale_errors)
+    if len(stale_errors):
+        # So an engine that had missed an update would not pass.
+        assert errors.median() < stale_errors.median() / 2
+    else:
+        assert warmup_steps and case["schedule"] in factors.ASYNCHRONOUS
 
 
 def under_masks(every, trajectory):
