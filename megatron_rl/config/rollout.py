@@ -50,8 +50,8 @@ class RolloutConfig(Section):
     on."""
     speculative_tokens: NonNegativeInt | Auto = "auto"
     """The most draft tokens per decode step in speculative decoding, which vLLM does with the model's multi-token
-    prediction (MTP) layer. 0 turns it off. `auto` is 3 for a dense model of about 9B or more, in a colocated one-GPU
-    engine that runs at most 32 sequences, if memory allows. Otherwise `auto` is 0."""
+    prediction (MTP) layer. 0 turns it off. `auto` is 3 for a dense model of about 4B or more, in a colocated one-GPU
+    engine, if memory allows. Otherwise `auto` is 0."""
     adaptive_drafts: bool = True
     """Whether each decode step has the number of draft tokens that is fastest, by the times and acceptance that the
     engine measures. With `false`, every step has `rollout.speculative_tokens`."""

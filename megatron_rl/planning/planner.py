@@ -21,11 +21,11 @@ from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.model.layout import Layout
 
-# `rollout.speculative_tokens=auto` drafts this many tokens, in an engine with at least this many bytes of weights and
-# at most this many sequences.
+# `rollout.speculative_tokens=auto` drafts this many tokens, in an engine with at least this many bytes of weights.
 AUTO_DRAFT_TOKENS = 3
-DRAFTING_BYTES = 15 * GIB
-DRAFTING_SEQUENCES = 32
+DRAFTING_BYTES = 7 * GIB
+MIN_CACHE_WITH_DRAFTS = 0.75
+"""With draft tokens, the cache must still hold this share of the sequences that it holds without them."""
 
 ADVISED_LORA_RANK = 16
 MAX_ADVISED_GPUS = 1024
@@ -88,14 +88,14 @@ class Planner:
             return plan
         drafting = with_values(config, {"rollout.speculative_tokens": AUTO_DRAFT_TOKENS})
         with_drafts = self._estimate(drafting, layout, plan.chosen)
-        # The MTP layer's memory must not slow anything else down.
-        costs_nothing = (
-            with_drafts.engine.cache_share == 1
+        # The MTP layer's memory must not slow the update down.
+        costs_little = (
+            with_drafts.engine.cache_share >= MIN_CACHE_WITH_DRAFTS * plan.engine.cache_share
             and with_drafts.engine.sleeps == plan.engine.sleeps
             and with_drafts.recomputes == plan.recomputes
             and with_drafts.nests == plan.nests
         )
-        return with_drafts if with_drafts.fits and costs_nothing else plan
+        return with_drafts if with_drafts.fits and costs_little else plan
 
     def fitting(self, config: Config, layout: Layout) -> Plan:
         """Return the config's plan. If it exceeds the memory, refuse it and name changes that fit."""
@@ -254,14 +254,14 @@ class Planner:
     def _drafts_are_faster(self, plan: Plan) -> bool:
         """Return whether speculative decoding is known to help.
 
-        It was measured to help only where one GPU reads a large dense model to decode a few sequences of text.
+        It was measured to help only where one GPU samples text from a dense model that is as large as the 4B.
         """
         rollout = plan.config.rollout
         if self.sft or not self.has_mtp or "speculative_config" in rollout.vllm:
             return False
         if rollout.tp > 1 or rollout.quantization or self.model.experts or self.images:
             return False
-        return plan.engine.weights >= DRAFTING_BYTES and plan.engine.sequences <= DRAFTING_SEQUENCES
+        return plan.engine.weights >= DRAFTING_BYTES
 
     def _estimate(self, config: Config, layout: Layout, chosen: Mapping[str, Any]) -> Plan:
         """Return the plan for exactly this config, with the `chosen` values in place of `auto`."""

@@ -23,7 +23,7 @@ WEIGHT_BYTES_PER_SECOND = 3.9e12
 """The rate at which a decode step reads the weights."""
 CACHE_BYTES_PER_SECOND = 2.0e12
 """The rate at which a decode step works through its sequences' keys, values and recurrent states."""
-DECODING_SECONDS_PER_BLOCK = 29e-6
+DECODING_SECONDS_PER_BLOCK = 25e-6
 """The time that a decode step spends in one transformer block, however little it reads."""
 FP8_SECONDS_PER_BLOCK = 22e-6
 """The time that an FP8 engine adds to that, to quantize the inputs of the block's matrix products."""

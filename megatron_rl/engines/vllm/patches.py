@@ -82,12 +82,13 @@ def _function_returning(value: Any) -> Callable[[Any], Any]:
 
 
 def _with_our_verify_kernel(original: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `gdn_replayssm_verify`, so that it calls our kernel for the states and buffers that this takes."""
+    """Wrap `gdn_replayssm_verify`, so that it calls our kernel for a large batch of the usual states."""
 
     def gdn_replayssm_verify(*tensors: Tensor, max_query_len: int, logical_window: int, scale: float) -> None:
-        states = tensors[5]
+        states, slots = tensors[5], tensors[11]
+        is_large = len(slots) * states.shape[1] >= verify_kernel.MIN_HEADS
         has_usual_states = states.dtype == torch.float32 and states.shape[2:] == (128, 128)
-        if has_usual_states and logical_window <= verify_kernel.HISTORY:
+        if is_large and has_usual_states and logical_window <= verify_kernel.HISTORY:
             verify_kernel.verify(*tensors, logical_window=logical_window, scale=scale)
         else:
             original(*tensors, max_query_len=max_query_len, logical_window=logical_window, scale=scale)

@@ -5,8 +5,8 @@ update `d_j`, and the sum `G_j` of the log decays since the checkpoint. The stat
 
     S_t = exp(G_t) S0 + sum_{j <= t} exp(G_t - G_j) d_j k_j^T,    with    d_t = beta_t (v_t - decay_t S_{t-1} k_t).
 
-vLLM's kernel computes this in float32 without tensor cores, and reads the states at a third of the memory's speed.
-Ours multiplies in TF32, which is still more exact than the bf16 of the queries, keys and values.
+For a large batch, vLLM computes this in float32 without tensor cores. Ours multiplies in TF32, which is faster, and
+still more exact than the bf16 of the queries, keys and values.
 """
 
 import triton
@@ -15,14 +15,8 @@ from torch import Tensor
 
 HISTORY = 16
 """The most accepted tokens after a checkpoint."""
-
-
-@triton.jit
-def _prefetch(pointers: tl.tensor, size: tl.constexpr) -> None:
-    """Start to bring `size` bytes at each pointer into the L2 cache. This needs Hopper."""
-    instructions: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
-    sizes = tl.full(pointers.shape, size, tl.int32)
-    tl.inline_asm_elementwise(instructions, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)
+MIN_HEADS = 512
+"""With fewer heads in a batch, vLLM has another kernel. That one divides each head, and so fills the GPU better."""
 
 
 @triton.jit(do_not_specialize=["slots_stride"])
@@ -57,22 +51,19 @@ def _verify(
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PROGRAM_VALUES: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
-    """Handle `PROGRAM_VALUES` values of one head of one request. The grid is `(parts of a head, heads, requests)`.
+    """Handle one head of one request. The grid is `(heads, requests)`.
 
     The new queries and keys are the 16 *probes* of the state: first eight places for queries, then eight for keys.
     """
-    head = tl.program_id(1)
-    request = tl.program_id(2)
+    head = tl.program_id(0)
+    request = tl.program_id(1)
     key_head = head // (HEADS // KEY_HEADS)
     first_token = tl.load(token_starts_ptr + request)
     token_count = tl.load(token_starts_ptr + request + 1) - first_token
     slot = tl.load(slots_ptr + request * slots_stride).to(tl.int64)
 
-    first_value = tl.program_id(0) * PROGRAM_VALUES
     channels = tl.arange(0, DIM)
     places = tl.arange(0, 16)
     offsets = places % 8
@@ -82,12 +73,8 @@ def _verify(
     out_pointers = out_ptr + (tokens[None, :] * HEADS + head) * DIM
     # Slot 0 is vLLM's null block. A request that has it only pads the batch of a CUDA graph.
     if slot == 0 or token_count <= 0:
-        tl.store(out_pointers + first_value + tl.arange(0, PROGRAM_VALUES)[:, None], 0.0, is_query[None, :])
+        tl.store(out_pointers + channels[:, None], 0.0, is_query[None, :])
         return
-
-    states_ptr += slot * states_stride + head * DIM * DIM
-    if PREFETCH:
-        _prefetch(states_ptr + (first_value + tl.arange(0, PROGRAM_VALUES)) * DIM, 4 * DIM)
 
     # The new tokens.
     probe_heads = tl.where(is_key, KEY_HEADS + key_head, key_head)
@@ -101,6 +88,7 @@ def _verify(
     # The accepted tokens since the checkpoint.
     ring_start = tl.load(ring_starts_ptr + slot * ring_starts_stride)
     accepted = tl.load(accepted_ptr + slot * accepted_stride)
+    states_ptr += slot * states_stride + head * DIM * DIM
     updates_ptr += slot * updates_stride + head * RING * DIM
     keys_ptr += slot * keys_stride + key_head * RING * DIM
     decays_ptr += slot * decays_stride + head * RING
@@ -121,10 +109,9 @@ def _verify(
     # If the new tokens overfill the window, the old ones go into the checkpoint. vLLM's runner counts on this rule.
     moves_checkpoint = accepted + token_count > WINDOW
     new_rows = (ring_start + accepted + offsets) % RING
-    if first_value == 0:
-        tl.store(decays_ptr + new_rows, new_decays + tl.where(moves_checkpoint, 0, last_old_decay), is_key)
-        if head % (HEADS // KEY_HEADS) == 0:
-            tl.store(keys_ptr + new_rows[:, None] * DIM + channels[None, :], probes, is_key[:, None])
+    tl.store(decays_ptr + new_rows, new_decays + tl.where(moves_checkpoint, 0, last_old_decay), is_key)
+    if head % (HEADS // KEY_HEADS) == 0:
+        tl.store(keys_ptr + new_rows[:, None] * DIM + channels[None, :], probes, is_key[:, None])
 
     # Each new update changes its own token's output, and the outputs and updates of the later ones.
     is_same = places[None, :] == places[:, None]
@@ -139,7 +126,7 @@ def _verify(
         mixing += its_column[:, None] * its_weights[None, :]
 
     v_pointers = qkv_ptr + tokens[None, :] * qkv_stride + (2 * KEY_HEADS + head) * DIM
-    for start in range(first_value, first_value + PROGRAM_VALUES, BLOCK_VALUES):
+    for start in range(0, DIM, BLOCK_VALUES):
         values = (start + tl.arange(0, BLOCK_VALUES))[:, None]
         state = tl.load(states_ptr + values * DIM + channels[None, :])
         old_updates = tl.load(updates_ptr + old_rows[None, :] * DIM + values, is_old[None, :], other=0)
@@ -155,17 +142,12 @@ def _verify(
     if moves_checkpoint:
         # These are read again, so that they need no registers in between.
         old_keys = tl.load(old_key_pointers, is_old[:, None], other=0, cache_modifier=".cg") * old_to_now[:, None]
-        for start in range(first_value, first_value + PROGRAM_VALUES, BLOCK_VALUES):
+        for start in range(0, DIM, BLOCK_VALUES):
             values = (start + tl.arange(0, BLOCK_VALUES))[:, None]
             state_pointers = states_ptr + values * DIM + channels[None, :]
             state = tl.load(state_pointers, cache_modifier=".cg") * tl.exp(last_old_decay)
             old_updates = tl.load(updates_ptr + old_rows[None, :] * DIM + values, is_old[None, :], other=0)
             tl.store(state_pointers, tl.dot(old_updates, old_keys, state))
-
-
-def launch_settings(state_heads: int) -> dict[str, int]:
-    """Return how the work is divided, for so many heads of all requests together."""
-    return {"PROGRAM_VALUES": 64, "BLOCK_VALUES": 32, "num_warps": 2, "num_stages": 2}
 
 
 def verify(
@@ -193,10 +175,9 @@ def verify(
     """
     requests = len(token_starts) - 1
     _, heads, ring, dim = updates.shape
-    settings = launch_settings(requests * heads)
     by_token = (qkv, a, b)
     by_slot = (states, updates, keys, decays, ring_starts, accepted)
-    _verify[dim // settings["PROGRAM_VALUES"], heads, requests](
+    _verify[heads, requests](
         *by_token,
         a_log,
         dt_bias,
@@ -211,5 +192,7 @@ def verify(
         KEY_HEADS=keys.shape[1],
         HEADS=heads,
         DIM=dim,
-        **{"PREFETCH": states.is_cuda} | settings,
+        BLOCK_VALUES=32,
+        num_warps=2,
+        num_stages=2,
     )

@@ -112,6 +112,7 @@ def test_the_weights_are_offloaded_only_if_that_is_needed_or_clearly_faster(gib)
 @pytest.mark.parametrize(("settings", "crossings"), [("model.lora_rank=16", 2), ("", 3)], ids=["lora", "full"])
 def test_offloaded_weights_take_host_memory_and_time_in_place_of_gpu_memory(settings, crossings):
     settings += " rollout.sleep=true rollout.prompts_per_step=1 optimizer.offload=true train.recompute=true"
+    settings += " rollout.speculative_tokens=0"
     two, one = (planned("4B", f"{settings} train.offload_weights={each}") for each in (False, True))
     weights = 2 * 4.2e9
     assert two.sampling - one.sampling == pytest.approx(weights, rel=0.02)

@@ -276,12 +276,13 @@ def test_long_episodes_of_many_turns_get_the_prefix_cache_though_their_prompts_a
         ("gsm8k_9b", "seed=0", True, 3),
         ("gsm8k_9b", "seed=0", False, 0),
         ("gsm8k_9b", "rollout.speculative_tokens=0", True, 0),
-        ("gsm8k_9b", "rollout.prompts_per_step=64", True, 0),
+        ("gsm8k_9b", "rollout.prompts_per_step=64", True, 3),
+        ("one_gpu_4b", "seed=0", True, 3),
         ("gsm8k_9b", "rollout.engine=remote", True, 0),
         ("gsm8k_2b", "seed=0", True, 0),
     ],
 )
-def test_auto_drafts_for_a_large_model_and_few_sequences(name, settings, has_mtp, drafts):
+def test_auto_drafts_for_a_dense_model_as_large_as_the_4b(name, settings, has_mtp, drafts):
     config, model = recipe(name, settings)
     plan = Planner(model, 8, 139 * costs.GIB, 512, has_mtp=has_mtp).estimate(config, layout_of(config.parallel))
     assert plan.config.rollout.drafts == drafts
