@@ -21,6 +21,8 @@ from megatron_rl.rewards.builtin import math_reward
 
 MICRO_BATCH = 64
 """The most sequences in a peer's micro-batch."""
+VERL_PHASES = ("gen", "old_log_prob", "adv", "update_actor", "update_weights")
+"""What counts as verl's training time. Its own time for a step also has saving, and at first its workers' start."""
 
 
 class Step(NamedTuple):
@@ -68,10 +70,7 @@ def train_verl(
     rows = [verl_job.make_row(task.messages, task.answer or "") for task in tasks]
     logged = verl_job.train(environment, folder, rows, settings, overrides)
     (folder / f"global_step_{len(logged)}" / "actor" / "huggingface").rename(folder / "hf")
-    return [
-        Step(step["critic/score/mean"], step["timing_s/step"] - step.get("timing_s/save_checkpoint", 0))
-        for step in logged
-    ]
+    return [Step(step["critic/score/mean"], sum(step[f"timing_s/{name}"] for name in VERL_PHASES)) for step in logged]
 
 
 def train_trl(config: Config, tasks: Sequence[Task], folder: Path) -> list[Step]:

@@ -59,7 +59,6 @@ CHANGES = {
 }
 """Where we depart from the example. Its micro-batches of one sequence are also replaced, by `batch_settings`."""
 PLUMBING = {
-    f"{MODEL}.external_lib": "benchmarks.verl_kernels",
     "reward.custom_reward_function.path": "pkg://benchmarks.verl_plugin",
     "trainer.logger": ["console", "file"],
     "trainer.resume_mode": "disable",
@@ -136,6 +135,9 @@ def train(
     # Our own PYTHONPATH may hold other versions of torch and vLLM, so verl gets only this repository.
     paths = {"PYTHONPATH": f"{TOOLS}:{TOOLS.parent}", "PATH": f"{python.parent}:{os.environ['PATH']}"}
     variables = os.environ | VARIABLES | paths | {"VERL_FILE_LOGGER_PATH": str(metrics)}
+    # verl imports these modules in each of its processes, and so also in vLLM's worker.
+    modules = [os.environ.get("VERL_USE_EXTERNAL_MODULES"), "benchmarks.verl_kernels"]
+    variables["VERL_USE_EXTERNAL_MODULES"] = ",".join(filter(None, modules))
     # verl's sleeping engine cannot use expandable segments, and it sets its trainer's allocator itself.
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         variables.pop(name, None)

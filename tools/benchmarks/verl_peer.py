@@ -5,7 +5,7 @@ import json
 
 from benchmarks import verl_job
 from benchmarks.verl_job import MODEL, ROLLOUT
-from benchmarks.workload import Figures, Setting, WaitForGpu, medians
+from benchmarks.workload import Figures, Setting, WaitForGpu, Workload, medians
 
 METRICS = {
     "seconds": "timing_s/step",
@@ -19,13 +19,25 @@ METRICS = {
 """verl's name for each figure."""
 
 
+def step_lengths(workload: Workload) -> list[int]:
+    """Return the lengths of a step's responses. If they are all the same, the first loses one token.
+
+    verl fails on Qwen3.5 when all sequences of a step have one length. It then takes the wrong dimension of the M-RoPE
+    positions as the ragged one (verl's issue 7899).
+    """
+    lengths = list(itertools.islice(workload.lengths(), workload.prompts * workload.group))
+    if len(set(lengths)) == 1:
+        lengths[0] -= 1
+    return lengths
+
+
 def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Time whole GRPO steps of verl, by its own clock."""
     assert setting.environment
     workload = setting.workload
     folder = setting.folder / "verl"
     folder.mkdir()
-    lengths = workload.lengths()
+    lengths = itertools.cycle(step_lengths(workload))
     rows = []
     for prompt in workload.prompt_texts(setting.repeats + 1):
         group_lengths = list(itertools.islice(lengths, workload.group))
