@@ -32,7 +32,11 @@ def repair_mutation_analysis() -> None:
     For that analysis, torch turns a kernel's integers into constants, and still passes hints about their alignment.
     Triton 3.7 fails on those hints. torch then takes every input as written, and may copy it around each launch.
     """
-    without_hints = mock.patch.object(BaseBackend, "parse_attr", staticmethod(lambda _: []))
+
+    def no_hints(_alignment: str) -> list[Any]:
+        return []
+
+    without_hints = mock.patch.object(BaseBackend, "parse_attr", staticmethod(no_hints))
     triton_kernel_wrap.generate_ttir = without_hints(triton_kernel_wrap.generate_ttir)
 
 
