@@ -33,7 +33,7 @@ def why_off(vllm_config: Any) -> str | None:
     return "they were timed only for Qwen3.5's 2B and 4B, in bf16 on one Hopper GPU"
 
 
-def install(model: nn.Module, multiprocessors: int) -> None:
+def install(model: Any, multiprocessors: int) -> None:
     """Replace the method of each large linear layer in the decoder layers of a policy or a draft model."""
     for layer in model.modules():
         if type(layer).__name__ != "Qwen3_5DecoderLayer":
