@@ -50,11 +50,11 @@ def check_models(
     """Check the layout against the models' configs, and then download the models.
 
     With `gpu_gib`, also check that the run fits in GPUs of that size. The plan assumes one-token prompts, so it refuses
-    only what no data could make fit. Without `download`, nothing is checked if a model is on the hub.
+    only what no data could make fit. Without `download`, nothing is checked if a model or adapter is on the hub.
     `config` comes from `for_command`.
     """
     paths = [path for path in (config.model.path, *other_paths(config)) if path not in tiny.WRITERS]
-    if any(is_hub_id(path) for path in paths) and not download:
+    if not download and any(is_hub_id(path) for path in filter(None, (*paths, config.model.adapter))):
         return
     config = with_defaults(config, command, on_gpus=True)
     model = read_architecture(config.model.path)

@@ -59,3 +59,8 @@ def test_a_supervised_job_runs_its_command_and_needs_no_reward(command):
     if command == "dpo":
         cli(*arguments, "preference.loss=missing.py:hinge").refused("missing.py", "loss")
         cli(*arguments, "--sft").refused("--sft", "--dpo")
+
+
+def test_a_dry_run_downloads_no_adapter():
+    command = "submit", runs.QUICKSTART, "model.adapter=someone/an-adapter", "--nodes", 2, "--dry-run"
+    assert "#SBATCH" in cli(*command, env={"HF_HUB_OFFLINE": "1"}).succeeded().output
