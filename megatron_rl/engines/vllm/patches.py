@@ -85,7 +85,8 @@ def _with_our_verify_kernel(original: Callable[..., None]) -> Callable[..., None
     """Wrap `gdn_replayssm_verify`, so that it calls our kernel for a large batch of the usual states."""
 
     def gdn_replayssm_verify(*tensors: Tensor, max_query_len: int, logical_window: int, scale: float) -> None:
-        states, slots = tensors[5], tensors[11]
+        states = tensors[5]
+        slots = tensors[11]
         is_large = len(slots) * states.shape[1] >= verify_kernel.MIN_HEADS
         has_usual_states = states.dtype == torch.float32 and states.shape[2:] == (128, 128)
         if is_large and has_usual_states and logical_window <= verify_kernel.HISTORY:

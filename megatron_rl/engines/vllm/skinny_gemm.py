@@ -17,9 +17,9 @@ WIDE_OUTPUTS = 4096
 
 
 class Tiling(NamedTuple):
-    """How a product is divided. Each is the fastest of 18 that were timed for the 2B and the 4B on an H200."""
+    """How a product is divided. Those below were among the fastest of 18, for the 2B and the 4B on an H200."""
 
-    outputs: int
+    rows: int
     """The rows of the weight that one program reads."""
     inputs: int
     """The columns that it reads in one iteration."""
@@ -86,20 +86,17 @@ def _skinny_gemm(
 def choose_tiling(tokens: int, weight: Tensor, *, swiglu: bool, multiprocessors: int) -> Tiling | None:
     """Return the tiling for a product with `weight [rows, inputs]`, or None where cuBLAS is as fast."""
     rows, inputs = weight.shape
+    max_tokens = 32
     # A multiprocessor that gets only one program has shared memory for more stages.
     if swiglu:
-        tiling, max_tokens = Tiling(outputs=64, inputs=64, splits=1, stages=6), 32
+        tiling = Tiling(rows=64, inputs=64, splits=1, stages=6)
     elif rows > WIDE_OUTPUTS:
-        tiling, max_tokens = (
-            Tiling(outputs=64, inputs=128, splits=1, stages=7 if rows <= 64 * multiprocessors else 4),
-            32,
-        )
+        tiling = Tiling(rows=64, inputs=128, splits=1, stages=7 if rows <= 64 * multiprocessors else 4)
     else:
-        tiling, max_tokens = (
-            Tiling(outputs=16, inputs=512, splits=4, stages=5 if rows <= 16 * multiprocessors else 3),
-            16,
-        )
-    is_divisible = rows % tiling.outputs == 0 and inputs % tiling.inputs == 0
+        tiling = Tiling(rows=16, inputs=512, splits=4, stages=5 if rows <= 16 * multiprocessors else 3)
+        # Each of these many programs reads all tokens, which soon costs more than reading its few weights.
+        max_tokens = 16
+    is_divisible = rows % tiling.rows == 0 and inputs % tiling.inputs == 0
     return tiling if 0 < tokens <= max_tokens and is_divisible else None
 
 
@@ -108,7 +105,7 @@ def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool) -> Tensor
     tokens, inputs = x.shape
     outputs = len(weight) // 2 if swiglu else len(weight)
     y = x.new_empty(tokens, outputs)
-    _skinny_gemm[(len(weight) // tiling.outputs,)](
+    _skinny_gemm[(len(weight) // tiling.rows,)](
         x.contiguous(),
         weight,
         y,
@@ -116,7 +113,7 @@ def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool) -> Tensor
         outputs,
         inputs,
         BLOCK_TOKENS=max(16, triton.next_power_of_2(tokens)),
-        BLOCK_ROWS=tiling.outputs,
+        BLOCK_ROWS=tiling.rows,
         BLOCK_INPUTS=tiling.inputs,
         SPLITS=tiling.splits,
         SWIGLU=swiglu,
