@@ -10,7 +10,7 @@ from support.servers import serving, with_vllm
 
 from matrix import factors, forked_vllm
 from megatron_rl.engines import children
-from megatron_rl.planning import memory
+from megatron_rl.planning import gpu_memory
 from megatron_rl.rollout import recording, replay
 
 STEPS = 3
@@ -77,7 +77,7 @@ def _prepare(case):
     if factors.runs_vllm(case):
         children.spawn = forked_vllm.spawn
     if case["recompute"] == "nested":
-        memory.available_bytes = lambda: 0
+        gpu_memory.available_bytes = lambda: 0
     if case.get("routes") == "on":
         _record_routes()
 
