@@ -96,10 +96,13 @@ class RolloutModelRunner(GPUModelRunner):
         if booking is None:
             return steps[0], steps[0].num_sampled, steps[0].num_rejected
 
+        accepted_token_counts = self._accepted_token_counts() if self.speculator else []
         for _ in range(booking.steps - 1):
             self._record(input_batch, steps[-1])
             drafts = self._draft(input_batch, steps[-1], booking) if self.speculator and booking.runs_drafter else None
             self._advance_inputs(input_batch, steps[-1], drafts if booking.draft_length else None)
+            for counts in accepted_token_counts:
+                counts[: input_batch.num_reqs].copy_(steps[-1].num_sampled)
             # The graph writes to the buffer that `hidden_states` views.
             self._replay_graph()
             steps.append(sample_step())
@@ -185,9 +188,6 @@ class RolloutModelRunner(GPUModelRunner):
         )
         for group in self._attention_groups:
             group.update_draft_decode_metadata(self._first_step.attn_metadata)
-        if self.speculator:
-            for counts in self._accepted_token_counts():
-                counts[:count].copy_(step.num_sampled)
         # This updates the M-RoPE positions.
         self.model_state.prepare_inputs(batch, self.req_states)
         if self.supports_mm_inputs:
