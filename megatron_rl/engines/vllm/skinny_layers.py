@@ -35,8 +35,11 @@ def why_off(vllm_config: Any) -> str | None:
 
 def install(model: Any, multiprocessors: int) -> None:
     """Replace the method of each large linear layer in the decoder layers of a policy or a draft model."""
+    # Engines of other models need not import this.
+    from vllm.models.qwen3_5.nvidia.model import Qwen3_5DecoderLayer
+
     for layer in model.modules():
-        if type(layer).__name__ != "Qwen3_5DecoderLayer":
+        if not isinstance(layer, Qwen3_5DecoderLayer):
             continue
         if layer.layer_type == "linear_attention":
             linears = layer.linear_attn.in_proj_qkvz, layer.linear_attn.out_proj
