@@ -1,6 +1,9 @@
 """What we rely on inside vLLM, against the installed one. `make test-latest` runs this against the next release."""
 
+import contextlib
 import importlib
+import pickle
+import re
 from typing import override
 from unittest import mock
 
@@ -54,6 +57,24 @@ def locate_every_patch():
 
 def test_every_patch_and_override_finds_its_target(beside_vllm):
     assert set(beside_vllm(locate_every_patch)) == {True}
+
+
+def temperatures_in_a_worker(temperatures):
+    from vllm import SamplingParams
+
+    from megatron_rl.engines.vllm import patches
+
+    with contextlib.ExitStack() as stack:
+        for patch in patches.PATCHES:
+            if patch.target.endswith(("_verify_args", "_MAX_TEMP")):
+                owner, name = patch.locate()
+                stack.enter_context(mock.patch.object(owner, name, patch.replace(getattr(owner, name))))
+        return [pickle.loads(pickle.dumps(SamplingParams(temperature=each))).temperature for each in temperatures]
+
+
+def test_vllm_keeps_every_temperature_that_the_trainer_takes(beside_vllm):
+    temperatures = [0, 0.001, 0.7, 4]
+    assert beside_vllm(temperatures_in_a_worker, temperatures) == temperatures
 
 
 def apply_after_a_rename():
@@ -212,7 +233,8 @@ def test_one_key_turns_every_optimization_off(folder, tmp_path):
     assert "vLLM runs without our optimizations." in log
     assert "RolloutScheduler" not in log
     # This one repairs a wrong result.
-    assert log.count("Patched ") == log.count("Patched vllm.v1.core.sched.scheduler:Scheduler.__init__") == 1
+    for_correctness = ["Scheduler.__init__", "SamplingParams._verify_args", "_MAX_TEMP"]
+    assert re.findall(r"Patched [\w.]+:(\S+),", log) == for_correctness
 
 
 def test_an_untested_attention_backend_decodes_one_step_at_a_time(folder, tmp_path):

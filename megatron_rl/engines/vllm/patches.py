@@ -112,6 +112,18 @@ def _without_placeholder_drafts(original: Callable[..., None]) -> Callable[..., 
     return __init__
 
 
+def _without_temperature_limit(original: Callable[[SamplingParams], None]) -> Callable[[SamplingParams], None]:
+    """Wrap the checks of `SamplingParams`, which have the limit of OpenAI's API. The sampler itself has none."""
+
+    def _verify_args(parameters: SamplingParams) -> None:
+        temperature = parameters.temperature
+        parameters.temperature = min(temperature, 1.0)
+        original(parameters)
+        parameters.temperature = temperature
+
+    return _verify_args
+
+
 def _every_query_length(config: Any, longest: int) -> dict[int, int]:
     """Map each number of tokens per request in a decode step to the largest batch that gets a graph for it."""
     return dict.fromkeys(range(1, longest + 1), config.scheduler_config.max_num_seqs)
@@ -146,6 +158,18 @@ PATCHES = (
         purpose="prefill a prompt of one token under speculative decoding, or it would sample from a stale state",
         condition=_always,
         replace=_without_placeholder_drafts,
+    ),
+    Patch(
+        target="vllm.sampling_params:SamplingParams._verify_args",
+        purpose="sample at temperatures above 2",
+        condition=_always,
+        replace=_without_temperature_limit,
+    ),
+    Patch(
+        target="vllm.sampling_params:_MAX_TEMP",
+        purpose="keep a temperature below 0.01, as the trainer does, and not raise it",
+        condition=_always,
+        replace=lambda _original: 0.0,
     ),
     Patch(
         target="vllm.config.vllm:VllmConfig.get_decode_cudagraph_query_lens",
