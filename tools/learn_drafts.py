@@ -1,7 +1,8 @@
 """Check that the MTP layer's draft tokens keep up with a policy that RL changes, and do not bias its samples.
 
 A small Qwen3.5 learns to count, with its MTP layer, and now and then skips a digit. RL then rewards counting in twos.
-RL runs three times: with speculative decoding and a trained MTP layer, with a frozen one, and without speculation.
+RL runs four times. Three runs use speculative decoding, with an MTP layer that is trained in every step, in the steps
+that `train.mtp_weight=auto` picks, or never. The fourth run has no draft tokens.
 
     python tools/learn_drafts.py runs/drafts [section.key=value ...]
 """
@@ -27,7 +28,8 @@ TEST_ROWS = 64
 MIN_TOKENS_PER_DECODE_STEP = 2
 RUNS = {
     "trained": ["rollout.speculative_tokens=3", "train.mtp_weight=0.1", "optimizer.mtp_lr=3e-4"],
-    "frozen": ["rollout.speculative_tokens=3"],
+    "auto": ["rollout.speculative_tokens=3"],
+    "frozen": ["rollout.speculative_tokens=3", "train.mtp_weight=0"],
     "no_drafts": ["rollout.speculative_tokens=0"],
 }
 
@@ -95,6 +97,7 @@ def summarise(steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "reward": [round(step["reward_mean"], 2) for step in steps],
         "tokens_per_pass": [round(step.get("draft_tokens_per_pass", 1), 2) for step in steps],
+        "steps_that_trained_mtp": sum(step.get("mtp_loss") is not None for step in steps),
         "logprob_gap": statistics.fmean(step["logprob_gap"] for step in steps),
     }
 
@@ -108,7 +111,7 @@ def same_greedy_fraction(run: Path, other_run: Path) -> float:
 
 def main(
     out: Annotated[Path, typer.Argument(help="The experiment's folder. A second run resumes in it.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for the three RL runs.")] = None,
+    overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for the four RL runs.")] = None,
     seed: int = 0,
 ) -> None:
     """Print the curves as JSON. The exit status is 1 unless the trained layer gives over 2 tokens per decode step."""

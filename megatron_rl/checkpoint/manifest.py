@@ -79,6 +79,8 @@ class Progress(BaseModel):
     """The number of optimizer updates, for Adam's bias correction."""
     head_updates: dict[str, NonNegativeInt] = {}
     """The same for each auxiliary head, by its name. A head's training may start later than the policy's."""
+    head_states: dict[str, dict[str, Any]] = {}
+    """Each auxiliary head's `state_dict`, by its name."""
     tasks_drawn: NonNegativeInt = 0
     """How many tasks the run has drawn from its data."""
     model_path: str = ""
@@ -160,7 +162,10 @@ class Manifest(BaseModel):
     def trained_heads(self) -> list[str]:
         """The heads that were trained beside any adapters, each as the start of its tensors' names, such as `mtp`."""
         names = [name for name in self.trained_names if is_mtp(name) or is_added_head(name)]
-        return sorted({name.removeprefix("heads.").partition(".")[0] for name in names})
+        heads = {name.removeprefix("heads.").partition(".")[0] for name in names}
+        # A head that has rested in every step is as it was.
+        unchanged = {head for head in self.progress.head_states if not self.progress.updates_of(head)}
+        return sorted(heads - unchanged)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -177,6 +177,8 @@ def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
         optimizer.load(state, read, wanted=lambda slot: slot.group in resumed_groups)
     for group in resumed_groups:
         optimizer.updates_by_group[group] = checkpoint.progress.updates_of(group)
+    for head in trainer.heads:
+        head.load_state_dict(checkpoint.progress.head_states.get(head.name, {}))
 
 
 def _check_trains_same_parameters(trainer: Trainer, checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ import torch
 from megatron_rl.cli.serve_teacher import TeacherService
 from megatron_rl.config import Config
 from megatron_rl.engines.messages import Describe
-from megatron_rl.engines.placement import Placement, place
+from megatron_rl.engines.placement import Placement, place, with_auto_drafts
 from megatron_rl.engines.process import EngineProcess
 from megatron_rl.engines.registry import Registry
 from megatron_rl.engines.rpc.client import EngineLost
@@ -71,6 +71,7 @@ class PolicyService:
                 ("train", "eval") if config.data.train or config.data.mix else ("eval",),
             )
         demand = collector.demand(rollout.sequences_in_flight, routes=config.train.replay_routes)
+        rollout = with_auto_drafts(rollout, source, demand, on_servers=True)
         self.placement = place(rollout, source, config.model.dtype, demand, trainer=Footprint(), served_gpus=gpus)
 
     def loaded(self, address: str) -> contextlib.AbstractAsyncContextManager[None]:

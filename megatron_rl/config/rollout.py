@@ -50,8 +50,8 @@ class RolloutConfig(Section):
     on."""
     speculative_tokens: NonNegativeInt | Auto = "auto"
     """The most draft tokens per decode step in speculative decoding, which vLLM does with the model's multi-token
-    prediction (MTP) layer. 0 turns it off. `auto` is 3 for a dense model of about 4B or more, in a colocated one-GPU
-    engine, if memory allows. Otherwise `auto` is 0."""
+    prediction (MTP) layer. 0 turns it off. `auto` is 3 for vLLM on GPUs, if the model has that layer and memory
+    allows. Otherwise `auto` is 0."""
     adaptive_drafts: bool = True
     """Whether each decode step has the number of draft tokens that is fastest, by the times and acceptance that the
     engine measures. With `false`, every step has `rollout.speculative_tokens`."""
@@ -106,7 +106,7 @@ class RolloutConfig(Section):
 
     @property
     def drafts(self) -> int:
-        """The draft tokens per decode step. `auto` counts as 0 until the planner has replaced it."""
+        """The draft tokens per decode step. `auto` counts as 0 until it has been replaced."""
         return 0 if self.speculative_tokens == "auto" else self.speculative_tokens
 
     @property

@@ -96,8 +96,8 @@ class OptimizerConfig(Section):
     min_lr: NonNegativeFloat = 0.0
     """The learning rate at which the `linear` and `cosine` schedules end."""
     mtp_lr: NonNegativeFloat | None = None
-    """A constant learning rate for the multi-token prediction layer, if `train.mtp_weight` trains it. If unset, the
-    layer has the policy's learning rate."""
+    """A constant learning rate for the multi-token prediction layer. If unset, the layer has the policy's rate. With
+    `train.mtp_weight=auto` and without LoRA, it has ten times `optimizer.lr` instead, up to 3e-4."""
     offload: bool | Auto = "auto"
     """Keep the master weights and Adam's moments in host memory, which saves GPU memory. `auto` does so if the run fits
     only then, or is faster with the memory that this frees."""
@@ -161,9 +161,10 @@ class TrainConfig(Section):
     max_idle_steps: NonNegativeInt = 10
     """Save a checkpoint and stop after N steps in a row that teach the model nothing. If that is because every response
     was correct, the run counts as finished. 0 never stops."""
-    mtp_weight: NonNegativeFloat = 0.0
-    """The weight of the loss of the model's multi-token prediction (MTP) layer. Above 0, that layer is trained too,
-    which does not change the policy's update."""
+    mtp_weight: NonNegativeFloat | Auto = "auto"
+    """The weight of the loss of the model's multi-token prediction (MTP) layer. Above 0, every step trains that layer
+    too, which does not change the policy's update. 0 freezes it. With speculative decoding, `auto` trains it in those
+    steps in which that saves time, if memory allows."""
     stream_groups: bool | Auto = "auto"
     """Compute the gradients of finished groups while the other groups are still being sampled. `auto` does so with
     `rollout.engine: remote`."""
@@ -180,6 +181,15 @@ class TrainConfig(Section):
         """The most tokens in a micro-batch. An `auto` that no plan has replaced means its largest value."""
         tokens = self.max_tokens_per_microbatch
         return AUTO_MICRO_BATCH_TOKENS if tokens == "auto" else tokens
+
+    @property
+    def always_trains_mtp(self) -> bool:
+        """Whether the user has asked for the MTP layer to be trained in every step."""
+        return self.mtp_weight not in ("auto", 0)
+
+    def trains_mtp(self, *, engines_draft: bool) -> bool:
+        """Return whether the MTP layer has gradients and optimizer state, in a run with or without draft tokens."""
+        return engines_draft if self.mtp_weight == "auto" else self.mtp_weight > 0
 
     @property
     def is_reference_offloaded(self) -> bool:

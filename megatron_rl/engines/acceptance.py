@@ -51,7 +51,7 @@ class Acceptance:
         if rate < max(LEAST_RATE, LEAST_SHARE_OF_BEST * self._best_rate):
             self._warn_once(
                 "Only %.0f%% of the draft tokens are accepted (at best %.0f%% in this run), so they hardly speed "
-                "sampling up. Train the MTP layer with train.mtp_weight=0.1, or set rollout.speculative_tokens=0.",
+                "sampling up. If that lasts, set train.mtp_weight=0.1 and raise optimizer.mtp_lr.",
                 100 * rate,
                 100 * self._best_rate,
             )

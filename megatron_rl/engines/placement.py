@@ -8,9 +8,11 @@ import torch
 
 from megatron_rl.config import RolloutConfig
 from megatron_rl.engines.protocol import EngineSpec
+from megatron_rl.planning import drafts
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import (
     Demand,
+    EngineMemory,
     caches_prefixes,
     engine_memory,
     engine_tp_problem,
@@ -82,6 +84,25 @@ def place(
         placement = _place_transformers(rollout, source, dtype, demand, is_served=served_gpus > 0)
     tokenizer = source.folder / "tokenizer.json"
     return replace(placement, tokenizer=tokenizer.read_bytes()) if tokenizer.exists() else placement
+
+
+def with_auto_drafts(
+    rollout: RolloutConfig, source: HFCheckpoint, demand: Demand, *, on_servers: bool
+) -> RolloutConfig:
+    """Decide `rollout.speculative_tokens=auto` for engines that share no GPU with a trainer.
+
+    Servers always draft with a model that has an MTP layer, so that they and their trainer decide alike.
+    """
+    if not (torch.cuda.is_available() and drafts.may_draft(rollout) and source.mtp_problem() is None):
+        return rollout
+    drafting = drafts.with_drafts(rollout)
+    if on_servers:
+        return drafting
+
+    def memory(of: RolloutConfig) -> EngineMemory:
+        return engine_memory(of, source.architecture, demand, Footprint(), distributed.size(), device_bytes())
+
+    return drafting if drafts.keeps_its_cache(memory(drafting), memory(rollout)) else rollout
 
 
 def _check_model(rollout: RolloutConfig, source: HFCheckpoint) -> None:

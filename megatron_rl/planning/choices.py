@@ -66,7 +66,7 @@ def choose(plans: Iterable[Plan]) -> Plan:
     """Return the fastest plan that fits, or else the one that comes closest. `plans` are in `combinations`' order."""
     plans = iter(plans)
     first = next(plans)
-    if first.fits and _is_roomy(first) and not first.recomputes and first.engine.cache_share == 1:
+    if first.fits and is_roomy(first) and not first.recomputes and first.engine.cache_share == 1:
         # Saving memory would make nothing faster.
         return first
 
@@ -91,12 +91,13 @@ def _fastest(plans: Sequence[Plan]) -> Plan:
     seconds = [_seconds(plan) for plan in plans]
     limit = AS_FAST * min(seconds)
     fastest = [plan for plan, its_seconds in zip(plans, seconds, strict=True) if its_seconds <= limit]
-    return next(filter(_is_roomy, fastest), fastest[0])
+    return next(filter(is_roomy, fastest), fastest[0])
 
 
 def _seconds(plan: Plan) -> float:
     return sum(step_seconds(plan).values())
 
 
-def _is_roomy(plan: Plan) -> bool:
+def is_roomy(plan: Plan) -> bool:
+    """Return whether the plan leaves room for an error in its estimate."""
     return plan.peak <= ROOMY * plan.memory

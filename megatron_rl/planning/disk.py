@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_rl.config import Config
-from megatron_rl.planning.costs import GIB, all_layers, layer_weights, parameters
+from megatron_rl.planning.costs import GIB, all_layers, layer_weights, mtp_parameters, parameters
 from model_bridges.architecture import Architecture
 
 BF16_BYTES = 2
@@ -61,6 +61,8 @@ def estimate(config: Config, model: Architecture, critic: Architecture | None = 
     trained_weights: float = saved_weights
     if lora_rank:
         trained_weights = sum(layer_weights(each, all_layers(each), lora_rank=lora_rank).total for each in saved_models)
+        if config.train.trains_mtp(engines_draft=config.rollout.drafts > 0):
+            trained_weights += mtp_parameters(model)
     best_checkpoints = 0 if config.checkpoint.keep_best is None else 1
     steps = config.train.steps or 100
     rollouts_are_unbounded = config.train.steps is None and config.logging.rollouts_every not in ("auto", 0)

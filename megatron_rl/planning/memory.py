@@ -316,7 +316,9 @@ def footprint(
             # Otherwise the copy of the policy comes up into the room that the gradients have left.
             offloaded.append(offloaded_copy)
 
-        nested_activations, min_activations, activations = _activation_range(config, model, layout, pp_rank, tokens)
+        nested_activations, min_activations, activations = _activation_range(
+            config, model, layout, pp_rank, tokens, drafts=drafts
+        )
         return Footprint(
             weights=weight_bytes,
             gradients=GRADIENT_BYTES * weights.trained,
@@ -373,22 +375,24 @@ def _policy_weights(
             trained += encoder
             trained_by_stage += encoder * layout.tp
 
-    if pp_rank == layout.pp - 1 and (drafts or config.train.mtp_weight):
+    trains_mtp = config.train.trains_mtp(engines_draft=drafts)
+    if pp_rank == layout.pp - 1 and (drafts or trains_mtp):
         block = costs.layer_weights(model, model.mtp_layers)
         projection = costs.mtp_projection_weights(model)
         mtp = projection + block.per_rank(layout)
         held += mtp
-        if config.train.mtp_weight:
+        if trains_mtp:
             trained += mtp
             trained_by_stage += projection * layout.tp + block.total
     return _PolicyWeights(held=held, trained=trained, trained_by_stage=trained_by_stage)
 
 
 def _activation_range(
-    config: TrainerSettings, model: Architecture, layout: Layout, pp_rank: int, tokens: int
+    config: TrainerSettings, model: Architecture, layout: Layout, pp_rank: int, tokens: int, *, drafts: bool
 ) -> tuple[float, float, float]:
     """Return the bytes of activations with nesting, the most and the least recomputation, as the config allows them."""
-    activations = Activations(config.model, model, layout, pp_rank, train_mtp=config.train.mtp_weight > 0)
+    train_mtp = config.train.trains_mtp(engines_draft=drafts)
+    activations = Activations(config.model, model, layout, pp_rank, train_mtp=train_mtp)
     recompute_all = Recomputation(selective=True, layers=len(_rank_layers(model, layout, pp_rank)))
     most = KEEP_ALL if config.train.recompute is False else recompute_all
     least = recompute_all if config.train.recompute is True else KEEP_ALL

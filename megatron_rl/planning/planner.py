@@ -10,7 +10,7 @@ from typing import Any
 from megatron_rl.config import Config, RolloutConfig, TeacherConfig
 from megatron_rl.config.keys import value_of, with_values
 from megatron_rl.config.trainer import TrainerSettings
-from megatron_rl.planning import choices
+from megatron_rl.planning import choices, drafts
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memory, engine_tp_problem
 from megatron_rl.planning.layouts import NODE, layout_problem
@@ -21,12 +21,8 @@ from model_bridges.architecture import Architecture
 from model_bridges.errors import UserError
 from model_bridges.model.layout import Layout
 
-# `rollout.speculative_tokens=auto` drafts this many tokens, in an engine with at least this many bytes of weights.
-AUTO_DRAFT_TOKENS = 3
-DRAFTING_BYTES = 7 * GIB
-MIN_CACHE_WITH_DRAFTS = 0.75
-"""With draft tokens, the cache must still hold this share of the sequences that it holds without them."""
-
+SAME_PEAK_BYTES = GIB / 16
+"""Peaks within this of each other count as equal. A cache that fills the GPU is rounded to whole blocks."""
 ADVISED_LORA_RANK = 16
 MAX_ADVISED_GPUS = 1024
 """The search for more GPUs ends here, or after one doubling of a job that is larger."""
@@ -80,22 +76,28 @@ class Planner:
     def estimate(self, config: Config, layout: Layout) -> Plan:
         """Return the plan for `config` under `layout`, whether or not it fits.
 
-        This decides the memory keys that are `auto`, and then `rollout.speculative_tokens=auto`. The plan's config has
-        the results.
+        This decides the memory keys that are `auto`, then whether there is room for draft tokens, and then whether
+        there is room for training the MTP layer. The plan's config has the results.
         """
-        plan = choices.choose(self._estimate(config, layout, chosen) for chosen in self._combinations(config))
-        if config.rollout.speculative_tokens != "auto" or not self._drafts_are_faster(plan):
+        drafting = config
+        if self.has_mtp and not self.sft and drafts.may_draft(config.rollout):
+            drafting = config.model_copy(update={"rollout": drafts.with_drafts(config.rollout)})
+        if config.rollout.engine == "remote":
+            # The servers know nothing of this plan, so they draft whatever the trainer's memory is.
+            config = drafting
+
+        frozen = self._frozen_mtp(config)
+        plan = choices.choose(self._estimate(config, layout, chosen | frozen) for chosen in self._combinations(config))
+        memory_keys = {key: value for key, value in plan.chosen.items() if key not in frozen}
+        if drafting is not config:
+            with_drafts = self._estimate(drafting, layout, memory_keys | self._frozen_mtp(drafting))
+            if not _costs_little(with_drafts, plan):
+                return plan
+            plan = with_drafts
+        if not self._frozen_mtp(drafting):
             return plan
-        drafting = with_values(config, {"rollout.speculative_tokens": AUTO_DRAFT_TOKENS})
-        with_drafts = self._estimate(drafting, layout, plan.chosen)
-        # The MTP layer's memory must not slow the update down.
-        costs_little = (
-            with_drafts.engine.cache_share >= MIN_CACHE_WITH_DRAFTS * plan.engine.cache_share
-            and with_drafts.engine.sleeps == plan.engine.sleeps
-            and with_drafts.recomputes == plan.recomputes
-            and with_drafts.nests == plan.nests
-        )
-        return with_drafts if with_drafts.fits and costs_little else plan
+        with_training = self._estimate(drafting, layout, memory_keys)
+        return with_training if _costs_little(with_training, plan) else plan
 
     def fitting(self, config: Config, layout: Layout) -> Plan:
         """Return the config's plan. If it exceeds the memory, refuse it and name changes that fit."""
@@ -194,7 +196,8 @@ class Planner:
         """Return the host memory with which the run would fit, or None if that is not what it lacks."""
         if self.host_memory == math.inf:
             return None
-        best = dataclasses.replace(self, host_memory=math.inf).best(config)
+        # `auto` gives up draft tokens where memory is short, so they do not count towards the need.
+        best = dataclasses.replace(self, host_memory=math.inf, has_mtp=False).best(config)
         if best is None:
             return None
         return f"{math.ceil(best.host_bytes / GIB)} GiB of free host memory per GPU with {best.settings()}"
@@ -251,17 +254,10 @@ class Planner:
             config, sample_tokens=self._sample_tokens(config), has_engine=self._has_engine(config)
         )
 
-    def _drafts_are_faster(self, plan: Plan) -> bool:
-        """Return whether speculative decoding is known to help.
-
-        It was measured to help only where one GPU samples text from a dense model that is as large as the 4B.
-        """
-        rollout = plan.config.rollout
-        if self.sft or not self.has_mtp or "speculative_config" in rollout.vllm:
-            return False
-        if rollout.tp > 1 or rollout.quantization or self.model.experts or self.images:
-            return False
-        return plan.engine.weights >= DRAFTING_BYTES
+    def _frozen_mtp(self, config: Config) -> dict[str, Any]:
+        """Return the override that freezes the MTP layer, if `train.mtp_weight=auto` would train it."""
+        is_trained = config.train.mtp_weight == "auto" and config.rollout.drafts and not self.sft
+        return {"train.mtp_weight": 0.0} if is_trained else {}
 
     def _estimate(self, config: Config, layout: Layout, chosen: Mapping[str, Any]) -> Plan:
         """Return the plan for exactly this config, with the `chosen` values in place of `auto`."""
@@ -401,6 +397,18 @@ def _with_offloaded_teachers(config: Config) -> Config:
     }
     data = config.data.model_copy(update={"mix": mix})
     return config.model_copy(update={"teacher": offloaded(config.teacher), "data": data})
+
+
+def _costs_little(plan: Plan, baseline: Plan) -> bool:
+    """Return whether `plan` fits, and its memory beyond `baseline` costs little speed and little safety margin."""
+    return (
+        plan.fits
+        and (choices.is_roomy(plan) or plan.peak <= baseline.peak + SAME_PEAK_BYTES)
+        and drafts.keeps_its_cache(plan.engine, baseline.engine)
+        and plan.engine.sleeps == baseline.engine.sleeps
+        and plan.recomputes == baseline.recomputes
+        and plan.nests == baseline.nests
+    )
 
 
 def _slowdown(plan: Plan) -> float:

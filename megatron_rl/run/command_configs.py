@@ -60,7 +60,7 @@ def _for_reward_model(config: Config) -> Config:
         raise UserError("A reward model applies its chat template to messages. Unset data.rendered_prompts.")
     if config.data.template_variables:
         logger.info("A reward model's chat template gets neither data.enable_thinking nor data.chat_template_kwargs.")
-    if config.train.mtp_weight:
+    if config.train.always_trains_mtp:
         logger.info("A reward model has no MTP layer, so train.mtp_weight has no effect.")
     sections = dict(config) | {
         "algorithm": _MEAN_OVER_PAIRS,

@@ -191,16 +191,15 @@ def _open_model(
         with phase("Reading the models' configs", announce=False):
             early_checks.check_training(config, hardware, command)
         model = starting_model(config)
-    if config.train.mtp_weight:
+    if config.train.always_trains_mtp:
         model.require_mtp("train.mtp_weight is set")
     return model
 
 
 def _resolve_model_spec(config: Config, model: HFCheckpoint, source: BatchSource) -> ModelSpec:
     engines_draft = source.engines is not None and source.engines.placement.spec.drafts > 0
-    return resolve_model_spec(
-        TrainerSettings.of(config), model, has_images=source.has_images, engines_draft=engines_draft
-    )
+    settings = TrainerSettings.of(fitting.with_choices(config, source.plan))
+    return resolve_model_spec(settings, model, has_images=source.has_images, engines_draft=engines_draft)
 
 
 def _load_trainer(

@@ -42,8 +42,8 @@ def changes(config: Config, before: Progress, fingerprints: Mapping[str, str]) -
         return f"\n  It cannot be compared with the run's own. {error}"
     old, old_shown = _values_by_key(earlier)
     new, new_shown = _values_by_key(config)
-    # Earlier releases recorded fixed defaults for the memory keys, and no value of those changes the gradient.
-    automatic = {key for key in MEMORY_KEYS if new[key] == "auto"}
+    # Earlier releases recorded fixed defaults for these keys, and no value of theirs changes the policy's gradient.
+    automatic = {key for key in (*MEMORY_KEYS, "train.mtp_weight") if new[key] == "auto"}
     changed = [key for key in old | new if old.get(key) != new.get(key) and key not in automatic]
     lines = [f"{key}: {old_shown.get(key)} -> {new_shown.get(key)}" for key in changed]
     for name, now in fingerprints.items():

@@ -307,7 +307,9 @@ class Run:
         self._step_logger.log_step(step.number, metrics, groups, step.samples)
 
         gap_history = mismatch.extend_history(checkpoints.progress.gap_history, step.update.gaps.by_engine)
-        changes = {"step": step.number, "gap_history": gap_history} | self.source.state_dict()
+        head_states = self.trainer.finish_step(step.values | dict(metrics))
+        changes = {"step": step.number, "gap_history": gap_history, "head_states": head_states}
+        changes |= self.source.state_dict()
         checkpoints.progress = checkpoints.progress.model_copy(update=changes)
         by_rank = distributed.gather((preemption.stop_requested(), checkpoints.is_overdue()))
         self._weights_state = WeightsState.FINISHED

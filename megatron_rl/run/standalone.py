@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import torch
 
 from megatron_rl.config import Config
-from megatron_rl.engines.placement import Placement, place
+from megatron_rl.engines.placement import Placement, place, with_auto_drafts
 from megatron_rl.planning import gpu_memory
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout.collector import Collector
@@ -35,7 +35,8 @@ def join_without_trainer(config: Config, command: str) -> Config:
 def place_alone(config: Config, model: HFCheckpoint, collector: Collector, *, sequences: int) -> Placement:
     """Place engines that have the GPUs to themselves, for `sequences` sequences in flight over all of them."""
     demand = collector.demand(sequences, config.train.replay_routes)
-    return place(config.rollout, model, config.model.dtype, demand, Footprint())
+    rollout = with_auto_drafts(config.rollout, model, demand, on_servers=config.rollout.engine == "remote")
+    return place(rollout, model, config.model.dtype, demand, Footprint())
 
 
 @contextlib.asynccontextmanager

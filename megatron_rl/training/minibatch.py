@@ -1,5 +1,6 @@
 """A mini-batch holds the samples of one optimizer update, packed and with everything that its loss needs."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -20,7 +21,7 @@ class MiniBatch:
     loss: Loss
     normaliser: Normaliser
     micro_batches: MicroBatches
-    head_predictions: dict[str, int] = field(default_factory=dict)
+    head_predictions: Counter[str] = field(default_factory=Counter)
     """The number of each auxiliary head's predictions on all ranks, by the head's name."""
     step: int = 1
     prepared_at: int = 0

@@ -1,6 +1,7 @@
 """This module turns a step's samples into mini-batches, with only the forward passes that the loss needs."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,14 +45,14 @@ def _pack(trainer: Trainer, samples: list[Sample], loss: Loss, step: int) -> Min
 
     trained_ids = {id(sample) for sample in trained}
     skipped = [sample for sample in samples if id(sample) not in trained_ids]
-    if trainer.heads and skipped:
+    if trainer.learning_heads and skipped:
         # Auxiliary heads learn from these too. Packed apart, they add exact zeros to the policy's gradient.
         micro_batches += trainer.prepare(skipped)
     return MiniBatch(
         loss=loss,
         normaliser=Normaliser.over(samples, trainer.config.algorithm.aggregation, trainer.config.norm_length),
         micro_batches=micro_batches,
-        head_predictions={head.name: head.count_predictions(samples) for head in trainer.heads},
+        head_predictions=Counter({head.name: head.count_predictions(samples) for head in trainer.learning_heads}),
         step=step,
         prepared_at=trainer.optimizer.updates,
     )

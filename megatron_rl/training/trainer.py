@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from megatron_rl.training import packing, passes
 from megatron_rl.training.batching import MicroBatches, pack_micro_batches
 from megatron_rl.training.frozen import FrozenModel, Scorer, Scores, choose_linear_layers, score_with
 from megatron_rl.training.heads.base import AuxiliaryHead
+from megatron_rl.training.heads.mtp import MTPHead
 from megatron_rl.training.memory_limits import MemoryLimits
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.offloaded_weights import OffloadedWeights
@@ -98,7 +100,7 @@ class Trainer:
         self.weights = OffloadedWeights(self.model, self.optimizer) if offloads else ShardedWeights(self.model)
 
         pp_rank = self.model.groups.pp.rank()
-        train_mtp = config.train.mtp_weight > 0
+        train_mtp = any(isinstance(head, MTPHead) for head in self.heads)
         self.activations = memory.Activations(config.model, source.architecture, layout, pp_rank, train_mtp)
         self.limits = MemoryLimits(config.train, self.activations)
         self._skipped_in_a_row = 0
@@ -107,6 +109,17 @@ class Trainer:
     def recomputed(self) -> Recomputation:
         """What the last backward pass recomputed."""
         return self.limits.recomputed
+
+    @property
+    def learning_heads(self) -> list[AuxiliaryHead]:
+        """Those of `heads` that the current step trains."""
+        return [head for head in self.heads if not head.is_resting]
+
+    def finish_step(self, metrics: Mapping[str, float | None]) -> dict[str, dict[str, Any]]:
+        """Show the heads a finished step's metrics, and return their states for a checkpoint."""
+        for head in self.heads:
+            head.finish_step(metrics, self.model.architecture)
+        return {head.name: head.state_dict() for head in self.heads}
 
     def describe_kernels(self) -> str:
         """Return a phrase for the log that names the kernels in use."""
@@ -260,7 +273,7 @@ class Trainer:
     def _empty_backward_pass(self, recomputation: Recomputation) -> None:
         """Run a backward pass without samples, which reaches the same parameters as any other."""
         batches = [packing.pack([], multiple=1)]
-        auxiliary_losses = [head.loss_for(self.model, batches, scale=0) for head in self.heads]
+        auxiliary_losses = [head.loss_for(self.model, batches, scale=0) for head in self.learning_heads]
         passes.run(self.model, batches, self.config.temperature, _sum_of_logprobs, recomputation, auxiliary_losses)
 
 

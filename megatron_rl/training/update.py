@@ -140,7 +140,7 @@ class Update:
         first = mini_batches[0]
         factors = {POLICY: first.normaliser.count / sum(each.normaliser.count for each in mini_batches)}
         trained_heads = []
-        for head in trainer.heads:
+        for head in trainer.learning_heads:
             predictions = sum(each.head_predictions[head.name] for each in mini_batches)
             factors[head.name] = max(1, first.head_predictions[head.name]) / max(1, predictions)
             if predictions:
@@ -221,7 +221,7 @@ class Update:
         lm_loss = LMLoss(mini_batch, first.normaliser)
         head_losses = [
             head.loss_for(trainer.model, batches, scale=head.weight / max(1, first.head_predictions[head.name]))
-            for head in trainer.heads
+            for head in trainer.learning_heads
         ]
         return _Pass(batches, lm_loss, trainer.accumulate(mini_batch.micro_batches, lm_loss, head_losses))
 
@@ -239,7 +239,7 @@ class Update:
 
     def _add_totals(self, mini_batch: MiniBatch, totals: Sequence[float], *, with_gaps: bool) -> None:
         """Add one pass to the metrics. `totals` has the language-model head's `SUMS`, and then each head's loss."""
-        names = [*SUMS, *(f"{head.name}_loss" for head in self._trainer.heads)]
+        names = [*SUMS, *(f"{head.name}_loss" for head in self._trainer.learning_heads)]
         sums = dict(zip(names, totals, strict=True))
         if not math.isfinite(sums["entropy"]):
             raise RunError(_explain_non_finite_predictions(self._trainer.optimizer.updates))

@@ -30,11 +30,8 @@ def on_path():
     sys.path.insert(0, str(PLUGIN))
 
 
-def as_a_large_model_on_a_gpu():
-    from megatron_rl.planning import planner
-
+def as_on_a_gpu():
     on_path()
-    planner.DRAFTING_BYTES = 0
     out_of_memory.pretend_hardware(80 << 30)
 
 
@@ -64,12 +61,28 @@ def test_rl_samples_with_drafts_and_keeps_them_trained(counter, tmp_path):
     settings += "rollout.engine=vllm", "train.mtp_weight=0.1"
     settings += "rollout.max_new_tokens=20", "rollout.temperature=0.8", "rollout.prompts_per_step=2"
     settings += ("rollout.vllm.worker_cls=support.replaying_worker.Worker", "rollout.adaptive_drafts=false")
-    output = runs.quickstart(tmp_path, *settings, prepare=as_a_large_model_on_a_gpu).succeeded().output
+    output = runs.quickstart(tmp_path, *settings, prepare=as_on_a_gpu).succeeded().output
     assert "up to 3 MTP draft tokens" in output and "draft tokens are accepted" not in output
     for step in runs.metrics(tmp_path):
         assert step["draft_tokens_per_pass"] > 2 and step["logprob_gap"] < 0.01 and step["mtp_loss"] < 1
         # A reply's last step may have tokens past its end.
         assert 1 + 3 * step["draft_acceptance_rate"] == pytest.approx(step["draft_tokens_per_pass"], abs=0.5)
+
+
+def test_by_default_the_layer_is_trained_once_a_resumed_run_finds_it_behind(counter, tmp_path):
+    """At a higher temperature, fewer draft tokens are accepted. Only the checkpoint knows how many there were."""
+    settings = f"model.path={counter / 'sft/hf'}", f"data.train={counter / 'rows.jsonl'}", "optimizer.lr=1e-4"
+    settings += "rollout.engine=vllm", "rollout.max_new_tokens=20", "rollout.prompts_per_step=2", "data.eval=null"
+    settings += "rollout.adaptive_drafts=false", "rewards=support.rewards:noise"
+    start = mtp_of(counter / "sft/hf")
+
+    runs.quickstart(tmp_path, *settings, "train.steps=1", "rollout.temperature=0.5", prepare=as_on_a_gpu).succeeded()
+    torch.testing.assert_close(mtp_of(tmp_path / "hf"), start, atol=0, rtol=0)
+    runs.quickstart(tmp_path, *settings, "train.steps=3", "rollout.temperature=4", prepare=as_on_a_gpu).succeeded()
+    assert [step["mtp_loss"] is not None for step in runs.metrics(tmp_path)] == [False, False, True]
+    # Adam's first step moves a weight by the rate, which is capped at 3e-4.
+    moves = [float((tensor - start[name]).abs().max()) for name, tensor in mtp_of(tmp_path / "hf").items()]
+    assert max(moves) == pytest.approx(3e-4, rel=0.02)
 
 
 def drafting(folder, logs, monkeypatch, exercise, settings="rollout.adaptive_drafts=false"):

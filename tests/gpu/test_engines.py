@@ -83,7 +83,10 @@ def test_an_fp8_trainer_stays_near_its_engine(tmp_path, model, engine):
 
 def vision_model(folder):
     """The 2B's whole encoder before four of its layers, with the tokenizer of `builtin:tiny_vision`."""
-    model = random_model(folder, real_encoder=True, **SMALL)
+    return with_vision_tokenizer(random_model(folder, real_encoder=True, **SMALL))
+
+
+def with_vision_tokenizer(model):
     with_tiny_tokenizer(model, "builtin:tiny_vision")
     config = json.loads((model / "config.json").read_text())
     roles = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")

@@ -12,6 +12,7 @@ from support.mtp import MTP
 
 from megatron_rl.algorithms.loss import PolicyLoss
 from megatron_rl.cli.verification import comparison
+from megatron_rl.training.optim import optimizer
 from megatron_rl.training.update import Update
 from model_bridges.runtime import distributed
 
@@ -95,6 +96,32 @@ def test_the_policys_update_is_the_same_to_the_bit(on_ranks, model_folder, setti
     beside, (first, second) = on_ranks(1, weights_after, model_folder("tied_mtp"), f"{settings} train.mtp_weight=50")
     assert np.array_equal(without, beside)
     assert second["mtp_loss"] < first["mtp_loss"] - 0.05
+
+
+def with_rests(folder, settings):
+    """Take four steps, of which `auto` trains the layer in the third. Only rank 0's times call for that."""
+    optimizer.BUCKET_ELEMENTS = 2000
+    trainer = trainers.make_trainer(folder, f"{settings} optimizer.eps=1e-3", engines_draft=True)
+    steps = []
+    for tokens_per_pass in (3.0, 1.5, 3.0, 3.0):
+        before = [slot.state["weights"].clone() for slot in trainer.optimizer.slots]
+        metrics = train_on(trainer, samples(), 1e-2)
+        slots = zip(trainer.optimizer.slots, before, strict=True)
+        changed = {slot.group for slot, old in slots if not torch.equal(slot.state["weights"], old)}
+        steps.append((set().union(*distributed.gather(changed)), metrics.get("mtp_loss")))
+        sampling = 100.0 if distributed.rank() == 0 else 0.0
+        trainer.finish_step({"draft_tokens_per_pass": tokens_per_pass, "time_rollout": sampling, "time_train": 1.0})
+    optimizer.BUCKET_ELEMENTS = None
+    return steps, trainer.sample_logprobs(samples())
+
+
+@pytest.mark.parametrize("settings", [SMALL, "parallel.pp=2"])
+def test_a_layer_that_rests_stays_as_it_is_and_the_policy_learns_the_same(on_ranks, model_folder, settings):
+    steps, logprobs = on_ranks(2, with_rests, model_folder("tied_mtp"), settings)
+    _, with_frozen_layer = on_ranks(2, with_rests, model_folder("tied_mtp"), f"{settings} train.mtp_weight=0")
+    assert [changed for changed, _ in steps] == [{"policy"}, {"policy"}, {"policy", "mtp"}, {"policy"}]
+    assert [loss is not None for _, loss in steps] == [False, False, True, False]
+    np.testing.assert_allclose(np.concatenate(logprobs), np.concatenate(with_frozen_layer), atol=1e-4)
 
 
 def in_parts(folder, aggregation, parts):

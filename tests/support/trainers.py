@@ -16,6 +16,7 @@ from megatron_rl.engines.router import Router
 from megatron_rl.planning.memory import Footprint
 from megatron_rl.rollout import metadata
 from megatron_rl.run.starting import checked_layout
+from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.optim import optimizer
 from megatron_rl.training.trainer import Trainer
 from model_bridges.runtime import distributed
@@ -30,11 +31,13 @@ def make_config(folder, settings=""):
     return validate(Config, values, settings.split(), "test")
 
 
-def make_trainer(folder, settings="", reference=None):
+def make_trainer(folder, settings="", reference=None, engines_draft=False):
     distributed.join()
     config, source = make_config(folder, settings), open_model(str(folder))
     layout = checked_layout(config, source.architecture, distributed.size())
-    return Trainer(TrainerSettings.of(config), layout, source, reference and open_model(str(reference)))
+    settings = TrainerSettings.of(config)
+    spec = resolve_model_spec(settings, source, engines_draft=engines_draft)
+    return Trainer(settings, layout, source, reference and open_model(str(reference)), spec=spec)
 
 
 def make_router(config, source, demand):

@@ -111,7 +111,8 @@ def _write_miniature(config: Config, folder: Path) -> None:
 
     tiny.write_tokenizer(folder, [], tiny.TEMPLATE)
     (folder / "config.json").write_text(json.dumps(hf_config))
-    needs_mtp = config.rollout.drafts > 0 or config.train.mtp_weight > 0
+    # No weights have been read, so a Qwen3.5 is assumed to have an MTP layer, as all released ones do.
+    needs_mtp = model.delta_net is not None or config.rollout.drafts > 0 or config.train.always_trains_mtp
     RandomTensors(folder, config.seed, mtp=needs_mtp).write()
 
 

@@ -1,15 +1,16 @@
 """The interfaces between the trainer and a head. One subclass holds all of a head: its weights, module and loss."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.training.optim.groups import ParamGroup
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.passes import AuxiliaryLoss
+from model_bridges.architecture import Architecture
 from model_bridges.model.sharded import ShardedModel
 from model_bridges.spec import HeadSpec
 
@@ -28,7 +29,7 @@ class OptionalHead(HeadSpec):
 
     @classmethod
     @abc.abstractmethod
-    def for_run(cls, context: HeadContext) -> Self | None:
+    def for_run(cls, context: HeadContext) -> "OptionalHead | None":
         """Return the head as this run needs it, or None if the run does not."""
 
 
@@ -47,6 +48,21 @@ class AuxiliaryHead(OptionalHead):
         self.weight = weight
         self.is_trained = weight > 0
         self.param_group = param_group
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether a trained head sits the current step out. It then costs no time, and does not change."""
+        return False
+
+    def finish_step(self, metrics: Mapping[str, float | None], model: Architecture) -> None:
+        """Take note of a finished step's metrics. This is collective."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resume needs besides tensors, as JSON values."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`."""
 
     @abc.abstractmethod
     def count_predictions(self, samples: Sequence[Sample]) -> int:

@@ -7,9 +7,9 @@ predicts a sequence's second token.
 The loss reaches only the MTP layer. It changes neither the other layers, the embedding nor the output head.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, override
+from typing import Any, NamedTuple, override
 
 import numpy as np
 import torch
@@ -21,9 +21,11 @@ from torch import Tensor
 
 from megatron_rl.algorithms.samples import Sample
 from megatron_rl.training.heads.base import AuxiliaryHead, HeadContext
+from megatron_rl.training.heads.mtp_schedule import MTPSchedule
 from megatron_rl.training.optim.groups import ParamGroup
 from megatron_rl.training.packing import PackedBatch
 from megatron_rl.training.passes import AuxiliaryLoss
+from model_bridges.architecture import Architecture
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.mapping import is_mtp
 from model_bridges.model.layers.base import Batch, Build
@@ -35,19 +37,31 @@ from model_bridges.model.stages import Stage
 from model_bridges.prefix_tree import PrefixTreeBatch, Segment
 from model_bridges.runtime import distributed
 
+AUTO_WEIGHT = 0.1
+AUTO_LR_FACTOR = 10
+"""With `auto`, the layer learns this many times as fast as the policy. At the same rate, it can fall behind."""
+MAX_AUTO_LR = 3e-4
+
 
 class MTPHead(AuxiliaryHead):
     """Trains the MTP layer by cross-entropy on the sampled tokens."""
 
     @classmethod
     @override
-    def for_run(cls, context: HeadContext) -> Self | None:
-        weight = context.settings.train.mtp_weight
+    def for_run(cls, context: HeadContext) -> "MTPHead | None":
+        settings = context.settings
+        weight = settings.train.mtp_weight
         # Engines that draft get the layer from the trainer at every sync, even if it is frozen.
-        if not weight and not context.engines_draft:
+        if not settings.train.always_trains_mtp and not context.engines_draft:
             return None
-        optimizer = context.settings.optimizer
-        group = ParamGroup(name="mtp", claims=is_mtp, clip_grad=optimizer.clip_grad, lr=optimizer.mtp_lr)
+        optimizer = settings.optimizer
+        lr = optimizer.mtp_lr
+        # LoRA's usual rates are already about ten times those of full training.
+        if lr is None and weight == "auto" and not settings.model.lora_rank:
+            lr = min(AUTO_LR_FACTOR * optimizer.lr, MAX_AUTO_LR)
+        group = ParamGroup(name="mtp", claims=is_mtp, clip_grad=optimizer.clip_grad, lr=lr, may_rest=weight == "auto")
+        if weight == "auto":
+            return ScheduledMTPHead(title="The MTP layer", weight=AUTO_WEIGHT, param_group=group)
         return cls(title="The MTP layer", weight=weight, param_group=group)
 
     @override
@@ -71,6 +85,30 @@ class MTPHead(AuxiliaryHead):
     @override
     def loss_for(self, model: ShardedModel, batches: Sequence[PackedBatch], scale: float) -> AuxiliaryLoss:
         return _MTPLoss(model, batches, scale)
+
+
+class ScheduledMTPHead(MTPHead):
+    """Trains the MTP layer only in the steps that an `MTPSchedule` picks."""
+
+    _schedule = MTPSchedule()
+
+    @property
+    @override
+    def is_resting(self) -> bool:
+        return not self._schedule.is_due
+
+    @override
+    def finish_step(self, metrics: Mapping[str, float | None], model: Architecture) -> None:
+        # Each rank has measured its own times.
+        self._schedule = distributed.broadcast(self._schedule.after_step(metrics, model))
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._schedule.model_dump()
+
+    @override
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._schedule = MTPSchedule.model_validate(state)
 
 
 @dataclass(frozen=True, kw_only=True)

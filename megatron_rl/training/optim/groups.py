@@ -21,6 +21,8 @@ class ParamGroup:
     """The largest gradient norm. 0 turns clipping off."""
     lr: float | None = None
     """A constant learning rate. With None, the group has the rate of the update."""
+    may_rest: bool = False
+    """Whether some steps give the group no gradients."""
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:

@@ -83,7 +83,8 @@ class Optimizer:
                 self._chunks,
                 use_gloo_process_groups=False,
             )
-        self._reduce = OverlappedReduce(self._chunks, _not_in_every_pass(model)) if overlaps else None
+        may_rest = [shard.parameter for shard in model.shards if self.groups[self.group_of(shard.name)].may_rest]
+        self._reduce = OverlappedReduce(self._chunks, _not_in_every_pass(model) + may_rest) if overlaps else None
         self._gather = OverlappedGather(self._chunks) if overlaps else None
         self.slots = self._make_slots(model)
         self._streams = (

@@ -52,7 +52,7 @@ def remedies(size, settings, **hardware):
 
 
 def with_cache(gib, **vllm):
-    config = three_keys("2B", "data.max_prompt_tokens=512 rollout.max_new_tokens=32768")
+    config = three_keys("2B", "data.max_prompt_tokens=512 rollout.max_new_tokens=32768 rollout.speculative_tokens=0")
     rollout = config.rollout.model_copy(update={"vllm": {"kv_cache_memory_bytes": int(gib * GIB), **vllm}})
     planner, config = make_planner(config.model_copy(update={"rollout": rollout}), gpus=1, gpu_gib=400)
     return planner, planner.estimate(config, layout_of(config.parallel))
@@ -246,6 +246,7 @@ def test_a_pair_is_planned_as_two_conversations_in_one_micro_batch(command, sett
 
 def test_a_critic_takes_its_own_weights_state_time_and_disk():
     fixed = "optimizer.offload=false train.max_tokens_per_microbatch=8192 train.recompute=false"
+    fixed += " rollout.speculative_tokens=0"
     _, without = planned("2B", fixed, gib=140)
     _, ppo = planned("2B", f"{fixed} algorithm.preset=ppo", gib=140)
     assert ppo.trainer.critic == without.trainer.weights + without.trainer.optimizer

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import rehearse_exchange
 import rehearse_sync
@@ -278,14 +279,31 @@ def test_long_episodes_of_many_turns_get_the_prefix_cache_though_their_prompts_a
         ("gsm8k_9b", "rollout.speculative_tokens=0", True, 0),
         ("gsm8k_9b", "rollout.prompts_per_step=64", True, 3),
         ("one_gpu_4b", "seed=0", True, 3),
-        ("gsm8k_9b", "rollout.engine=remote", True, 0),
-        ("gsm8k_2b", "seed=0", True, 0),
+        ("gsm8k_9b", "rollout.engine=remote", True, 3),
+        ("gsm8k_9b", "rollout.tp=2 rollout.quantization=fp8", True, 3),
+        ("gsm8k_9b", "rollout.engine=transformers", True, 0),
+        ("gsm8k_9b", "rollout.vllm_optimizations=false", True, 0),
+        ("gsm8k_2b", "seed=0", True, 3),
+        ("gsm8k_35b_a3b", "model.lora_rank=16", True, 3),
     ],
 )
-def test_auto_drafts_for_a_dense_model_as_large_as_the_4b(name, settings, has_mtp, drafts):
-    config, model = recipe(name, settings)
+def test_auto_drafts_wherever_vllm_has_an_mtp_layer(name, settings, has_mtp, drafts):
+    config, model = recipe(name, *settings.split())
     plan = Planner(model, 8, 139 * costs.GIB, 512, has_mtp=has_mtp).estimate(config, layout_of(config.parallel))
     assert plan.config.rollout.drafts == drafts
+
+
+def test_a_smaller_gpu_first_freezes_the_mtp_layer_and_then_gives_up_the_drafts():
+    config, model = recipe("one_gpu_9b_lora", "train.offload_weights=true", "train.recompute=true")
+    outcomes = []
+    for gib in np.arange(60, 18, -0.5):
+        plan = Planner(model, 1, gib * costs.GIB, 512, has_mtp=True).estimate(config, Layout())
+        without = Planner(model, 1, gib * costs.GIB, 512).estimate(config, Layout())
+        assert plan.fits == without.fits
+        outcome = (plan.config.rollout.drafts, plan.chosen.get("train.mtp_weight"))
+        outcomes += [outcome] * (outcome not in outcomes)
+        assert ("train.mtp_weight=0" in plan.describe_choices()) == (outcome == (3, 0))
+    assert outcomes == [(3, None), (3, 0), (0, None)]
 
 
 def test_a_teacher_and_a_named_reference_are_counted():

@@ -21,7 +21,8 @@ def resolve(folder, settings="", **needs):
     ("settings", "needs", "expected", "trained_by_head"),
     [
         ("", {}, ModelSpec(), {}),
-        ("", {"engines_draft": True}, ModelSpec(), {"mtp": False}),
+        ("", {"engines_draft": True}, ModelSpec(), {"mtp": True}),
+        ("train.mtp_weight=0", {"engines_draft": True}, ModelSpec(), {"mtp": False}),
         ("train.mtp_weight=0.1", {}, ModelSpec(), {"mtp": True}),
         ("model.lora_rank=4", {}, ModelSpec(lora=Lora(4, 8)), {}),
     ],
