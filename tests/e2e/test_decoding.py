@@ -70,6 +70,19 @@ def test_multi_step_decoding_gives_the_policys_tokens(with_engine, folder):
     with_engine(folder, f"{OUR_RUNNER} rollout.temperature=0.5", exercise, demand=Demand(4, 30, 48))
 
 
+@pytest.mark.parametrize("name", ["moe", "qwen3_moe"])
+def test_multi_step_decoding_reports_every_tokens_experts(with_engine, model_folder, name):
+    """Five replies share four places. They cross a block of 128 tokens, and end inside a scheduler step."""
+    model = formulas.load(model_folder(name))
+    shapes = [(1, 21, ()), (110, 40, ()), (120, 19, ()), (9, 30, tuple(range(3, 9))), (4, 12, ())]
+    requests = [Request([2 + n % 9 for n in range(size)], most, 1.0, 1.0, 0, stops, 0) for size, most, stops in shapes]
+
+    async def exercise(router, _):
+        await decoding.reports_routes(router, model, requests)
+
+    with_engine(model_folder(name), f"{OUR_RUNNER} train.replay_routes=true", exercise, demand=Demand(4, 160, 200))
+
+
 @pytest.mark.parametrize("caches", [False, True])
 def test_a_groups_prompt_is_computed_once(with_engine, model_folder, tmp_path, caches):
     """A block has 128 tokens. The last group has more members than the engine has places."""

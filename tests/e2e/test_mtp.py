@@ -141,14 +141,6 @@ def test_the_policy_is_sampled_across_every_change_of_the_draft_length(counter, 
     assert len(changes) == 16
 
 
-def chosen_experts(model, token_ids):
-    """Return transformers' experts for each token and layer, as sets."""
-    with torch.no_grad():
-        router_logits = model(torch.tensor([token_ids]), use_cache=False, output_router_logits=True).router_logits
-    top = torch.stack(router_logits, dim=1).topk(model.config.get_text_config().num_experts_per_tok).indices
-    return top.sort().values.numpy()
-
-
 @pytest.mark.parametrize("model", ["tied_mtp", "moe_mtp"])
 def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_path, monkeypatch, model):
     """Unlike the model that counts, a random one depends on its whole context. vLLM is told to accept some drafts."""
@@ -161,14 +153,14 @@ def test_states_and_routes_are_those_of_the_accepted_tokens(model_folder, tmp_pa
         replies = await asyncio.gather(*(router.generate(request, 0) for request in requests))
         for request, reply in zip(requests, replies, strict=True):
             assert 0 < reply.accepted < reply.drafted
+            assert reply.draft_steps > reply.passes
             if has_experts:
-                expected = chosen_experts(policy, [*request.prompt, *reply.token_ids.tolist()])
+                expected = decoding.chosen_experts(policy, [*request.prompt, *reply.token_ids.tolist()])
                 assert reply.routes.shape == expected.shape
                 # In bf16, a close call goes the other way.
                 assert (np.sort(reply.routes[:-1]) == expected[:-1]).all(-1).mean() > 0.9
             else:
                 assert decoding.error(policy, request, reply, 1.0).mean() < 0.05
-                assert reply.draft_steps > reply.passes
 
     accepting = json.dumps(synthetic_config(3), separators=(",", ":"))
     settings = f"rollout.engine=vllm rollout.speculative_tokens=3 rollout.vllm.speculative_config={accepting}"

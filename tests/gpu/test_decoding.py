@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,6 +38,7 @@ CASES = {
     "extreme_decays": ("2B", "", 0.03),
     "extreme_decays_and_drafts": ("2B", f"{ACCEPTING} {FIXED}", 0.03),
     "no_optimizations": ("2B", "rollout.vllm_optimizations=false", 0.03),
+    "routes": ("35B-A3B, four layers", f"{ACCEPTING} {CHANGING} train.replay_routes=true", 0.05),
     "fp8": ("2B", "rollout.quantization=fp8", 0.25),
     "fp8_experts": ("35B-A3B, four layers", "rollout.quantization=fp8", 0.25),
 }
@@ -99,6 +101,10 @@ def test_the_engine_samples_from_the_policy_before_and_after_sleep(tmp_path, cas
                 for prompt, temperature in zip(turns, (1.0, 0.0), strict=True)
             ]
             assert (await decoding.replies_of_all_lengths(router, model, later, 1.0))[0] < tolerance
+            if case == "routes":
+                await decoding.reports_routes(
+                    router, model, [replace(own, max_new_tokens=60) for own in requests[10:16]]
+                )
             if version == 1 and case in ("plain", "drafts", "no_optimizations"):
                 # With a top-k of 40, `candidates.likeliest` searches this vocabulary by groups.
                 truncated = Request(requests[0].prompt, 40, 1.0, 0.9, 40, (), 0)

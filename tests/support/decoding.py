@@ -90,6 +90,30 @@ async def replies_of_all_lengths(router, model, requests, temperature):
     return max(own.mean() for own in errors if len(own) > 4), sum(map(len, errors)) / trips
 
 
+def chosen_experts(model, token_ids):
+    """Return transformers' experts as `[tokens, layers, top_k]`, sorted."""
+    ids = torch.tensor([token_ids], device=model.device)
+    with torch.no_grad(), patches.exact(model):
+        router_logits = model(ids, use_cache=False, output_router_logits=True).router_logits
+    top = torch.stack(router_logits, dim=1).topk(model.config.get_text_config().num_experts_per_tok).indices
+    return top.sort().values.cpu().numpy()
+
+
+async def reports_routes(router, model, requests):
+    """Hold each reply's experts to transformers', in two turns. The second can find the first in the prefix cache."""
+    for _ in range(2):
+        replies = await asyncio.gather(*(router.generate(request, 0) for request in requests))
+        turns = [[*own.prompt, *reply.token_ids.tolist()] for own, reply in zip(requests, replies, strict=True)]
+        for tokens, reply in zip(turns, replies, strict=True):
+            expected = chosen_experts(model, tokens)
+            assert reply.routes.shape == expected.shape
+            is_right = (reply.routes[:-1, :, :, None] == expected[:-1, :, None, :]).any(-1)
+            # In bf16, a close call goes the other way. Another token's experts would agree about half as often.
+            assert is_right.mean() > 0.95 and is_right[-len(reply.token_ids) :].mean() > 0.9
+        assert sum(len(reply.token_ids) for reply in replies) > 2 * sum(reply.passes + 1 for reply in replies)
+        requests = [replace(own, prompt=[*tokens, 7]) for own, tokens in zip(requests, turns, strict=True)]
+
+
 def check_candidates(model, request, reply, tolerance):
     """Hold a reply's masks, likeliest tokens and log-probs to transformers'. Return the masks' sizes.
 

@@ -11,6 +11,7 @@ from typing import Any, override
 import torch
 from torch import Tensor
 from vllm.config.compilation import CUDAGraphMode
+from vllm.distributed.aux_output_connector.worker import AuxOutputWorkerConnector
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadata
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
@@ -20,6 +21,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from megatron_rl.engines.vllm import fused_sampler, patches
 from megatron_rl.engines.vllm.multi_step import REJECTED, Booking, booking_of
+from megatron_rl.engines.vllm.routes import MultiStepRoutes
 
 
 class RolloutModelRunner(GPUModelRunner):
@@ -41,8 +43,8 @@ class RolloutModelRunner(GPUModelRunner):
 
     def why_no_multi_step(self) -> str | None:
         """Return why this runner cannot take several decode steps at a time, or None if it can."""
-        if self.aux_output_connector is not None:
-            return "router replay reads the routes after each step"
+        if not isinstance(self.aux_output_connector, MultiStepRoutes | None):
+            return "vLLM sends the routes to an object store"
         if not self.scheduler_config.async_scheduling:
             return "asynchronous scheduling is off"
         if self.use_pp or self.use_dcp or self.dp_size > 1 or self.pcp_manager is not None:
@@ -97,7 +99,10 @@ class RolloutModelRunner(GPUModelRunner):
             return steps[0], steps[0].num_sampled, steps[0].num_rejected
 
         accepted_token_counts = self._accepted_token_counts() if self.speculator else []
+        routes: MultiStepRoutes | None = self.aux_output_connector
         for _ in range(booking.steps - 1):
+            if routes:
+                routes.keep_decode_step(input_batch)
             self._record(input_batch, steps[-1])
             drafts = self._draft(input_batch, steps[-1], booking) if self.speculator and booking.runs_drafter else None
             self._advance_inputs(input_batch, steps[-1], drafts if booking.draft_length else None)
@@ -108,7 +113,12 @@ class RolloutModelRunner(GPUModelRunner):
             steps.append(sample_step())
         self._last_step = steps[-1]
         output = _concatenate(steps, booking.query_length)
-        return output, output.num_sampled, output.num_rejected
+        if routes:
+            is_rejected = output.sampled_token_ids == REJECTED
+            routes.keep_decode_step(input_batch)
+            routes.join_decode_steps(is_rejected)
+            output.num_rejected = is_rejected.sum(1)
+        return output, output.num_sampled, steps[-1].num_rejected
 
     @override
     def postprocess_sampled(
@@ -234,3 +244,4 @@ def _concatenate(steps: list[SamplerOutput], query_length: int) -> SamplerOutput
 
 
 patches.check_overrides(RolloutModelRunner, GPUModelRunner)
+patches.check_overrides(MultiStepRoutes, AuxOutputWorkerConnector)

@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from megatron_rl.engines.vllm import verify_kernel
+from megatron_rl.engines.vllm.routes import MultiStepRoutes
 from megatron_rl.engines.vllm.settings import Settings
 from model_bridges.errors import UserError
 from model_bridges.runtime import releases
@@ -176,6 +177,12 @@ PATCHES = (
         purpose="capture a CUDA graph for each draft length at each batch size, since the scheduler may choose any",
         condition=_adapts_drafts,
         replace=lambda _original: _every_query_length,
+    ),
+    Patch(
+        target="vllm.distributed.aux_output_connector.worker:InlineAuxOutputWorkerConnector",
+        purpose="report the routes of every decode step under multi-step decoding",
+        condition=_optimizing,
+        replace=lambda _original: MultiStepRoutes,
     ),
     Patch(
         target="vllm.model_executor.models.registry:_run_in_subprocess",
