@@ -116,6 +116,7 @@ def write_config(folder: Path, size: str, real_encoder: bool = False, **changes:
         text_config=text,
         vision_config=vision | {"out_hidden_size": text["hidden_size"]},
         image_token_id=min(248056, text["vocab_size"] - 2),
+        video_token_id=min(248057, text["vocab_size"] - 3),
         tie_word_embeddings=text["tie_word_embeddings"],
     ).save_pretrained(folder)
 
