@@ -77,6 +77,28 @@ def test_vllm_keeps_every_temperature_that_the_trainer_takes(beside_vllm):
     assert beside_vllm(temperatures_in_a_worker, temperatures) == temperatures
 
 
+def delta_rule_outputs_while_profiling():
+    """Return what vLLM's layer, and the patched one, leave in an output that held NaNs."""
+    from vllm.config import VllmConfig
+    from vllm.forward_context import set_forward_context
+
+    from megatron_rl.engines.vllm import patches
+
+    (patch,) = [patch for patch in patches.PATCHES if patch.target.endswith("._forward_core")]
+    original = getattr(*patch.locate())
+    outputs = torch.full((2, 3), torch.nan)
+    with set_forward_context(None, VllmConfig()):
+        for forward_core, output in zip((original, patch.replace(original)), outputs, strict=True):
+            forward_core(mock.Mock(), mixed_qkv=None, b=None, a=None, core_attn_out=output)
+    return outputs
+
+
+def test_the_profiling_run_reads_no_uninitialized_memory(beside_vllm):
+    unpatched, patched = beside_vllm(delta_rule_outputs_while_profiling)
+    assert unpatched.isnan().all(), "vLLM initializes the output itself, so the patch can go"
+    assert patched.tolist() == [0, 0, 0]
+
+
 def apply_after_a_rename():
     from vllm.model_executor.models import registry
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import SamplingParams, envs
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -51,6 +52,10 @@ class Patch:
 
 def _optimizing(settings: Settings) -> bool:
     return settings.optimize
+
+
+def _on_cuda(_settings: Settings) -> bool:
+    return current_platform.is_cuda()
 
 
 def _optimizing_on_cuda(settings: Settings) -> bool:
@@ -125,6 +130,21 @@ def _without_temperature_limit(original: Callable[[SamplingParams], None]) -> Ca
     return _verify_args
 
 
+def _with_zeros_while_profiling(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap the core of a Gated DeltaNet layer, which leaves its output uninitialized in vLLM's profiling run.
+
+    That memory may hold NaNs. From logits that are NaN, vLLM's sampler can pick a token beyond a small vocabulary, and
+    then fails with an illegal memory access.
+    """
+
+    def _forward_core(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+        if get_forward_context().attn_metadata is None:
+            core_attn_out.zero_()
+        original(layer, mixed_qkv, b, a, core_attn_out)
+
+    return _forward_core
+
+
 def _every_query_length(config: Any, longest: int) -> dict[int, int]:
     """Map each number of tokens per request in a decode step to the largest batch that gets a graph for it."""
     return dict.fromkeys(range(1, longest + 1), config.scheduler_config.max_num_seqs)
@@ -171,6 +191,12 @@ PATCHES = (
         purpose="keep a temperature below 0.01, as the trainer does, and not raise it",
         condition=_always,
         replace=lambda _original: 0.0,
+    ),
+    Patch(
+        target="vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core",
+        purpose="keep uninitialized memory out of the logits of the profiling run",
+        condition=_on_cuda,
+        replace=_with_zeros_while_profiling,
     ),
     Patch(
         target="vllm.config.vllm:VllmConfig.get_decode_cudagraph_query_lens",
