@@ -108,8 +108,9 @@ def engine_memory(
     # `free` is the memory that is left for the caches of all processes.
     if memory:
         free = USABLE * memory - processes * (weights + PROCESS_BYTES + communicators)
-        sleeps = _sleeps(rollout, both_fit=free - trainer.peak >= processes * wanted_cache)
-        free -= trainer.while_sampling if sleeps else trainer.min_peak
+        beside_trainer = free - max(trainer.peak, trainer.loading)
+        sleeps = _sleeps(rollout, both_fit=beside_trainer >= processes * wanted_cache)
+        free -= trainer.while_sampling if sleeps else max(trainer.min_peak, trainer.loading)
     else:
         free = processes * float(GIB)
         sleeps = _sleeps(rollout, both_fit=True)

@@ -212,6 +212,11 @@ class Footprint:
     """The part of `staging` that holds offloaded weights during training."""
     streaming: float = 0
     """The temporary tensors through which a sync reads offloaded weights, while the engines have no cache."""
+    loading: float = 0
+    """All that is allocated while Megatron copies the trained weights into its buffer, so that they exist twice.
+
+    The gradient buffers exist by then, and the optimizer's state does not.
+    """
 
     @property
     def idle(self) -> float:
@@ -249,6 +254,7 @@ class Footprint:
             on_host=self.on_host + critic.on_host,
             activations=max(self.activations, critic.activations),
             min_activations=max(self.min_activations, critic.min_activations),
+            loading=max(self.loading, self.idle - self.staging + critic.loading - critic.communicators),
         )
 
 
@@ -319,23 +325,28 @@ def footprint(
         nested_activations, min_activations, activations = _activation_range(
             config, model, layout, pp_rank, tokens, drafts=drafts
         )
+        gradients = GRADIENT_BYTES * weights.trained
+        communicators = COMMUNICATOR_BYTES * _communicator_count(layout, ranks)
         return Footprint(
             weights=weight_bytes,
-            gradients=GRADIENT_BYTES * weights.trained,
+            gradients=gradients,
             optimizer=optimizer,
             reference=reference,
             teachers=teachers,
             staging=buffers * itemsize * (model.vocab * model.hidden),
-            communicators=COMMUNICATOR_BYTES * _communicator_count(layout, ranks),
+            communicators=communicators,
             on_host=on_host + uploaded,
             uploaded=uploaded,
             activations=activations,
             min_activations=min_activations,
             saved_by_nesting=max(0, min_activations - nested_activations),
             offloaded_model=max(offloaded, default=0),
+            loading=weight_bytes + itemsize * weights.trained + gradients + reference + communicators,
         )
 
-    return max(map(on_pipeline_rank, range(layout.pp)), key=lambda stage: stage.min_peak)
+    stages = [on_pipeline_rank(pp_rank) for pp_rank in range(layout.pp)]
+    fullest = max(stages, key=lambda stage: stage.min_peak)
+    return replace(fullest, loading=max(stage.loading for stage in stages))
 
 
 class _PolicyWeights(NamedTuple):

@@ -90,6 +90,11 @@ class Plan:
         return self.sampling - self.engine.processes * self.engine.cache + self.trainer.streaming
 
     @property
+    def loading(self) -> float:
+        """The peak bytes while the trainer loads. An engine that sleeps can start before it, and be asleep by then."""
+        return self.trainer.loading + self.engine.while_training
+
+    @property
     def _gradients_while_sampling(self) -> float:
         """The trainer frees its gradients only if it takes turns with an engine that sleeps."""
         return 0 if self.engine.sleeps else self.trainer.gradients
@@ -97,7 +102,7 @@ class Plan:
     @property
     def peak(self) -> float:
         """The bytes that the fullest phase takes."""
-        return max(self.training, self.sampling, self.syncing)
+        return max(self.loading, self.training, self.sampling, self.syncing)
 
     @property
     def host_bytes(self) -> float:
@@ -123,7 +128,10 @@ class Plan:
     @property
     def starts_together(self) -> bool:
         """Whether the trainer can load and warm up while an engine that will later sleep is still awake."""
-        return self.trainer.idle + self.trainer.gradients + WARM_UP_BYTES + self.engine.total <= self.usable
+        trainer = self.trainer
+        # An offloaded model is loaded on the GPU, before it goes to the host.
+        once_loaded = trainer.idle + trainer.gradients + max(WARM_UP_BYTES, trainer.offloaded_model)
+        return max(trainer.loading, once_loaded) + self.engine.total <= self.usable
 
     @property
     def recomputes(self) -> bool:
@@ -205,6 +213,8 @@ class Plan:
                 f"The trainer's weights wait in host memory while the engine samples. The sync between the two phases "
                 f"takes {self.syncing / GIB:.1f} GiB."
             )
+        if self.loading > self.training:
+            lines.append(f"Loading takes {self.loading / GIB:.1f} GiB, since the trained weights briefly exist twice.")
         if trainer.on_host and self.host_bytes > self.host_memory:
             lines.append(
                 f"With what is offloaded, a rank takes {self.host_bytes / GIB:.1f} GiB of host memory, and has "

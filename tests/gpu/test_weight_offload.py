@@ -1,5 +1,6 @@
 """`train.offload_weights` frees real GPU memory, and gives a real vLLM the same weights."""
 
+import gc
 import json
 import re
 
@@ -45,6 +46,23 @@ def take_turns(folder, settings):
 @pytest.mark.parametrize("settings", ["", LORA], ids=["full", "lora"])
 def test_the_memory_goes_back_to_the_driver_and_the_weights_keep_their_bits(on_ranks, tmp_path, settings):
     on_ranks(1, take_turns, random_model(tmp_path / "model", **SMALL), settings)
+
+
+def memory_of_loading(folder):
+    """Return the most memory that loading took from the driver and what it kept, as multiples of the weights."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    trainer = trainers.make_trainer(folder, "model.dtype=bfloat16 optimizer.offload=true")
+    weight_bytes = sum(shard.parameter.nbytes for shard in trainer.model.shards)
+    return [(size - before) / weight_bytes for size in (torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved())]
+
+
+def test_offloaded_master_weights_leave_their_memory_to_an_engine_that_is_starting(on_ranks, tmp_path):
+    most, kept = on_ranks(1, memory_of_loading, random_model(tmp_path / "model"))
+    assert most < 4.5, "two copies of the weights, and float32 gradients"
+    assert kept < 3.5, "one copy of the weights, and float32 gradients"
 
 
 @pytest.mark.parametrize(

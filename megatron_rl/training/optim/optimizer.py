@@ -229,6 +229,8 @@ class Optimizer:
         local_parts = list(self._local_parts(model))
         # Offloading frees the master weights on the device, so the states are made before the gradient buffers return.
         states = [self._new_state(master, shard) for shard, _, master in local_parts]
+        # The buffers are too large for the blocks that were freed, and an engine that is starting needs that memory.
+        torch.cuda.empty_cache()
         self.zero_gradients()
         return [
             Slot(

@@ -137,6 +137,34 @@ def test_estimates_are_near_the_peaks_that_an_h200_showed(name, settings, tokens
     assert estimate == pytest.approx(measured, rel=0.15)
 
 
+def test_loading_is_estimated_as_an_h200_showed_it():
+    config, model = recipe("long_4b", "algorithm.kl_coef=0", "optimizer.offload=true", "train.mtp_weight=0.1")
+    footprint = memory.footprint(TrainerSettings.of(config), model, Layout(), 1, 16384, drafts=True)
+    assert footprint.loading / costs.GIB == pytest.approx(32.27, rel=0.01)
+
+
+@pytest.mark.parametrize("gib", [48, 64, 79, 100, 120, 139])
+@pytest.mark.parametrize("sleep", ["auto", "true", "false"])
+def test_the_trainer_has_room_to_load_beside_an_engine_that_is_awake(gib, sleep):
+    settings = "algorithm.kl_coef=0", "optimizer.offload=true", f"rollout.sleep={sleep}", "rollout.max_new_tokens=2048"
+    config, model = recipe("gsm8k_4b", *settings, "rollout.prompts_per_step=32")
+    plan = Planner(model, 1, gib * costs.GIB, 128).estimate(config, Layout())
+    four_copies = 4 * 2 * costs.parameters(model)
+    starts_first = plan.engine.sleeps and not plan.starts_together
+    engine = plan.engine.while_training if starts_first else plan.engine.total
+    assert plan.fits
+    assert four_copies + engine <= plan.usable
+
+
+def test_a_trainer_that_could_train_but_not_load_does_not_fit():
+    settings = "algorithm.kl_coef=0", "optimizer.offload=true", "rollout.max_new_tokens=512", "rollout.tp=1"
+    config, model = recipe("gsm8k_9b", *settings)
+    plan = Planner(model, 1, 66 * costs.GIB, 128).estimate(config, Layout())
+    assert plan.training <= plan.usable
+    assert plan.is_impossible
+    assert "Loading takes 69.7 GiB" in plan.table()
+
+
 def test_a_run_that_cannot_fit_is_told_what_would():
     config, model = recipe("gsm8k_27b", "parallel={}", "rollout.tp=1", "optimizer.offload=false")
     planner = Planner(model, 16, 79 * costs.GIB, 512)
