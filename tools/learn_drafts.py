@@ -25,7 +25,11 @@ RESPONSE_TOKENS = 64
 SKIP_PROBABILITY = 0.1
 TRAIN_ROWS = 4096
 TEST_ROWS = 64
-MIN_TOKENS_PER_DECODE_STEP = 2
+MIN_ACCEPTANCE_RATE = 1 / 3
+"""At this rate, a decode step with three draft tokens yields two tokens.
+
+The tokens per decode step cannot be the measure, because the engine also times steps with fewer draft tokens.
+"""
 RUNS = {
     "trained": ["rollout.speculative_tokens=3", "train.mtp_weight=0.1", "optimizer.mtp_lr=3e-4"],
     "auto": ["rollout.speculative_tokens=3"],
@@ -97,6 +101,7 @@ def summarise(steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "reward": [round(step["reward_mean"], 2) for step in steps],
         "tokens_per_pass": [round(step.get("draft_tokens_per_pass", 1), 2) for step in steps],
+        "acceptance_rate": [round(step.get("draft_acceptance_rate") or 0, 2) for step in steps],
         "steps_that_trained_mtp": sum(step.get("mtp_loss") is not None for step in steps),
         "logprob_gap": statistics.fmean(step["logprob_gap"] for step in steps),
     }
@@ -114,7 +119,7 @@ def main(
     overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for the four RL runs.")] = None,
     seed: int = 0,
 ) -> None:
-    """Print the curves as JSON. The exit status is 1 unless the trained layer gives over 2 tokens per decode step."""
+    """Print the curves as JSON. The exit status is 1 if the trained layer's acceptance rate is too low in any step."""
     if not (out / "rl.yaml").exists():
         write_model(out / "random", FULL_SIZES, seed)
         write_task(out, seed)
@@ -132,7 +137,7 @@ def main(
     results["trained"] |= {"entropy": entropy, "surprise": surprise(out / "trained")}
     same = same_greedy_fraction(out / "trained", out / "no_drafts")
     print(json.dumps({**results, "same_greedy_responses": same}))
-    if min(results["trained"]["tokens_per_pass"]) <= MIN_TOKENS_PER_DECODE_STEP:
+    if min(results["trained"]["acceptance_rate"]) <= MIN_ACCEPTANCE_RATE:
         raise typer.Exit(1)
 
 
