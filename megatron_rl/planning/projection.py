@@ -19,10 +19,10 @@ from model_bridges.architecture import Architecture
 PEAK_FLOPS_PER_SECOND = 989e12
 DENSE_MFU = 0.52
 MOE_MFU = 0.31
-WEIGHT_BYTES_PER_SECOND = 3.9e12
-"""The rate at which a decode step reads the weights."""
-CACHE_BYTES_PER_SECOND = 2.0e12
-"""The rate at which a decode step works through its sequences' keys, values and recurrent states."""
+READ_BYTES_PER_SECOND = 3.9e12
+"""The rate at which a decode step reads the weights, and its sequences' keys and values."""
+STATE_BYTES_PER_SECOND = 1.8e12
+"""The rate at which a decode step works through its sequences' recurrent states."""
 DECODING_SECONDS_PER_BLOCK = 25e-6
 """The time that a decode step spends in one transformer block, however little it reads."""
 FP8_SECONDS_PER_BLOCK = 22e-6
@@ -99,7 +99,7 @@ def decode_step(rollout: RolloutConfig, model: Architecture, *, sequences: int, 
     layer_bytes = layer_weights if rollout.quantization else 2 * layer_weights
     # The output head is read whole, in bf16. Of the embedding, only a few rows are.
     head_bytes = 2 * model.vocab * model.hidden
-    weight_seconds = (layer_bytes + head_bytes) / rollout.tp / WEIGHT_BYTES_PER_SECOND
+    weight_seconds = (layer_bytes + head_bytes) / rollout.tp / READ_BYTES_PER_SECOND
 
     state_bytes = 0.0
     if model.delta_net:
@@ -110,7 +110,8 @@ def decode_step(rollout: RolloutConfig, model: Architecture, *, sequences: int, 
     # A token has a key and a value in bf16. Heads are replicated if there are more GPUs than heads.
     kv_heads = max(model.attention.kv_heads, rollout.tp)
     kv_bytes = length * 4 * model.attention.head_dim * kv_heads * model.mixers.count("*")
-    cache_seconds = sequences * (state_bytes + kv_bytes) / rollout.tp / CACHE_BYTES_PER_SECOND
+    seconds_per_sequence = state_bytes / STATE_BYTES_PER_SECOND + kv_bytes / READ_BYTES_PER_SECOND
+    cache_seconds = sequences * seconds_per_sequence / rollout.tp
 
     seconds_per_block = DECODING_SECONDS_PER_BLOCK
     if rollout.quantization:

@@ -5,6 +5,7 @@ import re
 
 import model_sizes
 import pytest
+from benchmark import ROWS
 from support.models import shared
 from support.ranks import ROOT
 
@@ -190,6 +191,24 @@ def test_a_decode_step_is_near_the_measured_ones(row, size, settings):
         if measured:
             seconds = projection.decode_step(RolloutConfig(**settings), model, sequences=sequences, length=480)
             assert 1000 * seconds == pytest.approx(float(measured), rel=0.1)
+
+
+def test_a_decode_step_after_long_prompts_is_near_the_measured_ones():
+    model = read_architecture(released("4B"))
+    for sequences, measured in zip((2, 24, 55, 120), benchmark_cells("None |")[1:], strict=True):
+        seconds = projection.decode_step(RolloutConfig(), model, sequences=sequences, length=1248)
+        assert 1000 * seconds == pytest.approx(float(measured), rel=0.1)
+
+
+def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
+    model, rollout, workload = read_architecture(released("4B")), RolloutConfig(), ROWS["reasoning"].workload
+    lengths = list(itertools.islice(workload.lengths(), workload.prompts * workload.group))
+    seconds = 0
+    for position in range(8, max(lengths), 16):
+        running = sum(length > position for length in lengths)
+        length = workload.prompt_tokens + position
+        seconds += 16 * projection.decode_step(rollout, model, sequences=running, length=length)
+    assert seconds == pytest.approx(float(benchmark_cells("`reasoning`, without")[2]), rel=0.05)
 
 
 def test_a_step_is_near_the_measured_one():
