@@ -63,6 +63,14 @@ def released_config(path):
     return HFModelConfig.read(shared(f"qwen35/{name}"))
 
 
+def cells_in_manual(name):
+    """Return the cells of the recipe's own row on the manual's page of recipes, or None if it has no such row."""
+    for line in (ROOT / "docs" / "quickstart.md").read_text().splitlines():
+        if line.startswith(f"| `{name}.yaml` |"):
+            return [cell.strip() for cell in line.strip("|").split("|")]
+    return None
+
+
 @pytest.mark.parametrize("name", RL_RECIPES_FOR_QWEN)
 def test_each_recipe_has_headroom_and_a_cache_that_holds_its_sequences(name):
     config, model = recipe(name)
@@ -77,6 +85,9 @@ def test_each_recipe_has_headroom_and_a_cache_that_holds_its_sequences(name):
     assert plan.fits
     assert plan.peak <= card - HEADROOM
     assert plan.engine.cache_share == 1
+    if model.experts:
+        estimates = [round(size / costs.GIB) for size in (plan.engine.cache, plan.sampling)]
+        assert list(map(int, cells_in_manual(name)[-2:])) == estimates
 
 
 @pytest.mark.parametrize(
@@ -96,6 +107,7 @@ def test_each_recipe_for_one_gpu_fits_its_card_and_a_host_of_128_gib(name, gib, 
     plan = planner.estimate(config, Layout())
     assert plan.fits
     assert plan.config.train.offload_weights == needs_one_copy
+    assert int(cells_in_manual(name)[-1]) == round(plan.host_bytes / costs.GIB)
 
 
 @pytest.mark.parametrize(
