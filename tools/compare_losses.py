@@ -32,21 +32,21 @@ def main(
     """Print the median seconds of an update with each loss, as JSON."""
     hide_unusable_packages()
     import torch
-    from benchmark import ROWS
-    from benchmarks import models, ours
+    from benchmarks import models, trainers
+    from benchmarks.rows import ROWS
     from benchmarks.updating import train_on
     from benchmarks.workload import Setting
 
     from megatron_rl.utils import compile_cache
 
     compile_cache.use()
-    workload = ROWS["step"][0]
+    workload = ROWS["step"].workload
     if tiny:
         workload = dataclasses.replace(workload, size="tiny", prompts=2, prompt_tokens=2, new_tokens=4)
     with tempfile.TemporaryDirectory() as folder:
         models.write_config(Path(folder), workload.size, real_encoder=False)
-        trainer = ours._trainer(Setting(workload, Path(folder), repeats, {}, [], profile=False))
-        samples = ours._samples(workload)
+        trainer = trainers.make_trainer(Setting(workload, Path(folder), repeats, {}, [], profile=False))
+        samples = trainers.make_samples(workload)
         settings = trainer.config
         updates: dict[str, list[Metrics]] = {"clip": [], USERS_COPY: []}
         for _ in range(1 + repeats):

@@ -43,7 +43,7 @@ def main() -> None:
     torch.set_num_threads(1)
     fused = dry_gpu.install(90)  # Hopper's compute capability.
     hide_unusable_packages()
-    from benchmarks import models, ours
+    from benchmarks import models, trainers
     from benchmarks.workload import Setting, Workload
 
     from megatron_rl.algorithms.aggregation import Normaliser
@@ -56,8 +56,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(kernels, "select", lambda *_: fused):
         models.write_config(Path(folder), "tiny", num_hidden_layers=24, linear_num_value_heads=1, **SIZES)
         workload = Workload("tiny", prompts=1, group=2, prompt_tokens=4, new_tokens=3)
-        trainer = ours._trainer(Setting(workload, Path(folder), 1, {}, sys.argv[1:], profile=False))
-    samples = ours._samples(workload)
+        trainer = trainers.make_trainer(Setting(workload, Path(folder), 1, {}, sys.argv[1:], profile=False))
+    samples = trainers.make_samples(workload)
     work = trainer.prepare(samples)
     normaliser = Normaliser.over(samples, "token-mean", 1)
     mini_batch = MiniBatch(loss=PolicyLoss(trainer.config.algorithm), normaliser=normaliser, micro_batches=work)

@@ -199,6 +199,7 @@ def throughput(
     """
 
     async def compare(bench: Bench) -> None:
+        """Measure each kind on one engine, and print it with its speed relative to the first kind's."""
         async with bench.engine(episodes, turns, token_seconds) as engine:
             if size:
                 await bench.measure(engine, "native", episodes, 1)  # The engine's kernels compile.

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from benchmarks.rows import ROWS
 from support.ranks import program
 
 
@@ -11,12 +12,18 @@ from support.ranks import program
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
+        ("pass-2b", {"layers": 0}),
+        ("update-2b", {"tokens_computed": 2 * (1 + 8 * 8)}),
+        ("sample-131k", {"tokens_computed": 2 * (1 + 1024)}),
+        ("step", {"tokens": 2 * 8 * (2 + 4)}),
         ("dpo", {"tokens": 2 * 2 * (32 + 2)}),
         ("generate", {"rows": 20, "lines": 40}),
     ],
 )
 def test_a_row_does_its_work(row, expected, tmp_path):
     out = tmp_path / "figures.json"
-    arguments = [row, "rollout.engine=transformers", "--tiny", "--no-peer", "--repeats=1", f"--out={out}"]
+    arguments = [row, "--tiny", "--no-peer", "--repeats=1", f"--out={out}"]
+    if ROWS[row].reads_weights:
+        arguments.append("rollout.engine=transformers")
     program(sys.executable, "tools/benchmark.py", *arguments).succeeded()
     assert json.loads(out.read_text())["ours"].items() >= expected.items()

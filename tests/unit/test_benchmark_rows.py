@@ -5,8 +5,8 @@ import runpy
 
 import pytest
 import torch
-from benchmark import ROWS
 from benchmarks import models, small_card
+from benchmarks.rows import ROWS
 from support.models import shared
 from support.ranks import ROOT
 
@@ -14,7 +14,7 @@ from megatron_rl.cli.plan import make_planner
 from megatron_rl.config.loading import load_config
 from model_bridges.hf.random_weights import RandomTensors
 
-FIT_ROWS = {row.workload.recipe: row.workload for row in ROWS.values() if row.function == "fit"}
+FIT_ROWS = {row.workload.recipe: row.workload for row in ROWS.values() if row.kind == "fit"}
 
 
 def shapes(folder):

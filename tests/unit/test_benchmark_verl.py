@@ -3,13 +3,13 @@
 import itertools
 
 import pytest
-from benchmark import ROWS
 from benchmarks import learning, verl_job, verl_peer
+from benchmarks.rows import ROWS
 from support.ranks import ROOT
 
 from megatron_rl.config.loading import load_config
 
-STEP_ROWS = {name: row.workload for name, row in ROWS.items() if row.function == "steps"}
+STEP_ROWS = {name: row.workload for name, row in ROWS.items() if row.kind == "steps"}
 
 
 @pytest.mark.parametrize("row", STEP_ROWS)

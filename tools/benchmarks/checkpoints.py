@@ -6,7 +6,8 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from benchmarks.ours import _trainer, make_config
+from benchmarks.configs import make_config
+from benchmarks.trainers import make_trainer
 from benchmarks.workload import Figures, Setting, WaitForGpu, medians
 from megatron_rl.checkpoint import state
 from megatron_rl.checkpoint.manifest import Progress
@@ -22,7 +23,7 @@ STEP = 1
 
 def save_resume_export(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Time the ways in which a run writes and reads a checkpoint. Each round resumes what it has saved."""
-    trainer = _trainer(setting)
+    trainer = make_trainer(setting)
     config = make_config(setting)
     folder = RunFolder(config)
     wait_for_gpu()

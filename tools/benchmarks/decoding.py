@@ -5,7 +5,6 @@ import itertools
 import os
 import time
 
-from benchmarks.drafts import draft_overrides
 from benchmarks.workload import Figures, Setting, WaitForGpu, profiled
 from megatron_rl.config import Config
 from megatron_rl.config.loading import validate
@@ -16,15 +15,6 @@ from megatron_rl.planning.memory import Footprint
 from megatron_rl.records import Request
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.random_weights import RandomTensors
-
-THREE_DRAFTS = [*draft_overrides(3), "rollout.adaptive_drafts=false"]
-VARIANTS = {
-    "decode-2b": {"ours": [], "float16 state": ["rollout.state_dtype=float16"]},
-    "draft-4b": {"ours": draft_overrides(3), "rejected": draft_overrides(1), "plain": []},
-    "draft-9b": {"ours": THREE_DRAFTS, "plain": []},
-    "fp8-9b": {"ours": ["rollout.quantization=fp8"], "plain": []},
-}
-"""The sides of each decode row, and their config overrides."""
 
 
 def decode(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import psutil
 
-from benchmarks import ours
+from benchmarks import configs, gpu_memory, our_steps
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu
 from megatron_rl.generation.row_sampler import RowSampler
 from megatron_rl.loops.generate import generate_data
@@ -31,14 +31,17 @@ class Reading(NamedTuple):
 def generate(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Sample all of the workload's rows into a file, with as many sequences in flight as one of its steps has."""
     workload = setting.workload
-    data = ours.write_prompts(setting.folder / "rows.jsonl", workload.prompt_texts(workload.rows // workload.prompts))
-    overrides = [f"data.train={data}", f"output_dir={setting.folder / 'generate'}", ours.with_template(setting)]
-    config = ours.make_config(setting, *overrides)
+    data = configs.write_prompts(
+        setting.folder / "rows.jsonl", workload.prompt_texts(workload.rows // workload.prompts)
+    )
+    overrides = [f"data.train={data}", f"output_dir={setting.folder / 'generate'}", configs.with_template(setting)]
+    config = configs.make_config(setting, *overrides)
     readings: list[Reading] = []
     finished_rows = None
     poll = RowSampler.poll
 
     async def poll_and_read(sampler: RowSampler[Any]) -> list[Any]:
+        """Poll as the sampler does, and take a reading if one is due."""
         nonlocal finished_rows
         if finished_rows is None:  # The engine has its weights, and no row has been started.
             finished_rows = 0
@@ -53,7 +56,8 @@ def generate(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     out = setting.folder / "samples.jsonl"
     with mock.patch.object(RowSampler, "poll", poll_and_read):
         counts = asyncio.run(generate_data(config, out, samples=workload.group, keep="all", pass_rate=None))
-    first, last = readings[0], readings[-1]
+    first = readings[0]
+    last = readings[-1]
     figures: Figures = {"rows": counts["rows"], "lines": counts["lines"], "timed_seconds": last.at - first.at}
     figures["sampled_per_second"] = (last.tokens - first.tokens) / (last.at - first.at)
     for name in ("rank_gib", "engines_gib", "gpu_gib"):
@@ -65,7 +69,7 @@ def generate(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 def training(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Time the sampling of a training run with the same settings."""
     workload = setting.workload
-    seconds = ours.steps(setting, wait_for_gpu)["time_rollout"]
+    seconds = our_steps.steps(setting, wait_for_gpu)["time_rollout"]
     return {"sampled_per_second": workload.prompts * workload.group * workload.new_tokens / seconds}
 
 
@@ -73,4 +77,6 @@ def _read(tokens: int) -> Reading:
     """Read the resident host memory of this process and of its engines, and the GPU's memory."""
     rank = psutil.Process()
     engines_bytes = sum(child.memory_info().rss for child in rank.children(recursive=True))
-    return Reading(time.perf_counter(), tokens, rank.memory_info().rss / GIB, engines_bytes / GIB, ours.used_gib())
+    return Reading(
+        time.perf_counter(), tokens, rank.memory_info().rss / GIB, engines_bytes / GIB, gpu_memory.used_gib()
+    )

@@ -153,6 +153,7 @@ def _configure_vllm(setting: Setting, measured: list[Figures]) -> None:
             super().generate({"prompt_token_ids": [10] * workload.prompt_tokens}, use_tqdm=False)
 
         def generate(self, prompts: list[Any], sampling_params: Any, use_tqdm: bool) -> Any:
+            """Sample a response of the workload's next length for each prompt, and record the time and the tokens."""
             start = time.perf_counter()
             params_per_prompt = [sampling_params.clone() for _ in prompts]
             for params in params_per_prompt:

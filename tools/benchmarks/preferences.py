@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from benchmarks import configs
 from benchmarks.workload import Figures, Setting, WaitForGpu, medians, peak_gib
 from megatron_rl.chat.tokenizer import load_tokenizer
 from model_bridges.runtime import distributed
@@ -20,7 +21,7 @@ def our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 
 async def _our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     # These load Megatron, which the peer's process has no use for.
-    from benchmarks import ours
+    from benchmarks.our_steps import last_metrics
     from megatron_rl.loops import supervised
     from megatron_rl.loops.objectives import make_objective
     from megatron_rl.run.command_configs import for_command
@@ -28,11 +29,15 @@ async def _our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 
     data = setting.folder / "pairs.jsonl"
     data.write_text("".join(json.dumps(pair) + "\n" for pair in _pairs(setting)))
-    overrides = [f"data.train={data}", f"preference.batch_size={setting.workload.prompts}", ours.with_template(setting)]
+    overrides = [
+        f"data.train={data}",
+        f"preference.batch_size={setting.workload.prompts}",
+        configs.with_template(setting),
+    ]
     # A run saves its last step, so that must not be among the timed ones.
     overrides.append(f"train.steps={setting.repeats + 2}")
     distributed.join()
-    config = for_command(ours.make_config(setting, *overrides), "dpo")
+    config = for_command(configs.make_config(setting, *overrides), "dpo")
     objective = make_objective(config, "dpo")
     run_context = open_run(config, lambda context: supervised.Conversations(context, objective), command="dpo")
     run = await run_context.__aenter__()
@@ -43,7 +48,7 @@ async def _our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
         await supervised.take_step(run, objective)
         distributed.synchronize()
         seconds = time.perf_counter() - start
-        measured.append({"seconds": seconds} | ours.last_metrics(run, "tokens", "tokens_computed", "mfu"))
+        measured.append({"seconds": seconds} | last_metrics(run, "tokens", "tokens_computed", "mfu"))
     return medians(measured) | {"peak_gib": peak_gib()}
 
 

@@ -17,7 +17,7 @@ from unittest import mock
 import psutil
 import torch
 
-from benchmarks import ours
+from benchmarks import configs, gpu_memory, our_steps
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, Workload
 from megatron_rl.cli.plan import make_planner
 from megatron_rl.config import Config
@@ -60,7 +60,7 @@ def recipe_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
         total = torch.cuda.get_device_properties().total_memory
         held_gib = total / GIB - setting.workload.card_gib
     model = HFCheckpoint(setting.folder, HostTensors(setting.folder, mtp=True))
-    with mock.patch.object(starting, "open_model", lambda _: model), ours.watching_memory() as used_gib:
+    with mock.patch.object(starting, "open_model", lambda _: model), gpu_memory.watching_memory() as used_gib:
         # `asyncio.run` would close the run, which then saves a checkpoint.
         figures = asyncio.new_event_loop().run_until_complete(_steps(setting))
     peak = max(used_gib) - held_gib
@@ -77,9 +77,9 @@ async def _steps(setting: Setting) -> Figures:
     assert run.source.engines is not None
     assert run.source.plan is not None
     router: Any = run.source.engines.router
-    ours.fix_lengths(router, workload, _lengths(workload))
+    our_steps.fix_lengths(router, workload, _lengths(workload))
     await run.sync()
-    measured = [await ours.timed_step(run) for _ in range(setting.repeats + 1)]
+    measured = [await our_steps.timed_step(run) for _ in range(setting.repeats + 1)]
     rank = psutil.Process()
     host_bytes = sum(process.memory_info().rss for process in (rank, *rank.children(recursive=True)))
     router.__exit__(run_context)
@@ -90,7 +90,7 @@ async def _steps(setting: Setting) -> Figures:
     return measured[-1] | {
         "planned_gib": plan.peak / GIB,
         "plan_command_gib": planner.estimate(planned_config, layout_of(config.parallel)).peak / GIB,
-        "reserved_gib": torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_available() else 0.0,
+        "reserved_gib": gpu_memory.reserved_gib(),
         "host_gib": host_bytes / GIB,
         "planned_host_gib": plan.host_bytes / GIB,
         "engine": run.source.description,
@@ -101,7 +101,7 @@ async def _steps(setting: Setting) -> Figures:
 def _config(setting: Setting) -> Config:
     """Return the recipe with the benchmark's model, prompts and reward."""
     workload = setting.workload
-    data = ours.write_prompts(setting.folder / "prompts.jsonl", workload.prompt_texts(setting.repeats + 1))
+    data = configs.write_prompts(setting.folder / "prompts.jsonl", workload.prompt_texts(setting.repeats + 1))
     overrides = [
         f"model.path={setting.folder}",
         f"data.train={data}",
@@ -109,7 +109,7 @@ def _config(setting: Setting) -> Config:
         # The benchmark's tokenizer has no chat template.
         "data.system_prompt=null",
         "data.enable_thinking=null",
-        f"rewards=['{ours.__name__}:coin']",
+        f"rewards=['{configs.__name__}:coin']",
         "rollout.engine=vllm",
         "rollout.ignore_eos=true",
         f"rollout.prompts_per_step={workload.prompts}",

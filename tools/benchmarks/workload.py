@@ -147,3 +147,8 @@ def profiled(figures: Figures) -> Iterator[None]:
     figures["all_idle_ms"] = sum(idle_ms.values())
     longest = sorted(idle_ms.items(), key=lambda item: -item[1])[:12]
     figures["kernels_ms"] += [[f"idle: {between}", 0, round(ms, 2)] for between, ms in longest]
+
+
+def without_profile(figures: Figures) -> Figures:
+    """Leave out the kernels' times, which go only to the JSON file."""
+    return {name: value for name, value in figures.items() if name != "kernels_ms"}

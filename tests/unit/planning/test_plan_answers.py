@@ -5,7 +5,7 @@ import re
 
 import model_sizes
 import pytest
-from benchmark import ROWS
+from benchmarks.rows import ROWS
 from support.models import shared
 from support.ranks import ROOT
 
