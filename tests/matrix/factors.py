@@ -28,7 +28,8 @@ TRAINER = {
     },
     "media": {"text": "", "images": "", "video": f"data.max_video_tokens={VIDEO_TOKENS}"},
     "train_vision": switch("model.train_vision=true"),
-    "mtp": switch("train.mtp_weight=0.3"),
+    # With draft tokens, `auto` trains the MTP layer in some steps. Their choice depends on timing.
+    "mtp": {"auto": "", "off": "train.mtp_weight=0", "on": "train.mtp_weight=0.3"},
     "dtype": {"float32": "model.dtype=float32", "bfloat16": "model.dtype=bfloat16"},
     "tp": switch("parallel.tp=2"),
     "pp": {"off": "", "on": "parallel.pp=2", "interleaved": "parallel.pp=2 parallel.interleave=2"},

@@ -43,13 +43,17 @@ def test_a_combination(case, inputs, fork_server, tmp_path):
 
     replay = {"engine": "replay"} | ({"schedule": "on_policy"} if case["schedule"] == "streamed" else {})
     commands.train(plain | replay, paths, replayed, f"rollout.replay_path={run / 'rollouts'}")
-    twins.assert_same_training(run, replayed, case["dtype"])
+    twins.assert_same_training(run, replayed, case["dtype"], with_mtp=not may_train_mtp(case))
 
     assert rows_of(run) == rows_of(sampled)
     # With transformers, a reply depends only on its seed and on the weights.
     if not factors.runs_vllm(case) and case["schedule"] not in factors.ASYNCHRONOUS:
         assert [line["token_ids"] for line in lines_of(run)] == [line["token_ids"] for line in lines_of(sampled)]
         twins.assert_same_evaluation(run, sampled, case["dtype"])
+
+
+def may_train_mtp(case):
+    return case["mtp"] == "auto" and case["drafts"] == "on"
 
 
 def lines_of(run):
@@ -71,7 +75,7 @@ def assert_features_were_used(case, run):
     assert any("top_ids" in line for line in lines) == (case["centering"] == "on")
     assert any("mask_ids" in line for line in lines) == (case["masks"] == "on")
     assert any("teacher_prompt" in line for line in lines) == case["teacher"].startswith("self")
-    assert ("mtp_loss" in last) == (case["mtp"] == "on")
+    assert ("mtp_loss" in last) == (case["mtp"] == "on" or may_train_mtp(case))
     assert any("draft_acceptance_rate" in step for step in runs.metrics(run)) == (case["drafts"] == "on")
     assert not any(CRASH_NOTE in line.get("notes", ()) for line in lines)
     assert last["grad_norm"] > 0

@@ -25,7 +25,7 @@ def weights_of(folder):
     return {name: stored.read(name, slices.whole(spec.shape)).float() for name, spec in stored.specs.items()}
 
 
-def assert_same_training(run, twin, dtype):
+def assert_same_training(run, twin, dtype, *, with_mtp=True):
     """Compare every step's metrics, and the last weights of the policy and the critic."""
     tolerance = TOLERANCE[dtype]
     assert_same_metrics(runs.metrics(run), runs.metrics(twin), tolerance)
@@ -33,7 +33,10 @@ def assert_same_training(run, twin, dtype):
     for part in ("", "critic"):
         if (checkpoint(twin, STEPS) / part).exists():
             first, expected = (weights_of(checkpoint(twin, step) / part) for step in (1, STEPS))
-            _assert_same_weights(weights_of(checkpoint(run, STEPS) / part), expected, first, tolerance)
+            found = weights_of(checkpoint(run, STEPS) / part)
+            if not with_mtp:
+                found |= {name: weight for name, weight in expected.items() if name.startswith("mtp.")}
+            _assert_same_weights(found, expected, first, tolerance)
 
 
 def assert_same_evaluation(run, twin, dtype):
