@@ -88,6 +88,8 @@ class Progress(BaseModel):
     adapter_path: str | None = None
     """The LoRA adapter that the run started from."""
     reference_path: str | None = None
+    critic_path: str | None = None
+    """The model that the run's critic started from, unless that was the policy's."""
     fingerprints: dict[str, str] = {}
     """Hashes of the training data, the frozen models and the plugins, so that a resume notices a change."""
     rows_drawn: dict[str, NonNegativeInt] = {}

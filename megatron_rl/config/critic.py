@@ -13,7 +13,8 @@ class CriticConfig(Section):
 
     path: str | None = Field(default=None, min_length=1)
     """The model that the critic starts from, in any form that `model.path` takes. It may be a reward model, and must
-    have the same tokenizer as the policy. If unset, it is the policy's starting model."""
+    have the same tokenizer as the policy. If unset, it is the policy's starting model, whose frozen weights it shares
+    in a LoRA run."""
     lr: NonNegativeFloat = 1e-5
     """The critic's constant learning rate. If unset, it is 1e-5, or 1e-4 with LoRA."""
     warmup_steps: NonNegativeInt = 10

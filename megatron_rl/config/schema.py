@@ -325,6 +325,11 @@ class Config(Section):
         return "reference_logprobs" in plugins.parameters(plugins.resolve(self.algorithm.loss, "loss", {}))
 
     @property
+    def critic_shares_base(self) -> bool:
+        """Whether a critic would be a second LoRA adapter on the policy's frozen weights."""
+        return self.model.lora_rank > 0 and self.critic.path is None
+
+    @property
     def has_critic(self) -> bool:
         """Whether the advantage needs a critic. A user's advantage is imported, to see what it asks for."""
         advantage = self.algorithm.advantage

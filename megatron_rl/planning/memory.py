@@ -349,6 +349,16 @@ def footprint(
     return replace(fullest, loading=max(stage.loading for stage in stages))
 
 
+def on_shared_base(trainer: Footprint, config: ModelConfig, model: Architecture, layout: Layout) -> Footprint:
+    """Return the footprint of a trainer with LoRA that uses another trainer's frozen weights."""
+    itemsize = _itemsize(config)
+    trained = itemsize * trainer.gradients / GRADIENT_BYTES
+    frozen = trainer.weights - trained
+    # Megatron allocates an embedding and an output head, which are dropped at once.
+    dropped = itemsize * costs.vocabulary_weights(model) / layout.tp
+    return replace(trainer, weights=trained, loading=max(trainer.loading - frozen, dropped + trainer.communicators))
+
+
 class _PolicyWeights(NamedTuple):
     """Numbers of the policy's weights on one pipeline rank."""
 

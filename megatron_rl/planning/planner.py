@@ -14,7 +14,7 @@ from megatron_rl.planning import choices, drafts
 from megatron_rl.planning.costs import GIB
 from megatron_rl.planning.engine_memory import Demand, EngineMemory, engine_memory, engine_tp_problem
 from megatron_rl.planning.layouts import NODE, layout_problem
-from megatron_rl.planning.memory import USABLE, Footprint, FrozenModel, footprint
+from megatron_rl.planning.memory import USABLE, Footprint, FrozenModel, footprint, on_shared_base
 from megatron_rl.planning.memory_plan import Plan
 from megatron_rl.planning.weight_offload import with_offloaded_weights
 from model_bridges.architecture import Architecture
@@ -286,6 +286,8 @@ class Planner:
         if critic:
             settings = TrainerSettings.of_critic(config)
             of_critic = footprint(settings, critic, layout.beside(critic), self.gpus, micro_batch_tokens, self.images)
+            if config.critic_shares_base:
+                of_critic = on_shared_base(of_critic, config.model, critic, layout)
             trainer = trainer.with_critic(of_critic)
         engine = self._engine(config, trainer)
         return Plan(

@@ -36,7 +36,13 @@ def open_critic(
     if not config.has_critic:
         return None
     path = config.critic.path
-    if saved:
+    if checkpoint and saved:
+        began_with = checkpoint.progress.critic_path
+        if began_with and path is None:
+            raise UserError(
+                f"The critic of {config.output_dir} began as {began_with}, and not as the policy. Set critic.path to "
+                "that again, or start a run in another output_dir."
+            )
         if path:
             logger.info("The critic resumes from its checkpoint, so critic.path is not read.")
         return CriticSource(config, saved.model(), saved)
@@ -90,6 +96,7 @@ class CriticSource:
                 spec=resolve_model_spec(settings, self.model, has_images=policy.model.spec.vision),
                 read_adapter=adapter.read if adapter and starts_as_policy else None,
                 reuses_process_groups=True,
+                base=policy.model if config.critic_shares_base else None,
             )
             if self._saved:
                 state.restore_optimizer(trainer, self._saved)

@@ -71,6 +71,7 @@ def starting_progress(
         "model_path": config.model.path,
         "adapter_path": config.model.adapter or before.adapter_path,
         "reference_path": config.reference.path,
+        "critic_path": before.critic_path if checkpoint else config.critic.path,
         "fingerprints": before.fingerprints | dict(fingerprints),
         "retention": folder.retention,
         "training": card.describe_training(config, command, before.training),

@@ -29,6 +29,8 @@ class Critic:
         self.trainer = trainer
         self.loss = ValueLoss(config.clip)
         trainer.optimizer.release_gradients()
+        # No engine gets these weights. Their views would keep a base on the GPU that the policy has offloaded.
+        del trainer.weights
 
     def values(self, groups: Sequence[Group]) -> list[list[Values]]:
         """Return for each group's trajectories the value before each sampled token, on every rank."""

@@ -48,7 +48,8 @@ class Trainer:
 
     Without a `spec`, the policy is built for text, and for engines that do not use speculative decoding.
     `read_adapter` gives the LoRA adapters that the run began with, if those were not new. A second trainer on the same
-    ranks, such as the critic's, `reuses_process_groups` of the first.
+    ranks, such as the critic's, `reuses_process_groups` of the first. With LoRA it may also use the frozen weights of
+    that trainer's model, as its `base`.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Trainer:
         spec: ModelSpec | None = None,
         read_adapter: Reader | None = None,
         reuses_process_groups: bool = False,
+        base: ShardedModel | None = None,
     ) -> None:
         self.config = config
         spec = spec or resolve_model_spec(config, source)
@@ -83,7 +85,7 @@ class Trainer:
 
         dtype = getattr(torch, config.model.dtype)
         self.model = ShardedModel(
-            source, layout, dtype, spec, seed=config.seed, read_adapter=read_adapter, defer_rounded=True
+            source, layout, dtype, spec, seed=config.seed, read_adapter=read_adapter, defer_rounded=True, base=base
         )
         choose_linear_layers(self.model, config.model)
         self.heads = [head for head in spec.heads if isinstance(head, AuxiliaryHead) and head.is_trained]

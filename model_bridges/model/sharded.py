@@ -113,6 +113,9 @@ class ShardedModel:
 
     With `defer_rounded`, the trained parameters that would be rounded copies of their source are not loaded. The caller
     loads those together with their master weights, so that the source is read only once.
+
+    A model with LoRA may have a `base`: another one with LoRA, in the same layout, whose frozen weights are those of
+    `source`. It then uses that model's frozen parameters, and takes memory only for what it trains.
     """
 
     def __init__(
@@ -125,6 +128,7 @@ class ShardedModel:
         seed: int = 0,
         read_adapter: Reader | None = None,
         defer_rounded: bool = False,
+        base: "ShardedModel | None" = None,
     ) -> None:
         check_adapters(spec.lora, source, layout)
         source = spec.parts_of(source)
@@ -135,7 +139,11 @@ class ShardedModel:
         self.spec = spec
         self._seed = seed
         self._read_adapter = read_adapter
-        self.stages = build_stages(source, layout, dtype, spec.heads)
+        self.stages = build_stages(source, layout, dtype, spec.heads, allocates=base is None)
+        shared: set[nn.Parameter] = set()
+        if base:
+            for stage, base_stage in zip(self.stages, base.stages, strict=True):
+                shared |= stage.take_frozen_parameters(base_stage)
         self.groups = self.stages[0].build.groups
         self.kernels = self.stages[0].build.kernels
 
@@ -153,6 +161,8 @@ class ShardedModel:
             for head in spec.heads if stage.post_process else ():
                 stage.heads[head.name].requires_grad_(head.is_trained)
             for name, parameter in stage.global_parameters():
+                if base and parameter not in shared:
+                    parameter.data = parameter.new_empty(parameter.shape)
                 self.shards.append(self._shard(parameter, rules[name]))
 
         self.deferred = self._rounded_parameters() if defer_rounded else set()
@@ -160,7 +170,7 @@ class ShardedModel:
         with distributed.raise_on_all_ranks():
             destinations = []
             for shard in self.shards:
-                if shard.parameter not in self.deferred:
+                if shard.parameter not in self.deferred and shard.parameter not in shared:
                     destinations += shard.prepare_fill([shard.parameter.detach().view(-1)])
             fill(destinations, self.read_initial)
 

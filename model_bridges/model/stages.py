@@ -98,6 +98,20 @@ class Stage(HybridModel):
         x = local_part(x, self.build.groups.cp)
         return local_part(x, self.build.groups.tp) if self.config.sequence_parallel else x
 
+    def take_frozen_parameters(self, other: "Stage") -> set[nn.Parameter]:
+        """Use the frozen parameters of the same stage of another model, in place of those with their names.
+
+        Return the parameters that both now hold. They are the same objects, so they also move to the host together.
+        """
+        own_names = {name for name, _ in self.named_parameters()}
+        shared = set()
+        for name, parameter in other.named_parameters():
+            if name in own_names and not parameter.requires_grad:
+                module_name, _, attribute = name.rpartition(".")
+                setattr(self.get_submodule(module_name), attribute, parameter)
+                shared.add(parameter)
+        return shared
+
     def add_adapters(self, lora: Lora, rules: Mapping[str, Rule]) -> None:
         """Give the targeted layers their LoRA adapters, and freeze everything else. `rules` is keyed by parameter."""
         self.requires_grad_(False)
@@ -162,12 +176,17 @@ def arrange_ranks(layout: Layout) -> None:
     parallel_state.initialize_model_parallel(**_parallel_sizes(layout), create_gloo_process_groups=False)
 
 
-def build_stages(source: HFCheckpoint, layout: Layout, dtype: torch.dtype, heads: Sequence[HeadSpec]) -> list[Stage]:
-    """Build this rank's stages: one, or several in a virtual pipeline. It is collective."""
+def build_stages(
+    source: HFCheckpoint, layout: Layout, dtype: torch.dtype, heads: Sequence[HeadSpec], *, allocates: bool = True
+) -> list[Stage]:
+    """Build this rank's stages: one, or several in a virtual pipeline. It is collective.
+
+    `allocates` is that of `Build`. Megatron allocates the embedding in either case.
+    """
     model = source.architecture
     config = _transformer_config(model, layout, dtype)
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    build = Build(model, config, groups, kernels.select(distributed.device(), dtype))
+    build = Build(model, config, groups, kernels.select(distributed.device(), dtype), allocates)
     indices = [virtual_stage * layout.pp + groups.pp.rank() for virtual_stage in range(layout.interleave)]
     with cpu_support.constructing():
         return [Stage(build, layout, index, source, heads) for index in indices]

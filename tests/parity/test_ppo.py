@@ -3,14 +3,18 @@
 import asyncio
 import dataclasses
 import functools
+import gc
 import random
 import shutil
 import time
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from matrix.twins import weights_of
 from support import formulas, models, ranks, runs, trainers
 from support.ranks import ROOT, cli, read_lines
 
@@ -18,6 +22,7 @@ import megatron_rl
 from megatron_rl.checkpoint.reader import saved_steps
 from megatron_rl.cli.verification import comparison
 from megatron_rl.records import Group, TrainedTurn, Trajectory
+from megatron_rl.training.offload import HostWeights
 from megatron_rl.training.update import Update
 from megatron_rl.weight_sync.check import bare_name
 from model_bridges.runtime import distributed
@@ -216,6 +221,64 @@ def test_a_killed_run_resumes_to_the_same_policy_and_critic(tmp_path, lora):
     file.write_bytes(random.Random(0).randbytes(file.stat().st_size))
     assert "set aside" in cli(*command, f"output_dir={run}").succeeded().output
     torch.testing.assert_close(both_models(run), both_models(whole), rtol=0, atol=0)
+
+
+def memory_of_a_critic_with_lora(config, settings):
+    """Return the bytes of the policy's and of the critic's own parameters, and how many outlive an offload."""
+
+    def storages(trainer, *, frozen_only=False):
+        parameters = [shard.parameter for shard in trainer.model.shards]
+        return {each.untyped_storage() for each in parameters if not (frozen_only and each.requires_grad)}
+
+    async def measure():
+        async with megatron_rl.open_run(config, *settings) as run:
+            of_policy = storages(run.trainer)
+            of_critic = storages(run.critic.trainer) - of_policy
+            sizes = [sum(storage.nbytes() for storage in own) for own in (of_policy, of_critic)]
+            del of_policy, of_critic
+            frozen = [weakref.ref(storage) for storage in storages(run.critic.trainer, frozen_only=True)]
+            run.trainer.weights.offload()
+            gc.collect()
+            still_allocated = sum(reference() is not None for reference in frozen)
+            run.trainer.weights.reload()
+        return *sizes, still_allocated
+
+    def upload_copies(weights, _spare=None):
+        """On a CPU, an upload would otherwise give the parameters the memory of their host copies."""
+        for parameter, copy in weights.copies.items():
+            parameter.data = copy.clone()
+
+    with mock.patch.object(HostWeights, "upload", upload_copies):
+        return asyncio.run(measure())
+
+
+def test_with_lora_the_critic_takes_no_memory_for_frozen_weights(on_ranks, tmp_path):
+    settings = *SMALL, "model.lora_rank=1", "train.offload_weights=true", f"output_dir={tmp_path}"
+    policy_bytes, critic_bytes, still_allocated = on_ranks(1, memory_of_a_critic_with_lora, PPO, settings)
+    assert 0 < critic_bytes < 0.05 * policy_bytes
+    assert still_allocated == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "layout"),
+    [
+        ("tied", 2, "parallel.pp=2"),
+        pytest.param("moe_text", 4, "parallel.tp=2 parallel.ep=2 parallel.pp=2", marks=pytest.mark.slow),
+    ],
+)
+def test_a_critic_on_the_policys_base_trains_as_one_with_its_own_copy(model_folder, tmp_path, model, size, layout):
+    config = runs.replay_config(tmp_path, model_folder(model))
+    command = "train", config, "algorithm.preset=ppo", "critic.warmup_steps=0", "model.lora_rank=2", *layout.split()
+    own_copy = f"output_dir={tmp_path / 'own'}", f"critic.path={model_folder(model)}"
+    cli(*command, *own_copy, "train.steps=2", ranks=size).succeeded()
+    for steps in (1, 2):
+        cli(*command, f"train.steps={steps}", ranks=size).succeeded()
+    assert all(line["critic_grad_norm"] > 0 for line in runs.metrics(tmp_path / "run"))
+    shared, own = (saved_steps(tmp_path / name / "checkpoints")[-1] for name in ("run", "own"))
+    for part in ("", "critic"):
+        torch.testing.assert_close(weights_of(shared / part), weights_of(own / part), rtol=0, atol=0)
+    # Without the key, this critic would go on with the policy's frozen weights in place of its own.
+    cli(*command, own_copy[0], "train.steps=3", ranks=size).refused("critic.path", str(model_folder(model)))
 
 
 def test_a_recording_of_several_turns_replays_to_the_same_models(tmp_path):

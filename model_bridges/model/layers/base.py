@@ -27,14 +27,17 @@ class Build:
     groups: ProcessGroupCollection
     kernels: ModuleType
     """`kernels.plain` or `kernels.fused`."""
+    allocates: bool = True
+    """If false, a new parameter has its shape but no memory, and must be replaced or given `data` before it is used."""
 
     def parameter(self, *shape: int, dtype: torch.dtype | None = None, sharded: bool = False) -> nn.Parameter:
         """Return an uninitialised parameter.
 
         `sharded` says that tensor-parallel ranks hold different values, so that each counts in the gradient's norm.
         """
-        values = torch.empty(shape, dtype=dtype or self.config.params_dtype, device=distributed.device())
-        parameter = nn.Parameter(values)
+        stored_shape = shape if self.allocates else ()
+        values = torch.empty(stored_shape, dtype=dtype or self.config.params_dtype, device=distributed.device())
+        parameter = nn.Parameter(values if self.allocates else values.expand(shape))
         if sharded:
             set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter

@@ -13,7 +13,7 @@ from megatron_rl.cli.plan import describe_plan, make_planner
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.loading import validate
 from megatron_rl.config.without_rl import without_rl
-from megatron_rl.planning import projection
+from megatron_rl.planning import costs, projection
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.starting import read_architecture
@@ -261,6 +261,15 @@ def test_a_pair_is_planned_as_two_conversations_in_one_micro_batch(command, sett
     assert ("reference" in plan.table()) == has_reference
     slowdown = step_seconds(plan)["update"] / step_seconds(sft_plan)["update"]
     assert slowdown == pytest.approx(4 / 3 if has_reference else 1)
+
+
+def test_with_lora_a_critic_adds_only_its_adapters_unless_it_is_another_model():
+    lora = "model.lora_rank=16 optimizer.offload=false algorithm.preset=ppo"
+    _, shared = planned("9B", lora, gib=80)
+    _, own = planned("9B", f"{lora} critic.path={released('9B')}", gib=80)
+    base_bytes = 2 * costs.parameters(shared.model)
+    assert own.trainer.critic - shared.trainer.critic == pytest.approx(base_bytes, rel=0.01)
+    assert 0 < shared.trainer.critic < 0.05 * base_bytes
 
 
 def test_a_critic_takes_its_own_weights_state_time_and_disk():
