@@ -304,7 +304,7 @@ def _no_advantage(run: Evidence) -> Iterator[Finding]:
     if reason == "truncated":
         advice = run.groups.truncation.advice
     observation = f"{share:.0%} of the groups have no advantage: their responses got the same reward. {why}"
-    if (reason == "right" and run.reward_rose) or (reason == "decided" and run.held_out_rose):
+    if (reason == "right" and run.reward_rose) or (reason in ("right", "decided") and run.held_out_rose):
         # This is where a run that has learned its tasks ends up.
         yield Finding("no_advantage", "note", "Most tasks are learned", observation, advice)
     else:

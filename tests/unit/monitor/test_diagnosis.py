@@ -65,6 +65,22 @@ def test_the_report_of_a_recorded_run_names_its_cause_first(tmp_path, path):
     assert_consistent(" ".join(text for _, _, text in findings))
 
 
+@pytest.mark.parametrize(("last_accuracy", "level"), [(0.82, "note"), (0.40, "likeliest cause")])
+def test_groups_that_are_all_right_are_no_problem_once_held_out_accuracy_has_risen(tmp_path, last_accuracy, level):
+    """These are the steps of the tutorial, which are too few to show that the reward rises."""
+    columns = {
+        "step": range(1, 13),
+        "reward_mean": [0.34, 0.34, 0.53, 0.69, 0.47, 0.62, 0.94, 0.66, 0.66, 0.59, 0.66, 0.97],
+        "zero_advantage_frac": [0.0, 0.25, 0.0, 0.0, 0.25, 0.0, 0.5, 0.5, 0.25, 0.25, 0.5, 0.75],
+    }
+    evaluations = [evaluation(0, 0.38), evaluation(12, last_accuracy)]
+    groups = [[1, 1], [1, 1], [1, 1], [1, 0]]
+    lines = [line(number, reward) for number, group in enumerate(groups) for reward in group]
+    write_run(tmp_path, rows_of(columns), {12: lines}, evaluations)
+    (found,) = (found for found, _, text in findings_in_report(tmp_path) if "have no advantage" in text)
+    assert found == level
+
+
 def test_every_case_is_recorded():
     assert {path.name.split(".")[0] for path in RECORDS.glob("*.json")} == set(CASES)
 
