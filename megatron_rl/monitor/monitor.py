@@ -48,7 +48,7 @@ class Monitor:
         self._display = StepDisplay(total_steps, done_steps)
         self._evaluates_greedily = config.eval.temperature == 0
 
-        self._settings = config.model_dump(mode="json", include={"algorithm", "rollout"})
+        self._settings = config.model_dump(mode="json", include={"algorithm", "critic", "rollout"})
         self._training_curves = curves_of(read_steps(config.output_dir / "metrics.jsonl"))
         self._evaluation_curves = curves_of(read_steps(config.output_dir / "eval.jsonl"))
         self._latest_step: int | None = None

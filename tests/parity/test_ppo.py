@@ -200,7 +200,7 @@ def both_models(run):
 def test_a_killed_run_resumes_to_the_same_policy_and_critic(tmp_path, lora):
     command = "train", PPO, *SMALL, "train.steps=8", "checkpoint.every=1", "critic.epochs=2", f"model.lora_rank={lora}"
     whole, run = tmp_path / "whole", tmp_path / "run"
-    cli(*command, f"output_dir={whole}", "checkpoint.keep=0").succeeded()
+    assert "learning rate is 0" not in cli(*command, f"output_dir={whole}", "checkpoint.keep=0").succeeded().output
     start = models.master_weights(whole / "initial_model")
     torch.testing.assert_close(models.master_weights(whole / "checkpoints/step_2"), start, rtol=0, atol=0)
     assert [line["grad_norm"] > 0 for line in runs.metrics(whole)] == [False] * 2 + [True] * 6

@@ -79,8 +79,16 @@ class Evidence:
 
     def trend(self, name: str) -> Trend | None:
         """Return a metric's trend, or None if it has too few steps for two windows."""
-        series = self.curves.get(name, {})
+        series = self.while_policy_trains(name)
         return Trend(series) if len(series) >= 2 * _MIN_WINDOW else None
+
+    def while_policy_trains(self, name: str) -> Series:
+        """Return a metric's values without those of a critic's warm-up, in which the policy is not meant to change."""
+        series = self.curves.get(name, {})
+        warmup_steps = self._setting("critic", "warmup_steps")
+        if "critic_loss" not in self.curves or not isinstance(warmup_steps, int):
+            return series
+        return {step: value for step, value in series.items() if step > warmup_steps}
 
     def latest(self, name: str) -> float:
         """Return a metric's value in the latest steps. A step that does not log it counts as 0."""

@@ -32,12 +32,17 @@ _READ_BEST_SAMPLES = Advice("Read the samples with the highest rewards.")
 _NEAR_ZERO_ACCURACY = 0.05
 _DOMINANT_COEFFICIENT = 0.5
 """Advantages are about 1 in size, so a loss term of this weight competes with them."""
-_PHASE_NAMES = {"time_rollout": "sampling", "time_train": "training", "time_sync": "the weight sync"}
+_PHASE_NAMES = {
+    "time_rollout": "sampling",
+    "time_train": "training",
+    "time_critic": "the critic",
+    "time_sync": "the weight sync",
+}
 
 
 def _zero_rate(run: Evidence) -> Iterator[Finding]:
-    rates = run.curves.get("lr", {})
-    # A warm-up may start at 0.
+    rates = run.while_policy_trains("lr")
+    # The rate's own warm-up may start at 0.
     if len(rates) > 1 and not any(rates.values()):
         advice = (Advice("Set optimizer.lr.", raises="learning rate"),)
         yield Finding("zero_rate", "problem", "The learning rate is 0", "No weight changes.", advice, _NO_PROGRESS)
@@ -411,7 +416,7 @@ def _rising_reward(run: Evidence) -> Iterator[Finding]:
     if run.agents_have_own_rewards:
         observation = "The agents' rewards differ, and one's gain may be another's loss. Go by an evaluation."
         yield Finding("reward", "note", "The reward's trend is not judged", observation)
-    elif 0 < len(run.curves.get("reward_mean", {})) < MIN_STEPS:
+    elif "reward_mean" in run.curves and len(run.while_policy_trains("reward_mean")) < MIN_STEPS:
         yield Finding("reward", "note", "Too early to see a trend", f"The reward is judged from {MIN_STEPS} steps on.")
     elif run.reward_rose:
         yield Finding(

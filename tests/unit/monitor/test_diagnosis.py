@@ -81,6 +81,28 @@ def test_groups_that_are_all_right_are_no_problem_once_held_out_accuracy_has_ris
     assert found == level
 
 
+@pytest.mark.parametrize(("rate_afterwards", "problems"), [(1e-6, []), (0.0, ["The learning rate is 0"])])
+def test_a_critics_warm_up_is_not_held_against_the_policy(rate_afterwards, problems):
+    def titles(steps):
+        rows = [
+            {"step": step, "reward_mean": 0.2 + 0.01 * (step % 3), "critic_loss": 0.1}
+            | {"lr": rate_afterwards if step > 40 else 0.0}
+            for step in range(1, steps + 1)
+        ]
+        evidence = Evidence(curves_of(rows), summarize([]), {"critic": {"warmup_steps": 40}})
+        return [finding.title for finding in diagnose(evidence) if finding.is_problem]
+
+    assert titles(2) == titles(40) == []
+    assert titles(45) == problems
+
+
+def test_a_steps_time_includes_the_critic():
+    rows = [{"step": 1, "time_rollout": 1.0, "time_train": 1.0, "time_critic": 2.0}]
+    (finding,) = (each for each in findings_of(rows) if each.topic == "step_time")
+    assert "takes 4 s" in finding.text
+    assert finding.title.endswith("the critic")
+
+
 def test_every_case_is_recorded():
     assert {path.name.split(".")[0] for path in RECORDS.glob("*.json")} == set(CASES)
 
