@@ -184,6 +184,10 @@ def ranks_of(case):
     return pp * max(tp * cp * dp, ep)
 
 
+def replicas_of(case):
+    return ranks_of(case) // 2 ** sum(case[factor] != "off" for factor in ("tp", "pp", "cp"))
+
+
 def runs_vllm(case):
     return case.get("engine") in ("vllm", "remote")
 

@@ -33,7 +33,9 @@ def test_a_combination(case, inputs, fork_server, tmp_path):
     commands.train(plain | on_policy, paths, sampled, *smaller)
     if case["engine"] == "replay":
         commands.train(case, paths, run, f"rollout.replay_path={sampled / 'rollouts'}")
-        twins.assert_same_training(run, sampled, case["dtype"])
+        if not rounds_as_its_replay(case):
+            commands.train(plain, paths, replayed, f"rollout.replay_path={sampled / 'rollouts'}")
+        twins.assert_same_training(run, sampled if rounds_as_its_replay(case) else replayed, case["dtype"])
         assert_agrees_with_transformers(case, paths, run, recording=sampled)
         return
 
@@ -42,14 +44,30 @@ def test_a_combination(case, inputs, fork_server, tmp_path):
     assert_agrees_with_transformers(case, paths, run, recording=run)
 
     replay = {"engine": "replay"} | ({"schedule": "on_policy"} if case["schedule"] == "streamed" else {})
-    commands.train(plain | replay, paths, replayed, f"rollout.replay_path={run / 'rollouts'}")
-    twins.assert_same_training(run, replayed, case["dtype"], with_mtp=not may_train_mtp(case))
+    recording = f"rollout.replay_path={run / 'rollouts'}"
+    commands.train(plain | replay, paths, replayed, recording)
+    compared = run
+    if not rounds_as_its_replay(case):
+        compared = tmp_path / "replayed_with_features"
+        commands.train(case | replay | {"one_copy": "off"}, paths, compared, recording)
+    twins.assert_same_training(compared, replayed, case["dtype"], with_mtp=not may_train_mtp(case))
 
     assert rows_of(run) == rows_of(sampled)
     # With transformers, a reply depends only on its seed and on the weights.
-    if not factors.runs_vllm(case) and case["schedule"] not in factors.ASYNCHRONOUS:
+    rounds_differently = (case["dtype"], case["schedule"]) == ("bfloat16", "streamed")
+    if not factors.runs_vllm(case) and case["schedule"] not in factors.ASYNCHRONOUS and not rounds_differently:
         assert [line["token_ids"] for line in lines_of(run)] == [line["token_ids"] for line in lines_of(sampled)]
         twins.assert_same_evaluation(run, sampled, case["dtype"])
+
+
+def rounds_as_its_replay(case):
+    """In bfloat16, other micro-batches round differently. Such a case's features are compared between two replays.
+
+    A run that samples leaves each group with its replica, and a streamed one packs its groups as they finish.
+    """
+    if case["dtype"] == "float32":
+        return True
+    return factors.replicas_of(case) == 1 and case["schedule"] != "streamed"
 
 
 def may_train_mtp(case):
