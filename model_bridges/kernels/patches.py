@@ -43,7 +43,8 @@ MAX_WARPS_ON_BLACKWELL = {"chunk_gated_delta_rule_fwd_kernel_h_blockdim64": 2, "
 
 Triton 3.8 is expected to fix it, but nobody has confirmed that for these kernels.
 """
-_run, _bench = Autotuner.run, Autotuner._bench
+_run = Autotuner.run
+_bench = Autotuner._bench
 
 
 class _Untuned(Exception):

@@ -29,6 +29,7 @@ def first_token(setting: Setting) -> Figures:
         # The benchmark's tokenizer has no chat template.
         "data.system_prompt=null",
         "data.enable_thinking=null",
+        f"rollout.max_new_tokens={setting.workload.new_tokens}",
         f"rollout.vllm={json.dumps(setting.vllm)}",
         *setting.overrides,
     ]
