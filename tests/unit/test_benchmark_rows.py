@@ -3,10 +3,13 @@
 import itertools
 import runpy
 
+import benchmark
 import pytest
 import torch
+import typer
 from benchmarks import models, small_card
 from benchmarks.rows import ROWS
+from benchmarks.workload import Setting
 from support.models import shared
 from support.ranks import ROOT
 
@@ -38,6 +41,28 @@ def test_a_fit_row_has_the_model_the_work_and_the_card_of_its_recipe(recipe, tmp
     for step in (1, 2):
         lengths = itertools.islice(small_card._lengths(workload), step * responses, (step + 1) * responses)
         assert sorted(lengths)[-2:] == [rollout.max_new_tokens] * 2
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_each_side_names_a_function_that_exists(name):
+    for side in ROWS[name].sides.values():
+        module, function = side.function.split(":")
+        assert f"\ndef {function}(" in (ROOT / "tools" / "benchmarks" / f"{module}.py").read_text()
+
+
+def test_another_peer_replaces_the_default_one_and_only_it_gets_its_environment(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "python").touch()
+    options = {"megatron": False, "swift": None, "verl": tmp_path, "unsloth": None}
+    setting = Setting(ROWS["step"].workload, tmp_path, repeats=1, vllm={}, overrides=[], profile=False)
+    jobs = benchmark._jobs(ROWS["step"], setting, benchmark._other_peer("step", **options))
+    assert {name: (job.function, job.setting.environment) for name, job in jobs.items()} == {
+        "ours": ("our_steps:steps", None),
+        "peers": ("verl_peer:steps", tmp_path),
+    }
+    for row in ("lora-4b", "lora-9b", "pass-2b"):
+        with pytest.raises(typer.BadParameter, match="step rows without LoRA"):
+            benchmark._other_peer(row, **options)
 
 
 def test_weights_that_are_drawn_in_parts_are_whole_and_repeatable(tmp_path, monkeypatch):
