@@ -110,7 +110,8 @@ def with_rests(folder, settings):
         changed = {slot.group for slot, old in slots if not torch.equal(slot.state["weights"], old)}
         steps.append((set().union(*distributed.gather(changed)), metrics.get("mtp_loss")))
         sampling = 100.0 if distributed.rank() == 0 else 0.0
-        trainer.finish_step({"draft_tokens_per_pass": tokens_per_pass, "time_rollout": sampling, "time_train": 1.0})
+        drafts = {"draft_tokens_per_pass": tokens_per_pass, "draft_acceptance_rate": (tokens_per_pass - 1) / 3}
+        trainer.finish_step(drafts | {"time_rollout": sampling, "time_train": 1.0})
     optimizer.BUCKET_ELEMENTS = None
     return steps, trainer.sample_logprobs(samples())
 

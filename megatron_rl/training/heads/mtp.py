@@ -99,7 +99,7 @@ class ScheduledMTPHead(MTPHead):
 
     @override
     def finish_step(self, metrics: Mapping[str, float | None], model: Architecture) -> None:
-        # Each rank has measured its own times.
+        """Decide whether the next step trains the layer. This is collective, since each rank has its own times."""
         self._schedule = distributed.broadcast(self._schedule.after_step(metrics, model))
 
     @override

@@ -3,24 +3,34 @@
 As RL changes the policy, a frozen MTP layer guesses its tokens less well, and sampling slows down. Training the layer
 slows the update down instead. So the schedule adds up the sampling time that has been lost, and trains the layer for
 one step whenever that sum would pay for it. Training then never takes more time than has already been lost.
+
+The engines choose their number of draft tokens by its speed, and fewer of them yield fewer tokens however good the
+layer is. So the layer is judged by its *chance*: the probability that a draft token is accepted, if those before it
+were.
 """
 
 from collections.abc import Mapping
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from megatron_rl.planning import costs
 from model_bridges.architecture import Architecture
 
+_CHANCES = np.linspace(0, 1, 1001)
+
 
 class MTPSchedule(BaseModel, frozen=True):
     """What a run has learned so far about its draft tokens. Checkpoints store it."""
 
-    best_tokens_per_pass: float = 1.0
-    """The highest `draft_tokens_per_pass` of any step."""
+    best_chance: float = 0.0
+    """The layer's highest chance in any step."""
+    lost_share: float = 0.0
+    """The share of its sampling time that the latest step with draft tokens has lost by falling short of that."""
     lost_seconds: float = 0.0
-    """The sampling time that has been lost by falling short of that, less what has been spent on training the layer."""
+    """The sampling time that has been lost so far, less what has been spent on training the layer."""
     is_due: bool = False
     """Whether the next step trains the layer."""
 
@@ -29,15 +39,30 @@ class MTPSchedule(BaseModel, frozen=True):
         tokens_per_pass = metrics.get("draft_tokens_per_pass")
         if not tokens_per_pass:
             return self.model_copy(update={"is_due": False})
-        best = max(self.best_tokens_per_pass, tokens_per_pass)
-        sampling_seconds = metrics.get("time_rollout") or 0.0
-        lost_seconds = self.lost_seconds + sampling_seconds * (1 - tokens_per_pass / best)
+        best_chance = self.best_chance
+        # A step without draft tokens says nothing about the layer, which is then taken to be as it last was.
+        lost_share = self.lost_share
+        acceptance_rate = metrics.get("draft_acceptance_rate")
+        if acceptance_rate is not None:
+            drafts = (tokens_per_pass - 1) / acceptance_rate if acceptance_rate else 1.0
+            yields = _tokens_per_pass(drafts)
+            best_chance = max(best_chance, float(np.interp(tokens_per_pass, yields, _CHANCES)))
+            lost_share = max(0.0, 1 - tokens_per_pass / float(np.interp(best_chance, _CHANCES, yields)))
+        lost_seconds = self.lost_seconds + lost_share * (metrics.get("time_rollout") or 0.0)
         price = relative_cost(model) * (metrics.get("time_train") or 0.0)
         is_due = lost_seconds > price
         if is_due:
             # A loss from long ago must not keep the layer in training once it has caught up.
             lost_seconds = min(lost_seconds - price, price)
-        return type(self)(best_tokens_per_pass=best, lost_seconds=lost_seconds, is_due=is_due)
+        return type(self)(best_chance=best_chance, lost_share=lost_share, lost_seconds=lost_seconds, is_due=is_due)
+
+
+def _tokens_per_pass(drafts: float) -> NDArray[np.float64]:
+    """Return the tokens that a decode step yields at each of `_CHANCES`, with this mean number of draft tokens."""
+    positions = np.arange(1, np.ceil(drafts) + 1)
+    # The last position is drafted in only some of the steps.
+    drafted_shares = np.minimum(1, drafts - (positions - 1))
+    return 1 + (drafted_shares * _CHANCES[:, None] ** positions).sum(axis=1)
 
 
 def relative_cost(model: Architecture) -> float:
