@@ -182,6 +182,8 @@ class Footprint:
     """The bytes that the trainer takes on one GPU. `Footprint()` stands for a GPU without a trainer."""
 
     weights: float = 0
+    trained_weights: float = 0
+    """The part of `weights` that has gradients."""
     gradients: float = 0
     optimizer: float = 0
     reference: float = 0
@@ -219,6 +221,11 @@ class Footprint:
     """
 
     @property
+    def frozen_weights(self) -> float:
+        """The part of `weights` that has no gradients."""
+        return self.weights - self.trained_weights
+
+    @property
     def idle(self) -> float:
         """The bytes that stay allocated between the trainer's passes."""
         staging = self.staging - self.staging_reused
@@ -247,6 +254,8 @@ class Footprint:
 
     def with_critic(self, critic: "Footprint") -> "Footprint":
         """Add the footprint of a critic's trainer. The two take turns, so they share gradients and activations."""
+        # The critic loads after the policy, on the policy's communicators, and before a sync has made its buffers.
+        loading_critic = self.idle - self.staging + critic.loading - critic.communicators
         return replace(
             self,
             critic=critic.weights + critic.optimizer,
@@ -254,7 +263,7 @@ class Footprint:
             on_host=self.on_host + critic.on_host,
             activations=max(self.activations, critic.activations),
             min_activations=max(self.min_activations, critic.min_activations),
-            loading=max(self.loading, self.idle - self.staging + critic.loading - critic.communicators),
+            loading=max(self.loading, loading_critic),
         )
 
 
@@ -325,10 +334,12 @@ def footprint(
         nested_activations, min_activations, activations = _activation_range(
             config, model, layout, pp_rank, tokens, drafts=drafts
         )
+        trained_bytes = itemsize * weights.trained
         gradients = GRADIENT_BYTES * weights.trained
         communicators = COMMUNICATOR_BYTES * _communicator_count(layout, ranks)
         return Footprint(
             weights=weight_bytes,
+            trained_weights=trained_bytes,
             gradients=gradients,
             optimizer=optimizer,
             reference=reference,
@@ -341,7 +352,7 @@ def footprint(
             min_activations=min_activations,
             saved_by_nesting=max(0, min_activations - nested_activations),
             offloaded_model=max(offloaded, default=0),
-            loading=weight_bytes + itemsize * weights.trained + gradients + reference + communicators,
+            loading=weight_bytes + trained_bytes + gradients + reference + communicators,
         )
 
     stages = [on_pipeline_rank(pp_rank) for pp_rank in range(layout.pp)]
@@ -351,12 +362,10 @@ def footprint(
 
 def on_shared_base(trainer: Footprint, config: ModelConfig, model: Architecture, layout: Layout) -> Footprint:
     """Return the footprint of a trainer with LoRA that uses another trainer's frozen weights."""
-    itemsize = _itemsize(config)
-    trained = itemsize * trainer.gradients / GRADIENT_BYTES
-    frozen = trainer.weights - trained
     # Megatron allocates an embedding and an output head, which are dropped at once.
-    dropped = itemsize * costs.vocabulary_weights(model) / layout.tp
-    return replace(trainer, weights=trained, loading=max(trainer.loading - frozen, dropped + trainer.communicators))
+    dropped = _itemsize(config) * costs.vocabulary_weights(model) / layout.tp
+    loading = max(trainer.loading - trainer.frozen_weights, dropped + trainer.communicators)
+    return replace(trainer, weights=trainer.trained_weights, loading=loading)
 
 
 class _PolicyWeights(NamedTuple):

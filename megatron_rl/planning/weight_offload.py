@@ -6,7 +6,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.planning import costs
-from megatron_rl.planning.memory import GRADIENT_BYTES, Footprint
+from megatron_rl.planning.memory import Footprint
 from model_bridges.architecture import Architecture
 from model_bridges.hf.tensor_files import CHUNK
 from model_bridges.model.layout import Layout
@@ -18,10 +18,9 @@ EXPERT_BUCKET_BYTES = costs.GIB / 2
 def with_offloaded_weights(trainer: Footprint, config: Config, model: Architecture, layout: Layout) -> Footprint:
     """Return the footprint of a trainer whose weights wait in host memory while the engines sample."""
     itemsize = getattr(torch, config.model.dtype).itemsize
-    trained = itemsize * trainer.gradients / GRADIENT_BYTES
-    frozen = trainer.weights - trained
+    frozen = trainer.frozen_weights
     are_own_masters = config.model.dtype == "float32" and not config.optimizer.is_offloaded
-    downloaded = 0 if are_own_masters else trained
+    downloaded = 0 if are_own_masters else trainer.trained_weights
 
     embedding = itemsize * model.vocab * model.hidden
     streaming = _reading_bytes(config, model, layout, itemsize)

@@ -39,15 +39,7 @@ class MTPSchedule(BaseModel, frozen=True):
         tokens_per_pass = metrics.get("draft_tokens_per_pass")
         if not tokens_per_pass:
             return self.model_copy(update={"is_due": False})
-        best_chance = self.best_chance
-        # A step without draft tokens says nothing about the layer, which is then taken to be as it last was.
-        lost_share = self.lost_share
-        acceptance_rate = metrics.get("draft_acceptance_rate")
-        if acceptance_rate is not None:
-            drafts = (tokens_per_pass - 1) / acceptance_rate if acceptance_rate else 1.0
-            yields = _tokens_per_pass(drafts)
-            best_chance = max(best_chance, float(np.interp(tokens_per_pass, yields, _CHANCES)))
-            lost_share = max(0.0, 1 - tokens_per_pass / float(np.interp(best_chance, _CHANCES, yields)))
+        best_chance, lost_share = self._judge(tokens_per_pass, metrics.get("draft_acceptance_rate"))
         lost_seconds = self.lost_seconds + lost_share * (metrics.get("time_rollout") or 0.0)
         price = relative_cost(model) * (metrics.get("time_train") or 0.0)
         is_due = lost_seconds > price
@@ -55,6 +47,19 @@ class MTPSchedule(BaseModel, frozen=True):
             # A loss from long ago must not keep the layer in training once it has caught up.
             lost_seconds = min(lost_seconds - price, price)
         return type(self)(best_chance=best_chance, lost_share=lost_share, lost_seconds=lost_seconds, is_due=is_due)
+
+    def _judge(self, tokens_per_pass: float, acceptance_rate: float | None) -> tuple[float, float]:
+        """Return `best_chance` and `lost_share` after a step with these two metrics."""
+        if acceptance_rate is None:
+            # A step without draft tokens says nothing about the layer, which is then taken to be as it last was.
+            return self.best_chance, self.lost_share
+        # If nothing was accepted, the metrics do not say how many tokens were drafted.
+        drafts_per_pass = (tokens_per_pass - 1) / acceptance_rate if acceptance_rate else 1.0
+        yield_by_chance = _tokens_per_pass(drafts_per_pass)
+        chance = float(np.interp(tokens_per_pass, yield_by_chance, _CHANCES))
+        best_chance = max(self.best_chance, chance)
+        best_yield = float(np.interp(best_chance, _CHANCES, yield_by_chance))
+        return best_chance, max(0.0, 1 - tokens_per_pass / best_yield)
 
 
 def _tokens_per_pass(drafts: float) -> NDArray[np.float64]:
