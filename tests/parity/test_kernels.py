@@ -50,6 +50,14 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
     assert launches["chunk_gated_delta_rule_fwd_kernel_h_blockdim64"] == "9"
 
 
+@pytest.mark.slow
+def test_vllms_small_kernels_wait_for_the_previous_one_before_they_touch_memory():
+    path = {"PYTHONPATH": f"{ranks.ROOT / 'tools'}:{ranks.ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
+    output = ranks.program(sys.executable, "-m", "support.dependent_launches", env=path).succeeded().output
+    beginnings = [line.partition("=")[2] for line in output.splitlines() if "_kernel=" in line]
+    assert beginnings == ["griddepcontrol.wait,griddepcontrol.launch_dependents,True"] * 6, output
+
+
 def test_a_centred_norm_keeps_weights_that_bf16_would_lose_beside_one():
     weight = torch.full([8], 2.0**-10, dtype=torch.bfloat16)
     assert (1 + weight == 1).all()

@@ -1,6 +1,7 @@
 """The engine's Triton kernels against plain torch. They run on a GPU, or under Triton's interpreter."""
 
 import math
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +84,9 @@ def launch_each():
     for rows, inputs, swiglu in SHAPES_OF_THE_4B:
         weight = torch.empty(rows, inputs, dtype=torch.bfloat16)
         tiling = skinny_gemm.choose_tiling(16, weight, swiglu=swiglu, multiprocessors=132)
-        skinny_gemm.linear(weight[:16], weight, tiling, swiglu=swiglu)
+        # Only tensors on a GPU get the dependent launch and the prefetch.
+        with mock.patch.object(torch.Tensor, "is_cuda", True):
+            skinny_gemm.linear(weight[:16], weight, tiling, swiglu=swiglu)
     qkv, gates = torch.empty(4, 8192, dtype=torch.bfloat16), torch.empty(4, 32, dtype=torch.bfloat16)
     buffers = [torch.empty(1, *shape) for shape in ((32, 128, 128), (32, 21, 128), (16, 21, 128), (32, 21))]
     counts = [torch.zeros(size, dtype=torch.int32) for size in (1, 1, 1, 2)]

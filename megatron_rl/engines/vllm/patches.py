@@ -16,7 +16,7 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from megatron_rl.engines.vllm import verify_kernel
+from megatron_rl.engines.vllm import dependent_launch, verify_kernel
 from megatron_rl.engines.vllm.routes import MultiStepRoutes
 from megatron_rl.engines.vllm.settings import Settings
 from model_bridges.errors import UserError
@@ -173,6 +173,17 @@ def _max_tokens_per_image(_info: Any, seq_len: int, mm_counts: Any) -> dict[str,
     return {"image": seq_len}
 
 
+SMALL_DECODE_KERNELS = (
+    "vllm.model_executor.layers.mamba.ops.causal_conv1d:_causal_conv1d_update_kernel",
+    "vllm.model_executor.layers.mamba.ops.ssu_dispatch:_plan_replayssm_decode_kernel",
+    "vllm.model_executor.layers.mamba.ops.gdn_replayssm:_gdn_replayssm_verify_kernel",
+    "vllm.third_party.flash_linear_attention.ops.fused_recurrent_replayssm:"
+    "fused_recurrent_gated_delta_rule_replayssm_kernel",
+    "vllm.models.qwen3_5.common.fused_gdn_gated_norm:_fused_gdn_gated_rms_norm_kernel",
+    "vllm.kernels.triton.fused_sigmoid_gate_mul:_fused_sigmoid_gate_mul_kernel",
+)
+"""Triton kernels between the matrix products of Qwen3.5's decode step, which vLLM launches without PDL."""
+
 PATCHES = (
     Patch(
         target="vllm.v1.core.sched.scheduler:Scheduler.__init__",
@@ -252,6 +263,15 @@ PATCHES = (
         purpose="verify draft tokens with our Gated DeltaNet kernel, which uses tensor cores",
         condition=_optimizing_on_hopper,
         replace=_with_our_verify_kernel,
+    ),
+    *(
+        Patch(
+            target=kernel,
+            purpose="launch it while the kernel before it still runs",
+            condition=_optimizing_on_hopper,
+            replace=dependent_launch.enable,
+        )
+        for kernel in SMALL_DECODE_KERNELS
     ),
     Patch(
         target="vllm.v1.worker.gpu.model_runner:copy_kv_cache_blocks_inplace",

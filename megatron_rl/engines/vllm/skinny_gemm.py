@@ -2,7 +2,7 @@
 
 It beats cuBLAS by saving kernels and the gaps between them. It needs no second kernel to add partial sums, and it
 applies SwiGLU itself. And with Hopper's programmatic dependent launch, the GPU starts it while the kernel before it
-still runs.
+still runs. It spends that wait on fetching its first weights into the L2 cache.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 WIDE_OUTPUTS = 4096
 """A matrix with more outputs than this gives the GPU enough programs, even with large tiles."""
+PREFETCH_BYTES = 24 << 20
+"""How much of a matrix is fetched into the L2 cache while the kernel before it runs."""
+THREADS = tl.constexpr(128)
+"""The threads of one program."""
 
 
 class Tiling(NamedTuple):
@@ -27,6 +31,23 @@ class Tiling(NamedTuple):
     """Its warps share those columns in so many parts. With 1, they share the rows."""
     stages: int
     """The iterations whose loads are under way at once."""
+
+
+@triton.jit
+def _prefetch(row_pointers: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    """Start fetching the first `COLUMNS` bf16 values of each row into the L2 cache. Each thread asks for one piece."""
+    PIECES: tl.constexpr = THREADS // row_pointers.shape[0]
+    PIECE_COLUMNS: tl.constexpr = COLUMNS // PIECES
+    piece_pointers = row_pointers[:, None] + tl.arange(0, PIECES)[None, :] * PIECE_COLUMNS
+    # Triton demands a result, so the second instruction makes one.
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        constraints="=r,l,r",
+        args=[piece_pointers, 2 * PIECE_COLUMNS],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -43,14 +64,17 @@ def _skinny_gemm(
     SPLITS: tl.constexpr,
     SWIGLU: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
+    PREFETCH_INPUTS: tl.constexpr,
 ) -> None:
     """Multiply all tokens with `BLOCK_ROWS` rows of the weight. With `SWIGLU`, gate rows and up rows alternate."""
-    if DEPENDENT_LAUNCH:
-        gdc_wait()
-        gdc_launch_dependents()
     offsets = tl.arange(0, BLOCK_ROWS)
     first_row = tl.program_id(0) * BLOCK_ROWS
     rows = offsets % 2 * outputs + (first_row + offsets) // 2 if SWIGLU else first_row + offsets
+    if DEPENDENT_LAUNCH:
+        if PREFETCH_INPUTS:
+            _prefetch(weight_ptr + rows * inputs, PREFETCH_INPUTS)
+        gdc_wait()
+        gdc_launch_dependents()
     token_ids = tl.arange(0, BLOCK_TOKENS)
     is_token = token_ids < tokens
 
@@ -105,6 +129,7 @@ def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool) -> Tensor
     tokens, inputs = x.shape
     outputs = len(weight) // 2 if swiglu else len(weight)
     y = x.new_empty(tokens, outputs)
+    prefetch_inputs = min(inputs, PREFETCH_BYTES // (len(weight) * weight.itemsize))
     _skinny_gemm[(len(weight) // tiling.rows,)](
         x.contiguous(),
         weight,
@@ -118,6 +143,8 @@ def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool) -> Tensor
         SPLITS=tiling.splits,
         SWIGLU=swiglu,
         DEPENDENT_LAUNCH=x.is_cuda,
+        # The pieces must be aligned.
+        PREFETCH_INPUTS=prefetch_inputs // 64 * 64,
         num_stages=tiling.stages,
         launch_pdl=x.is_cuda,
     )
