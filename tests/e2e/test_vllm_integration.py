@@ -1,6 +1,7 @@
 """What we rely on inside vLLM, against the installed one. `make test-latest` runs this against the next release."""
 
 import contextlib
+import functools
 import importlib
 import pickle
 import re
@@ -97,6 +98,53 @@ def test_the_profiling_run_reads_no_uninitialized_memory(beside_vllm):
     unpatched, patched = beside_vllm(delta_rule_outputs_while_profiling)
     assert unpatched.isnan().all(), "vLLM initializes the output itself, so the patch can go"
     assert patched.tolist() == [0, 0, 0]
+
+
+def gate_products(tokens):
+    """Return how vLLM's Gated DeltaNet computes its input projections, for a batch of each size in turn."""
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+
+    from megatron_rl.engines.vllm import skinny_gemm, skinny_layers
+
+    class Linear:
+        def __init__(self, rows, quant_method):
+            self.weight = torch.zeros(rows, 2560)
+            self.quant_method = quant_method
+
+        def __call__(self, x):
+            return self.quant_method.apply(self, x), None
+
+    class ProjectionsEnded(Exception):
+        pass
+
+    events = []
+    layer = mock.Mock(_ba_events=(None, None), enable_fused_gdn_spec_decode=False, gqa_interleaved_layout=True)
+    layer.fix_query_key_value_ordering.side_effect = ProjectionsEnded
+    layer.in_proj_qkvz = Linear(12288, skinny_layers._SkinnyMethod(132))
+    layer.in_proj_ba = Linear(64, mock.Mock())
+    layer.forward_cuda = functools.partial(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention.forward_cuda, layer)
+    skinny_layers._overlap_gates(layer, 132)
+
+    def on_two_streams(*_args, **_kwargs):
+        events.append("two streams")
+        return None, [None]
+
+    with (
+        mock.patch.object(
+            skinny_gemm, "linear", lambda _x, w, _tiling, **how: events.append((len(w), how["overlaps"]))
+        ),
+        mock.patch.object(qwen_gdn_linear_attn, "execute_in_parallel", on_two_streams),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing"),
+    ):
+        for count in tokens:
+            with contextlib.suppress(ProjectionsEnded):
+                layer.forward_cuda(torch.zeros(count, 2560), qkvz_input=None)
+    return events
+
+
+def test_the_gates_overlap_only_with_a_skinny_gemm_right_before_them(beside_vllm):
+    small_batch = [(12288, False), (64, True)]
+    assert beside_vllm(gate_products, [16, 17, 1]) == [*small_batch, "two streams", *small_batch]
 
 
 def apply_after_a_rename():

@@ -8,7 +8,13 @@ import torch.nn.functional as F
 
 from megatron_rl.engines.vllm import skinny_gemm, verify_kernel
 
-SHAPES_OF_THE_4B = [(12288, 2560, False), (2560, 4096, False), (18432, 2560, True), (2560, 9216, False)]
+SHAPES_OF_THE_4B = [
+    (12288, 2560, False),
+    (64, 2560, False),
+    (2560, 4096, False),
+    (18432, 2560, True),
+    (2560, 9216, False),
+]
 
 
 def skinny_error(device, dtype, *, tokens, rows, inputs, swiglu):
@@ -84,9 +90,9 @@ def launch_each():
     for rows, inputs, swiglu in SHAPES_OF_THE_4B:
         weight = torch.empty(rows, inputs, dtype=torch.bfloat16)
         tiling = skinny_gemm.choose_tiling(16, weight, swiglu=swiglu, multiprocessors=132)
-        # Only tensors on a GPU get the dependent launch and the prefetch.
+        # Only tensors on a GPU get the dependent launch.
         with mock.patch.object(torch.Tensor, "is_cuda", True):
-            skinny_gemm.linear(weight[:16], weight, tiling, swiglu=swiglu)
+            skinny_gemm.linear(weight[:16], weight, tiling, swiglu=swiglu, overlaps=rows == 64)
     qkv, gates = torch.empty(4, 8192, dtype=torch.bfloat16), torch.empty(4, 32, dtype=torch.bfloat16)
     buffers = [torch.empty(1, *shape) for shape in ((32, 128, 128), (32, 21, 128), (16, 21, 128), (32, 21))]
     counts = [torch.zeros(size, dtype=torch.int32) for size in (1, 1, 1, 2)]

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,6 +20,7 @@ from megatron_rl.loops import rl
 from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.records import Request
+from megatron_rl.run import resuming
 from megatron_rl.run.opening import open_run
 from megatron_rl.run.run import Run
 
@@ -45,7 +47,9 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     config = make_config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
     # The run is entered and never left.
     run_context = open_run(config)
-    run = await run_context.__aenter__()
+    # A benchmark saves no checkpoint, so the disk needs no room for one.
+    with mock.patch.object(resuming, "_check_disk"):
+        run = await run_context.__aenter__()
     assert run.source.engines is not None
     router: Any = run.source.engines.router
     fix_lengths(router, workload, itertools.chain(workload.warm_up_lengths(steps=2), workload.lengths()))
@@ -112,12 +116,12 @@ def fix_lengths(router: Any, workload: Workload, lengths: Iterator[int]) -> None
 async def _time_asynchronous_steps(run: Run, staleness: int, *, rounds: int) -> Figures:
     """Return the mean figures of asynchronous steps, with names that start with `ahead_`.
 
-    Such steps end in bursts. So the mean is over whole rounds of the pipeline, after the step that fills it.
+    Such steps end in bursts, so the mean is over whole rounds of the pipeline. It starts with nothing in flight, and
+    so includes all sampling of the steps that it counts.
     """
-    await timed_step(run)
     steps_per_round = staleness + 1
-    steady = [await timed_step(run) for _ in range(rounds * steps_per_round)]
-    return {f"ahead_{name}": statistics.fmean(step[name] for step in steady) for name in steady[0]}
+    measured = [await timed_step(run) for _ in range(rounds * steps_per_round)]
+    return {f"ahead_{name}": statistics.fmean(step[name] for step in measured) for name in measured[0]}
 
 
 async def timed_step(run: Run) -> Figures:

@@ -2,7 +2,7 @@
 
 It beats cuBLAS by saving kernels and the gaps between them. It needs no second kernel to add partial sums, and it
 applies SwiGLU itself. And with Hopper's programmatic dependent launch, the GPU starts it while the kernel before it
-still runs. It spends that wait on fetching its first weights into the L2 cache.
+still runs. Fetching weights into the L2 cache during that wait makes a decode step slower.
 """
 
 from typing import NamedTuple
@@ -14,10 +14,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 WIDE_OUTPUTS = 4096
 """A matrix with more outputs than this gives the GPU enough programs, even with large tiles."""
-PREFETCH_BYTES = 24 << 20
-"""How much of a matrix is fetched into the L2 cache while the kernel before it runs."""
-THREADS = tl.constexpr(128)
-"""The threads of one program."""
+FEW_OUTPUTS = 64
+"""A matrix with at most this many outputs, such as that of Gated DeltaNet's gates, can run beside another product."""
 
 
 class Tiling(NamedTuple):
@@ -31,23 +29,6 @@ class Tiling(NamedTuple):
     """Its warps share those columns in so many parts. With 1, they share the rows."""
     stages: int
     """The iterations whose loads are under way at once."""
-
-
-@triton.jit
-def _prefetch(row_pointers: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    """Start fetching the first `COLUMNS` bf16 values of each row into the L2 cache. Each thread asks for one piece."""
-    PIECES: tl.constexpr = THREADS // row_pointers.shape[0]
-    PIECE_COLUMNS: tl.constexpr = COLUMNS // PIECES
-    piece_pointers = row_pointers[:, None] + tl.arange(0, PIECES)[None, :] * PIECE_COLUMNS
-    # Triton demands a result, so the second instruction makes one.
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        constraints="=r,l,r",
-        args=[piece_pointers, 2 * PIECE_COLUMNS],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -64,17 +45,16 @@ def _skinny_gemm(
     SPLITS: tl.constexpr,
     SWIGLU: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
-    PREFETCH_INPUTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Multiply all tokens with `BLOCK_ROWS` rows of the weight. With `SWIGLU`, gate rows and up rows alternate."""
+    if DEPENDENT_LAUNCH:
+        if not OVERLAPS:
+            gdc_wait()
+        gdc_launch_dependents()
     offsets = tl.arange(0, BLOCK_ROWS)
     first_row = tl.program_id(0) * BLOCK_ROWS
     rows = offsets % 2 * outputs + (first_row + offsets) // 2 if SWIGLU else first_row + offsets
-    if DEPENDENT_LAUNCH:
-        if PREFETCH_INPUTS:
-            _prefetch(weight_ptr + rows * inputs, PREFETCH_INPUTS)
-        gdc_wait()
-        gdc_launch_dependents()
     token_ids = tl.arange(0, BLOCK_TOKENS)
     is_token = token_ids < tokens
 
@@ -96,6 +76,9 @@ def _skinny_gemm(
         total = tl.dot(weight, tl.load(x_pointers + start, x_mask, other=0), total)
     y = tl.trans(total if SPLITS == 1 else tl.sum(total, 0))
 
+    if DEPENDENT_LAUNCH and OVERLAPS:
+        # The next kernel waits only for this one, so this one must not end before the previous.
+        gdc_wait()
     y_pointers = y_ptr + token_ids[:, None] * outputs
     if SWIGLU:
         # The products are rounded first, as they are in the trainer and for a larger batch.
@@ -116,6 +99,10 @@ def choose_tiling(tokens: int, weight: Tensor, *, swiglu: bool, multiprocessors:
         tiling = Tiling(rows=64, inputs=64, splits=1, stages=6)
     elif rows > WIDE_OUTPUTS:
         tiling = Tiling(rows=64, inputs=128, splits=1, stages=7 if rows <= 64 * multiprocessors else 4)
+    elif rows <= FEW_OUTPUTS:
+        # With so few stages, a program fits into the shared memory that the other product leaves.
+        tiling = Tiling(rows=16, inputs=512, splits=4, stages=2)
+        max_tokens = 16
     else:
         tiling = Tiling(rows=16, inputs=512, splits=4, stages=5 if rows <= 16 * multiprocessors else 3)
         # Each of these many programs reads all tokens, which soon costs more than reading its few weights.
@@ -124,12 +111,17 @@ def choose_tiling(tokens: int, weight: Tensor, *, swiglu: bool, multiprocessors:
     return tiling if 0 < tokens <= max_tokens and is_divisible else None
 
 
-def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool) -> Tensor:
-    """Return `x @ weight.T` for `x [tokens, inputs]`. With `swiglu`, return `silu(gate) * up` of its two halves."""
+def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool, overlaps: bool = False) -> Tensor:
+    """Return `x @ weight.T` for `x [tokens, inputs]`.
+
+    Args:
+        swiglu: Return `silu(gate) * up` of the product's two halves.
+        overlaps: Run beside the previous kernel. That must be a call of this function on the same `x`, which has
+            already waited for `x` to be written.
+    """
     tokens, inputs = x.shape
     outputs = len(weight) // 2 if swiglu else len(weight)
     y = x.new_empty(tokens, outputs)
-    prefetch_inputs = min(inputs, PREFETCH_BYTES // (len(weight) * weight.itemsize))
     _skinny_gemm[(len(weight) // tiling.rows,)](
         x.contiguous(),
         weight,
@@ -143,8 +135,7 @@ def linear(x: Tensor, weight: Tensor, tiling: Tiling, *, swiglu: bool) -> Tensor
         SPLITS=tiling.splits,
         SWIGLU=swiglu,
         DEPENDENT_LAUNCH=x.is_cuda,
-        # The pieces must be aligned.
-        PREFETCH_INPUTS=prefetch_inputs // 64 * 64,
+        OVERLAPS=overlaps,
         num_stages=tiling.stages,
         launch_pdl=x.is_cuda,
     )

@@ -43,27 +43,57 @@ def install(model: Any, multiprocessors: int) -> None:
             continue
         if layer.layer_type == "linear_attention":
             linears = layer.linear_attn.in_proj_qkvz, layer.linear_attn.out_proj
+            _overlap_gates(layer.linear_attn, multiprocessors)
         else:
             linears = layer.self_attn.qkv_proj, layer.self_attn.o_proj
         for linear in (*linears, layer.mlp.down_proj):
-            linear.quant_method = _SkinnyMethod(multiprocessors, activation=None)
+            linear.quant_method = _SkinnyMethod(multiprocessors)
         layer.mlp.gate_up_proj.quant_method = _SkinnyMethod(multiprocessors, activation=layer.mlp.act_fn)
         layer.mlp.act_fn = nn.Identity()
+
+
+def _overlap_gates(delta_net: Any, multiprocessors: int) -> None:
+    """Make a Gated DeltaNet layer compute its gates with a skinny GEMM that runs beside its main projection.
+
+    vLLM computes them on a second stream. For a small batch, it is faster to stay on one.
+    """
+
+    def is_skinny(tokens: int, linear: Any) -> bool:
+        tiling = skinny_gemm.choose_tiling(tokens, linear.weight, swiglu=False, multiprocessors=multiprocessors)
+        return tiling is not None
+
+    vllm_forward = delta_net.forward_cuda
+    second_stream = delta_net._ba_stream
+    vllm_method = delta_net.in_proj_ba.quant_method
+    our_method = _SkinnyMethod(multiprocessors, overlaps=True)
+
+    def forward_cuda(hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        tokens = len(hidden_states)
+        overlaps = is_skinny(tokens, delta_net.in_proj_qkvz) and is_skinny(tokens, delta_net.in_proj_ba)
+        # Without the second stream, vLLM computes the gates right after the main projection.
+        delta_net._ba_stream = None if overlaps else second_stream
+        delta_net.in_proj_ba.quant_method = our_method if overlaps else vllm_method
+        return vllm_forward(hidden_states, **kwargs)
+
+    delta_net.forward_cuda = forward_cuda
 
 
 class _SkinnyMethod(UnquantizedLinearMethod):
     """Multiplies a layer's input with its weight. For an MLP's first layer, it applies the SwiGLU `activation` too."""
 
-    def __init__(self, multiprocessors: int, activation: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(
+        self, multiprocessors: int, *, activation: Callable[[Tensor], Tensor] | None = None, overlaps: bool = False
+    ) -> None:
         super().__init__()
         self._multiprocessors = multiprocessors
         self._activation = activation
+        self._overlaps = overlaps
 
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         swiglu = self._activation is not None
         tiling = skinny_gemm.choose_tiling(len(x), layer.weight, swiglu=swiglu, multiprocessors=self._multiprocessors)
         if tiling and bias is None:
-            return skinny_gemm.linear(x, layer.weight, tiling, swiglu=swiglu)
+            return skinny_gemm.linear(x, layer.weight, tiling, swiglu=swiglu, overlaps=self._overlaps)
         y = F.linear(x, layer.weight, bias)
         return y if self._activation is None else self._activation(y)
