@@ -7,6 +7,13 @@ import pytest
 from benchmarks.rows import ROWS
 from support.ranks import program
 
+FULL_DISK = """
+import shutil
+disk_usage = shutil.disk_usage
+shutil.disk_usage = lambda path: disk_usage(path)._replace(free=1)
+"""
+"""A `sitecustomize.py` with which no disk has room for a checkpoint. These rows save none."""
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -25,5 +32,6 @@ def test_a_row_does_its_work(row, expected, tmp_path):
     arguments = [row, "--tiny", "--no-peer", "--repeats=1", f"--out={out}"]
     if ROWS[row].reads_weights:
         arguments.append("rollout.engine=transformers")
-    program(sys.executable, "tools/benchmark.py", *arguments).succeeded()
+    (tmp_path / "sitecustomize.py").write_text(FULL_DISK)
+    program(sys.executable, "tools/benchmark.py", *arguments, env={"PYTHONPATH": str(tmp_path)}).succeeded()
     assert json.loads(out.read_text())["ours"].items() >= expected.items()

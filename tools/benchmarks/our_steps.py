@@ -7,12 +7,12 @@ import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
 from benchmarks.configs import make_config, write_prompts
 from benchmarks.gpu_memory import MEMORY_LIMIT, limit_memory, reserved_gib, used_gib, watching_memory
+from benchmarks.runs import open_unsaved_run
 from benchmarks.trainers import LR, make_samples, timed_unshared_update
 from benchmarks.updating import train_on
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, Workload, medians, peak_gib, profiled
@@ -20,8 +20,6 @@ from megatron_rl.loops import rl
 from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.records import Request
-from megatron_rl.run import resuming
-from megatron_rl.run.opening import open_run
 from megatron_rl.run.run import Run
 
 
@@ -45,11 +43,7 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     start = time.perf_counter()
     data = write_prompts(setting.folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
     config = make_config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
-    # The run is entered and never left.
-    run_context = open_run(config)
-    # A benchmark saves no checkpoint, so the disk needs no room for one.
-    with mock.patch.object(resuming, "_check_disk"):
-        run = await run_context.__aenter__()
+    run = await open_unsaved_run(config)
     assert run.source.engines is not None
     router: Any = run.source.engines.router
     fix_lengths(router, workload, itertools.chain(workload.warm_up_lengths(steps=2), workload.lengths()))
@@ -84,7 +78,7 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 
     # The engine's memory is what stopping it frees.
     gib_with_engine = used_gib()
-    router.__exit__(run_context)
+    router.__exit__()
     if torch.cuda.is_available():
         # The driver takes a moment to free a process's memory.
         time.sleep(2)

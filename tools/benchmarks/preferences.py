@@ -22,10 +22,10 @@ def our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 async def _our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     # These load Megatron, which the peer's process has no use for.
     from benchmarks.our_steps import last_metrics
+    from benchmarks.runs import open_unsaved_run
     from megatron_rl.loops import supervised
     from megatron_rl.loops.objectives import make_objective
     from megatron_rl.run.command_configs import for_command
-    from megatron_rl.run.opening import open_run
 
     data = setting.folder / "pairs.jsonl"
     data.write_text("".join(json.dumps(pair) + "\n" for pair in _pairs(setting)))
@@ -39,8 +39,7 @@ async def _our_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     distributed.join()
     config = for_command(configs.make_config(setting, *overrides), "dpo")
     objective = make_objective(config, "dpo")
-    run_context = open_run(config, lambda context: supervised.Conversations(context, objective), command="dpo")
-    run = await run_context.__aenter__()
+    run = await open_unsaved_run(config, lambda context: supervised.Conversations(context, objective), command="dpo")
     wait_for_gpu()
     measured = []
     for _ in itertools.islice(run.remaining_steps(), setting.repeats + 1):

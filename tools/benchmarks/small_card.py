@@ -18,13 +18,13 @@ import psutil
 import torch
 
 from benchmarks import configs, gpu_memory, our_steps
+from benchmarks.runs import open_unsaved_run
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, Workload
 from megatron_rl.cli.plan import make_planner
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.run import starting
-from megatron_rl.run.opening import open_run
 from model_bridges import slices
 from model_bridges.hf.checkpoint import HFCheckpoint
 from model_bridges.hf.random_weights import RandomTensors
@@ -72,8 +72,7 @@ def recipe_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 async def _steps(setting: Setting) -> Figures:
     workload = setting.workload
     config = _config(setting)
-    run_context = open_run(config)
-    run = await run_context.__aenter__()
+    run = await open_unsaved_run(config)
     assert run.source.engines is not None
     assert run.source.plan is not None
     router: Any = run.source.engines.router
@@ -82,7 +81,7 @@ async def _steps(setting: Setting) -> Figures:
     measured = [await our_steps.timed_step(run) for _ in range(setting.repeats + 1)]
     rank = psutil.Process()
     host_bytes = sum(process.memory_info().rss for process in (rank, *rank.children(recursive=True)))
-    router.__exit__(run_context)
+    router.__exit__()
 
     # `plan` assumes the longest prompt that the config allows, whereas a run has read its data.
     planner, planned_config = make_planner(config, gpus=1, gpu_gib=workload.card_gib)
