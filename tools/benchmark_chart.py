@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-PEERS = ("TRL", "ms-swift", "transformers", "Megatron")
+PEERS = ("verl", "TRL", "ms-swift", "transformers", "Megatron")
 """The headings of the columns that hold a peer's figure, in the unit of ours."""
 
 # The layout, in pixels.

@@ -23,9 +23,9 @@ READ_BYTES_PER_SECOND = 3.9e12
 """The rate at which a decode step reads the weights, and its sequences' keys and values."""
 STATE_BYTES_PER_SECOND = 1.8e12
 """The rate at which a decode step works through its sequences' recurrent states."""
-DECODING_SECONDS_PER_BLOCK = 25e-6
+DECODING_SECONDS_PER_BLOCK = 23e-6
 """The time that a decode step spends in one transformer block, however little it reads."""
-FP8_SECONDS_PER_BLOCK = 22e-6
+FP8_SECONDS_PER_BLOCK = 24e-6
 """The time that an FP8 engine adds to that, to quantize the inputs of the block's matrix products."""
 STATE_COST_WITHOUT_REPLAYSSM = 1.3
 """The factor by which a recurrent state costs more if every decode step writes it back."""
