@@ -16,6 +16,7 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.stop_texts import StopTexts
+from megatron_rl.engines.vllm import patches
 from megatron_rl.engines.vllm.candidates import CandidateLog
 from megatron_rl.engines.vllm.images import ImagePrompts
 from megatron_rl.engines.vllm.options import create_vllm_config
@@ -153,6 +154,7 @@ class VllmBackend:
         reasons["batched prefills"] = None
         if scheduler.has_mamba_layers:
             reasons["prompt forks"] = scheduler.why_no_prompt_forks()
+            reasons["early launches"] = patches.why_no_early_launches()
         if scheduler.num_spec_tokens:
             reasons["adaptive drafts"] = scheduler.why_no_adaptive_drafts()
         if self._engine.vllm_config.cache_config.use_replayssm:

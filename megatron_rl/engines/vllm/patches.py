@@ -319,6 +319,11 @@ def log_applied() -> None:
             logger.info("Patched %s, to %s.", patch.target, patch.purpose)
 
 
+def why_no_early_launches() -> str | None:
+    """Return why this process launches `SMALL_DECODE_KERNELS` as vLLM does, or None if it launches them early."""
+    return None if _applied.issuperset(SMALL_DECODE_KERNELS) else "the device is no Hopper GPU"
+
+
 def check_overrides(subclass: type, vllm_class: type) -> None:
     """Raise if `subclass` marks a method with `@override`, and `vllm_class` has no method of that name."""
     for name, method in vars(subclass).items():
