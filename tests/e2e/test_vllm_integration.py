@@ -311,6 +311,7 @@ def test_an_untested_attention_backend_decodes_one_step_at_a_time(folder, tmp_pa
     settings = "rollout.engine=vllm rollout.vllm.worker_cls=support.replaying_worker.WorkerWithUntestedBackend"
     decoding.with_engine(tmp_path, folder, settings, sample_beside_each_other(folder))
     assert "without multi-step decoding, because the attention backend is CPU_ATTN." in engine_log(tmp_path)
+    assert "without early launches, because the device is no Hopper GPU." in engine_log(tmp_path)
 
 
 def test_preempted_requests_go_on_with_the_policys_tokens(folder, tmp_path):
