@@ -7,6 +7,7 @@ from support import ranks
 from model_bridges.kernels import plain
 
 INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+SIMULATED_GPU = {"PYTHONPATH": f"{ranks.ROOT / 'tools'}:{ranks.ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_triton_kernels_equal_plain_torch_under_the_interpreter():
@@ -29,8 +30,7 @@ def test_a_trainer_with_the_fused_router_and_norms_matches_transformers(model_fo
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
-    path = {"PYTHONPATH": f"{ranks.ROOT / 'tools'}:{ranks.ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
-    output = ranks.program(sys.executable, "-m", "support.kernels", capability, env=path).succeeded().output
+    output = ranks.program(sys.executable, "-m", "support.kernels", capability, env=SIMULATED_GPU).succeeded().output
     launches = dict(line.split("=") for line in output.splitlines() if line.count("=") == 1)
     assert {
         "_product",
@@ -52,8 +52,7 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
 
 @pytest.mark.slow
 def test_vllms_small_kernels_wait_for_the_previous_one_before_they_touch_memory():
-    path = {"PYTHONPATH": f"{ranks.ROOT / 'tools'}:{ranks.ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
-    output = ranks.program(sys.executable, "-m", "support.dependent_launches", env=path).succeeded().output
+    output = ranks.program(sys.executable, "-m", "support.dependent_launches", env=SIMULATED_GPU).succeeded().output
     beginnings = [line.partition("=")[2] for line in output.splitlines() if "_kernel=" in line]
     assert beginnings == ["griddepcontrol.wait,griddepcontrol.launch_dependents,True"] * 6, output
 

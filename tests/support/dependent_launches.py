@@ -63,8 +63,7 @@ if __name__ == "__main__":
 
     for patch in patches.PATCHES:
         if patch.target in patches.SMALL_DECODE_KERNELS:
-            owner, name = patch.locate()
-            setattr(owner, name, patch.replace(getattr(owner, name)))
+            patch.apply()
     launch_each()
     for target in patches.SMALL_DECODE_KERNELS:
         compiled_variants = pkgutil.resolve_name(target).device_caches[0][0]

@@ -49,6 +49,11 @@ class Patch:
             raise _incompatible(self.target) from error
         return owner, name
 
+    def apply(self) -> None:
+        """Replace the attribute in this process."""
+        owner, name = self.locate()
+        setattr(owner, name, self.replace(getattr(owner, name)))
+
 
 def _optimizing(settings: Settings) -> bool:
     return settings.optimize
@@ -177,8 +182,10 @@ SMALL_DECODE_KERNELS = (
     "vllm.model_executor.layers.mamba.ops.causal_conv1d:_causal_conv1d_update_kernel",
     "vllm.model_executor.layers.mamba.ops.ssu_dispatch:_plan_replayssm_decode_kernel",
     "vllm.model_executor.layers.mamba.ops.gdn_replayssm:_gdn_replayssm_verify_kernel",
-    "vllm.third_party.flash_linear_attention.ops.fused_recurrent_replayssm:"
-    "fused_recurrent_gated_delta_rule_replayssm_kernel",
+    (
+        "vllm.third_party.flash_linear_attention.ops.fused_recurrent_replayssm:"
+        "fused_recurrent_gated_delta_rule_replayssm_kernel"
+    ),
     "vllm.models.qwen3_5.common.fused_gdn_gated_norm:_fused_gdn_gated_rms_norm_kernel",
     "vllm.kernels.triton.fused_sigmoid_gate_mul:_fused_sigmoid_gate_mul_kernel",
 )
@@ -307,8 +314,7 @@ def apply(settings: Settings) -> None:
     for patch in PATCHES:
         if patch.target in _applied or not patch.condition(settings):
             continue
-        owner, name = patch.locate()
-        setattr(owner, name, patch.replace(getattr(owner, name)))
+        patch.apply()
         _applied.add(patch.target)
 
 
