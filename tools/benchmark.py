@@ -99,7 +99,7 @@ def main(
             profile=profile,
             peer_overrides=tuple(peer_set or ()),
         )
-        _write_model(setting, definition, with_mtp=bool(drafts), with_whole_model=bool(verl or unsloth))
+        _write_model(setting, definition, with_whole_model=bool(verl or unsloth))
         jobs = _jobs(definition, setting, other_peer)
         if not peer:
             jobs = {"ours": jobs["ours"]}
@@ -151,7 +151,7 @@ def _other_peer(
     return None
 
 
-def _write_model(setting: Setting, row: Row, *, with_mtp: bool, with_whole_model: bool) -> None:
+def _write_model(setting: Setting, row: Row, *, with_whole_model: bool) -> None:
     """Write the model's config to the setting's folder, with the tokenizer and the weights if the row reads them.
 
     `with_whole_model` adds the folder `whole`, for a peer that loads a checkpoint with its processor.
@@ -162,10 +162,10 @@ def _write_model(setting: Setting, row: Row, *, with_mtp: bool, with_whole_model
     from model_bridges.hf.random_weights import RandomTensors
 
     models.write_config(setting.folder, setting.workload.size, real_encoder=setting.workload.image_side > 0)
-    if row.reads_weights or row.kind == "fit":
+    if row.opens_run:
         models.write_tokenizer(setting.folder, setting.workload.size)
     if row.reads_weights:
-        RandomTensors(setting.folder, mtp=with_mtp).write()
+        RandomTensors(setting.folder).write()
     if with_whole_model:
         from benchmarks import peers
 

@@ -95,6 +95,10 @@ class Load(Message):
     entries: list[Entry]
 
 
+class Detach(Message):
+    """Close the transport that `Attach` has opened, so that the trainer can free its buffer."""
+
+
 class Commit(Message):
     """End a weight sync. The answer names the tensors whose checksums differ."""
 
@@ -119,7 +123,7 @@ class UseTokenizer(Message):
     """Of `tokenizer.json`."""
 
 
-type Command = Describe | Locate | Begin | Attach | Load | Commit | Sleep | Abort | UseTokenizer
+type Command = Describe | Locate | Begin | Attach | Load | Detach | Commit | Sleep | Abort | UseTokenizer
 
 
 class Call(Message):

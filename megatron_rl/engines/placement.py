@@ -37,6 +37,8 @@ class Placement:
     """The engines on each set of `tp` GPUs."""
     sleeps: bool = False
     """Whether the engines free their memory during the update."""
+    keeps_sync_buffer: bool = True
+    """Whether the buffer through which colocated engines get their weights stays allocated between syncs."""
     tokenizer: bytes = field(default=b"", repr=False)
     """The model's `tokenizer.json`, by which engines find stop texts."""
 

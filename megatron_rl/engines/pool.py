@@ -43,6 +43,9 @@ class EnginePool(Protocol):
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
         """Have the engines load the bucket that is in `buffer`."""
 
+    async def finish_delivering(self) -> None:
+        """Free what the transport need not keep until the next sync. The engines allocate their cache after this."""
+
     async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
         """Return the engines to which this rank sends requests after a sync."""
 
@@ -112,6 +115,14 @@ class Colocated:
 
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
         await self._sender.send(buffer, entries, EngineGroup(self._attached))
+
+    async def finish_delivering(self) -> None:
+        if self._placement.keeps_sync_buffer:
+            return
+        attached = self._attached
+        self._attached = set()
+        with self._sender.withdrawing():
+            await surviving(client.call(messages.Detach()) for client in attached)
 
     async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
         return list(synced)

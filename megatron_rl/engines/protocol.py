@@ -79,6 +79,9 @@ class Backend(Protocol):
     def load(self, entries: Sequence[Entry]) -> None:
         """Receive one bucket, and copy its tensors into the model."""
 
+    def detach(self) -> None:
+        """Close the transport. Another `attach` comes before the next `load`."""
+
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
         """End a sync, and return the parameters that do not hold what they should."""
 

@@ -76,6 +76,9 @@ class Remote:
     async def deliver(self, buffer: Tensor, entries: Sequence[Entry]) -> None:
         await self._sender.deliver(buffer, entries)
 
+    async def finish_delivering(self) -> None:
+        """Keep the buffers and the connections for the next sync."""
+
     async def serving(self, synced: Sequence[EngineClient]) -> list[EngineClient]:
         """Connect every rank to the servers that rank 0 has synced, and return those that this rank reaches.
 

@@ -128,6 +128,8 @@ class RequestScheduler:
                 self._backend.attach(handles)
             case messages.Load(entries):
                 self._backend.load(entries)
+            case messages.Detach():
+                self._backend.detach()
             case messages.Commit(checksums, seed, version):
                 value = self._commit_sync(checksums, seed=seed, version=version)
             case messages.UseTokenizer(content):

@@ -34,8 +34,6 @@ class WeightSyncer:
         self._destinations: list[Destination] = []
         self._rounds: list[Round] = []
         """This rank's work for each bucket. It is planned again only when the pool's destinations change."""
-        self.buffers: list[Tensor] = []
-        """The uint8 buffers of the last sync. Nothing reads or writes them before the next one."""
         self.bytes_per_worker = 0
         """The most that one of the engines' workers receives in a sync."""
 
@@ -50,9 +48,12 @@ class WeightSyncer:
         with distributed.raise_on_all_ranks():
             await surviving(client.call(messages.Begin(self._job_id)) for client in clients)
         with distributed.raise_on_all_ranks():
-            self.buffers = await self._pool.prepare(clients, max(work.size for work in self._rounds))
+            buffers = await self._pool.prepare(clients, max(work.size for work in self._rounds))
 
-        local_checksums, deliveries = await self._send_buckets(weights, self.buffers)
+        local_checksums, deliveries = await self._send_buckets(weights, buffers)
+        del buffers  # The pool may free them.
+        with distributed.raise_on_all_ranks():
+            await self._pool.finish_delivering()
         weights.finish_reading()
         checksums = Counter[str]()
         for of_rank in distributed.gather(local_checksums):

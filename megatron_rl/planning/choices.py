@@ -29,7 +29,7 @@ AS_FAST = 1.02
 """Projected step times within this factor of each other count as equal."""
 CLEARLY_FASTER = 1.1
 """The weights are offloaded for speed only if a step would otherwise take this many times as long."""
-ROOMY = 0.89
+ROOMY = 0.92
 """Among equally fast plans, one that takes at most this fraction of the GPU is preferred, since estimates can err."""
 
 

@@ -14,8 +14,12 @@ from megatron_rl.planning.memory import COMMUNICATOR_BYTES, USABLE, Footprint
 from model_bridges.architecture import Architecture
 from model_bridges.runtime import distributed
 
-PROCESS_BYTES = 3 * GIB
-"""The CUDA context, CUDA graphs and activations of one vLLM process."""
+PROCESS_BYTES = 2.4 * GIB
+"""The CUDA context, CUDA graphs and workspaces of one vLLM process. They stay allocated while it sleeps."""
+DRAFT_GRAPH_BYTES = 0.6 * GIB
+"""The further CUDA graphs of a vLLM process with draft tokens."""
+ACTIVATION_BYTES = 0.8 * GIB
+"""The activations of a vLLM process while it samples."""
 MAX_SEQUENCES = 256
 """The most sequences that one engine decodes at once."""
 SMALL_MODEL_BYTES = 5 * GIB
@@ -62,19 +66,24 @@ class EngineMemory:
     """The sequences of full length that each process's cache holds."""
     sleeps: bool = False
     """Whether the processes free their weights and cache during training."""
-    communicators: float = 0
-    """The bytes of each process's NCCL communicators. They stay allocated while it sleeps."""
+    overhead: float = 0
+    """The bytes of each process that stay allocated while it sleeps, such as its CUDA graphs and NCCL's buffers."""
 
     @property
     def total(self) -> float:
         """The bytes of all processes while they sample."""
-        return self.processes * (PROCESS_BYTES + self.communicators + self.weights + self.cache)
+        return self.processes * (self.overhead + self.weights + self.cache + ACTIVATION_BYTES)
+
+    @property
+    def while_syncing(self) -> float:
+        """The bytes of all processes when they have woken for a sync, and have no cache yet."""
+        return self.processes * (self.overhead + self.weights)
 
     @property
     def while_training(self) -> float:
         """The bytes of all processes while the trainer runs."""
         if self.sleeps:
-            return self.processes * (PROCESS_BYTES + self.communicators)
+            return self.processes * self.overhead
         return self.total
 
 
@@ -88,7 +97,9 @@ def engine_memory(
     processes = processes_per_gpu(rollout)
     weight_count = _weight_count(rollout, model, demand)
     weights = _weight_bytes(rollout, model, weight_count)
-    communicators = COMMUNICATOR_BYTES * _communicator_count(rollout, model)
+    overhead = PROCESS_BYTES + COMMUNICATOR_BYTES * _communicator_count(rollout, model)
+    if rollout.drafts:
+        overhead += DRAFT_GRAPH_BYTES
 
     # Every GPU of a tensor-parallel engine works on all of the engine's sequences.
     sequences_per_gpu = math.ceil(demand.sequences * rollout.tp / ranks)
@@ -107,7 +118,7 @@ def engine_memory(
 
     # `free` is the memory that is left for the caches of all processes.
     if memory:
-        free = USABLE * memory - processes * (weights + PROCESS_BYTES + communicators)
+        free = USABLE * memory - processes * (overhead + weights + ACTIVATION_BYTES)
         beside_trainer = free - max(trainer.peak, trainer.loading)
         sleeps = _sleeps(rollout, both_fit=beside_trainer >= processes * wanted_cache)
         free -= trainer.while_sampling if sleeps else max(trainer.min_peak, trainer.loading)
@@ -126,7 +137,7 @@ def engine_memory(
         cache_share=min(1, cache / wanted_cache),
         sequences_in_cache=int(cache // full_sequence_bytes),
         sleeps=sleeps,
-        communicators=communicators,
+        overhead=overhead,
     )
 
 

@@ -15,10 +15,11 @@ from typing import NamedTuple
 import torch
 
 from megatron_rl.planning.costs import GIB
+from megatron_rl.planning.memory import USABLE
 from model_bridges.runtime import distributed
 
 CONTEXT_BYTES = GIB / 2
-"""The usual size of a rank's new CUDA context. A plan's margin has room for it."""
+"""The usual size of a rank's new CUDA context."""
 CONTEXT_TOLERANCE = GIB / 2
 """How much larger a new context may be, before the excess counts as another program's."""
 CONTEXT_GROWTH = 1.5 * GIB
@@ -104,13 +105,15 @@ def device_bytes() -> float | None:
 def available_bytes() -> float:
     """Return the bytes that this rank can still allocate, or infinity on a CPU.
 
-    Memory that other processes hold on the GPU, such as an engine that is awake, is not available.
+    Memory that other processes hold on the GPU, such as an engine that is awake, is not available. Neither is the
+    margin that a plan leaves.
     """
-    if not torch.cuda.is_available():
+    planned = device_bytes()
+    if planned is None or not torch.cuda.is_available():
         return math.inf
     free, total = torch.cuda.mem_get_info()
-    # One GiB stays free as a margin.
-    free_for_rank = (free - GIB) / distributed.ranks_per_device()
+    margin = (1 - USABLE) * planned
+    free_for_rank = free / distributed.ranks_per_device() - margin
     allowed = torch.cuda.get_per_process_memory_fraction() * total
     return min(allowed, free_for_rank + torch.cuda.memory_reserved()) - torch.cuda.memory_allocated()
 

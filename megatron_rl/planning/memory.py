@@ -18,8 +18,10 @@ from model_bridges.kernels import GPU_SCORES, SCORED_HEAD_DIM, chunk_rows
 from model_bridges.model.layers.recomputation import KEEP_ALL, KEEP_STATES_TOO, Recomputation, nested_span
 from model_bridges.model.layout import Layout
 
-USABLE = 0.95
-"""The fraction of a GPU's memory that a plan may use. The rest is for CUDA's context and its libraries."""
+USABLE = 0.97
+"""The fraction of a GPU's memory that a plan may use. The rest is a margin for errors in the estimate."""
+TRAINER_CONTEXT_BYTES = 1.25 * costs.GIB
+"""The trainer's CUDA context, with the kernels that it loads."""
 COMMUNICATOR_BYTES = costs.GIB / 2
 """The memory that NCCL takes for each process group, according to its maintainers."""
 SLACK = 1.1
@@ -194,6 +196,8 @@ class Footprint:
     """The buffers of the weight sync."""
     communicators: float = 0
     """NCCL's buffers."""
+    context: float = 0
+    """The CUDA context."""
     on_host: float = 0
     """All that is offloaded to host memory. The totals below do not include it."""
     uploaded: float = 0
@@ -210,10 +214,8 @@ class Footprint:
     """The part of `weights` that waits in host memory while the engines sample."""
     downloaded: float = 0
     """The part of that which is trained. It is copied to the host once per step."""
-    staging_reused: float = 0
-    """The part of `staging` that holds offloaded weights during training."""
     streaming: float = 0
-    """The temporary tensors through which a sync reads offloaded weights, while the engines have no cache."""
+    """The buffer and other tensors through which a sync sends offloaded weights, while the engines have no cache."""
     loading: float = 0
     """All that is allocated while Megatron copies the trained weights into its buffer, so that they exist twice.
 
@@ -228,14 +230,13 @@ class Footprint:
     @property
     def idle(self) -> float:
         """The bytes that stay allocated between the trainer's passes."""
-        staging = self.staging - self.staging_reused
         other_models = self.reference + self.teachers + self.critic
-        return self.weights + self.optimizer + other_models + staging + self.communicators
+        return self.weights + self.optimizer + other_models + self.staging + self.communicators + self.context
 
     @property
     def while_sampling(self) -> float:
         """The bytes that stay allocated while engines that sleep have the GPU."""
-        return self.idle + self.staging_reused - self.offloaded_weights
+        return self.idle - self.offloaded_weights
 
     @property
     def min_peak(self) -> float:
@@ -254,8 +255,8 @@ class Footprint:
 
     def with_critic(self, critic: "Footprint") -> "Footprint":
         """Add the footprint of a critic's trainer. The two take turns, so they share gradients and activations."""
-        # The critic loads after the policy, on the policy's communicators, and before a sync has made its buffers.
-        loading_critic = self.idle - self.staging + critic.loading - critic.communicators
+        # The critic loads after the policy, in the policy's process, and before a sync has made its buffers.
+        loading_critic = self.idle - self.staging + critic.loading - critic.communicators - critic.context
         return replace(
             self,
             critic=critic.weights + critic.optimizer,
@@ -346,13 +347,14 @@ def footprint(
             teachers=teachers,
             staging=buffers * itemsize * (model.vocab * model.hidden),
             communicators=communicators,
+            context=TRAINER_CONTEXT_BYTES,
             on_host=on_host + uploaded,
             uploaded=uploaded,
             activations=activations,
             min_activations=min_activations,
             saved_by_nesting=max(0, min_activations - nested_activations),
             offloaded_model=max(offloaded, default=0),
-            loading=weight_bytes + trained_bytes + gradients + reference + communicators,
+            loading=weight_bytes + trained_bytes + gradients + reference + communicators + TRAINER_CONTEXT_BYTES,
         )
 
     stages = [on_pipeline_rank(pp_rank) for pp_rank in range(layout.pp)]
@@ -364,7 +366,7 @@ def on_shared_base(trainer: Footprint, config: ModelConfig, model: Architecture,
     """Return the footprint of a trainer with LoRA that uses another trainer's frozen weights."""
     # Megatron allocates an embedding and an output head, which are dropped at once.
     dropped = _itemsize(config) * costs.vocabulary_weights(model) / layout.tp
-    loading = max(trainer.loading - trainer.frozen_weights, dropped + trainer.communicators)
+    loading = max(trainer.loading - trainer.frozen_weights, dropped + trainer.communicators + trainer.context)
     return replace(trainer, weights=trainer.trained_weights, loading=loading)
 
 

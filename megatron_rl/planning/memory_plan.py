@@ -87,7 +87,8 @@ class Plan:
     @property
     def syncing(self) -> float:
         """The peak bytes while a sync streams offloaded weights. The engines allocate their cache only after that."""
-        return self.sampling - self.engine.processes * self.engine.cache + self.trainer.streaming
+        trainer = self.trainer.while_sampling + self._gradients_while_sampling + self.trainer.streaming
+        return trainer + self.engine.while_syncing
 
     @property
     def loading(self) -> float:
@@ -101,8 +102,14 @@ class Plan:
 
     @property
     def peak(self) -> float:
-        """The bytes that the fullest phase takes."""
+        """The bytes that the fullest phase needs, with as much recomputation as the config allows."""
         return max(self.loading, self.training, self.sampling, self.syncing)
+
+    @property
+    def expected_peak(self) -> float:
+        """The bytes that the fullest phase will take, since the trainer recomputes only as much as it must."""
+        *_, total = self._rows()
+        return max(self.peak, total.training)
 
     @property
     def host_bytes(self) -> float:
@@ -237,8 +244,9 @@ class Plan:
                 rows.append(_Row("teachers", trainer.teachers, trainer.teachers))
             if trainer.critic:
                 rows.append(_Row("critic", trainer.critic, trainer.critic))
-            rows.append(_Row("sync buffer", trainer.staging - trainer.staging_reused, trainer.staging))
+            rows.append(_Row("sync buffer", trainer.staging, trainer.staging))
         rows.append(_Row("NCCL", trainer.communicators, trainer.communicators))
+        rows.append(_Row("CUDA context", trainer.context, trainer.context))
 
         if self._activations >= trainer.offloaded_model:
             rows.append(_Row("activations", self._activations, 0))

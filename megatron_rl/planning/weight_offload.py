@@ -32,9 +32,9 @@ def with_offloaded_weights(trainer: Footprint, config: Config, model: Architectu
         on_host=trainer.on_host + frozen + downloaded,
         offloaded_weights=frozen + downloaded,
         downloaded=downloaded,
-        # The buffer that a rank shares with its engine's worker has that worker's part of the embedding.
-        staging_reused=min(frozen, embedding / config.rollout.tp),
-        streaming=streaming,
+        # The sync's buffer exists only during a sync.
+        staging=0,
+        streaming=trainer.staging + streaming,
     )
 
 

@@ -1,7 +1,10 @@
 """`OffloadingEngineManager` lets a run's engines and its trainer take turns with the GPU's room for the weights."""
 
+from dataclasses import replace
 from typing import override
 
+from megatron_rl.config import Config
+from megatron_rl.engines.placement import Placement
 from megatron_rl.run.engine_manager import EngineManager
 from megatron_rl.training.offloaded_weights import OffloadedWeights
 from model_bridges.weights import Weights
@@ -14,8 +17,11 @@ class OffloadingEngineManager(EngineManager):
     engines sleep. A run calls `sleep` before every pass, so it needs to know nothing of this.
     """
 
-    _weights: OffloadedWeights | None = None
-    """The trainer's weights, from the first sync on."""
+    def __init__(self, config: Config, placement: Placement, *, starts_first: bool = False) -> None:
+        # The sync's buffer is as large as the embedding, which on a small GPU is more than the engine's cache.
+        super().__init__(config, replace(placement, keeps_sync_buffer=False), starts_first=starts_first)
+        self._weights: OffloadedWeights | None = None
+        """The trainer's weights, from the first sync on."""
 
     @override
     async def sync(self, weights: Weights, version: int) -> None:
@@ -32,8 +38,7 @@ class OffloadingEngineManager(EngineManager):
         if self._weights is None or not self._weights.is_offloaded:
             return
         await self._force_sleep()
-        # The sync's buffer stays allocated, since the engines have mapped it. It is unused until the next sync.
-        self._weights.reload(spare=next(iter(self.router.syncer.buffers), None))
+        self._weights.reload()
 
     async def _force_sleep(self) -> None:
         """Put the engines to sleep, even if their weights are no longer the latest."""

@@ -27,6 +27,7 @@ from megatron_rl.run.step_logger import StepLogger
 from megatron_rl.run.watchdog import Watchdog
 from megatron_rl.training.model_spec import resolve_model_spec
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.utils import allocator
 from megatron_rl.utils.progress import phase
 from model_bridges.errors import UserError
 from model_bridges.hf.checkpoint import HFCheckpoint
@@ -127,6 +128,8 @@ async def open_run(
         if engines and engines.starts_first:
             await engines.router.started()
             await engines.router.sleep()
+        if source.plan and source.plan.recomputes:
+            allocator.use_expandable_segments()
         fitted = fitting.with_choices(config, source.plan)
         trainer = _load_trainer(fitted, layout, model, spec, frozen=frozen, adapter=adapter, checkpoint=checkpoint)
         critic = critic_source.load(fitted, trainer, adapter) if critic_source else None

@@ -1,6 +1,5 @@
 """This module keeps tensors in host memory while they are not needed."""
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from model_bridges.runtime import distributed
-from model_bridges.weights import ALIGNMENT
 
 
 def host_zeros(count: int, dtype: torch.dtype) -> Tensor:
@@ -46,10 +44,8 @@ class HostWeights:
         finally:
             self.release()
 
-    def upload(self, spare: Tensor | None = None) -> None:
-        """Give the parameters their values. Those that fit into the uint8 tensor `spare` take no new memory."""
-        if spare is not None:
-            self._upload_into(spare)
+    def upload(self) -> None:
+        """Give the parameters their values."""
         for parameter, copy in self.copies.items():
             if not parameter.numel():
                 parameter.data = copy.to(distributed.device(), non_blocking=True)
@@ -58,12 +54,3 @@ class HostWeights:
         """Empty the parameters, which frees their memory on the device."""
         for parameter in self.copies:
             parameter.data = parameter.new_empty(0)
-
-    def _upload_into(self, spare: Tensor) -> None:
-        """Fill `spare` with parameters. The largest go first, which leaves the least of it unused."""
-        for parameter in sorted(self.copies, key=lambda parameter: -self.copies[parameter].nbytes):
-            copy = self.copies[parameter]
-            if copy.nbytes <= len(spare):
-                place = spare[: copy.nbytes].view(copy.dtype).view(copy.shape)
-                parameter.data = place.copy_(copy, non_blocking=True)
-                spare = spare[ALIGNMENT * math.ceil(copy.nbytes / ALIGNMENT) :]

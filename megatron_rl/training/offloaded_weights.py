@@ -54,15 +54,11 @@ class OffloadedWeights(ShardedWeights):
         self.is_offloaded = True
         self.finish_reading()
 
-    def reload(self, spare: Tensor | None = None) -> None:
-        """Put the weights back on the device.
-
-        `spare` is a uint8 tensor on the device that nothing else uses before the next `offload`. It holds as many of
-        the frozen weights as fit into it.
-        """
+    def reload(self) -> None:
+        """Put the weights back on the device."""
         for buffer in self._buffers.values():
             buffer.reload()
-        self._frozen.upload(spare)
+        self._frozen.upload()
         self.is_offloaded = False
 
     @override

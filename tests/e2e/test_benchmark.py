@@ -30,7 +30,7 @@ shutil.disk_usage = lambda path: disk_usage(path)._replace(free=1)
 def test_a_row_does_its_work(row, expected, tmp_path):
     out = tmp_path / "figures.json"
     arguments = [row, "--tiny", "--no-peer", "--repeats=1", f"--out={out}"]
-    if ROWS[row].reads_weights:
+    if ROWS[row].opens_run:
         arguments.append("rollout.engine=transformers")
     (tmp_path / "sitecustomize.py").write_text(FULL_DISK)
     program(sys.executable, "tools/benchmark.py", *arguments, env={"PYTHONPATH": str(tmp_path)}).succeeded()

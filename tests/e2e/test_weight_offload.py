@@ -46,7 +46,6 @@ def synced_bytes(weights, destinations=None):
 def take_turns(folder, settings):
     """Train one trainer of each kind. The second offloads its weights for each sync."""
     two, one = (trainers.make_trainer(folder, f"{settings} {key}") for key in (TWO_COPIES, ONE_COPY))
-    spare = torch.empty(30_000, dtype=torch.uint8)
     syncs = []
     spec = HFModelConfig.read(folder)
     two_workers = [(rehearse_sync.held(spec, worker, 2, False), [worker]) for worker in range(2)]
@@ -55,14 +54,13 @@ def take_turns(folder, settings):
             _, norm = trainer.backward(trainer.prepare(models.awkward_samples()), _sum_of_logprobs)
             assert trainer.step(1e-2, {POLICY: norm})
         one.weights.offload()
-        spare.fill_(255)  # As a sync overwrites its buffer.
         assert sum(shard.parameter.untyped_storage().nbytes() for shard in one.model.shards if is_large(shard)) == 0
         expected, expected_checksums = synced_bytes(two.weights, destinations)
         received, checksums = synced_bytes(one.weights, destinations)
         assert torch.equal(received, expected)
         assert checksums == expected_checksums
         syncs.append(checksums)
-        one.weights.reload(spare)
+        one.weights.reload()
         for ours, theirs in zip(one.model.shards, two.model.shards, strict=True):
             assert torch.equal(ours.parameter, theirs.parameter), ours.name
     assert syncs[0] != syncs[1]
@@ -95,23 +93,17 @@ def test_a_sync_from_the_host_and_the_next_update_have_the_same_bits(on_ranks, m
     on_ranks(2, take_turns_in_small_chunks, model_folder(model), f"model.dtype=bfloat16 {settings} {lora}")
 
 
-def reuse_and_misuse(folder):
+def misuse(folder):
     trainer = trainers.make_trainer(folder, f"model.dtype=bfloat16 {LORA} {ONE_COPY}")
     with pytest.raises(RuntimeError, match="offload"):
         synced_bytes(trainer.weights)
     trainer.weights.offload()
     with pytest.raises(RuntimeError, match="host memory"):
         trainer.sample_logprobs(models.awkward_samples())
-    spare = torch.empty(30_000, dtype=torch.uint8)
-    trainer.weights.reload(spare)
-    parameters = [shard.parameter for shard in trainer.model.shards]
-    assert 0.95 * len(spare) < sum(
-        each.nbytes for each in parameters if each.untyped_storage() is spare.untyped_storage()
-    )
 
 
-def test_frozen_weights_fill_the_syncs_buffer_and_a_missed_use_is_an_error(on_ranks, model_folder):
-    on_ranks(2, reuse_and_misuse, model_folder("untied"))
+def test_reading_weights_where_they_are_not_is_an_error(on_ranks, model_folder):
+    on_ranks(2, misuse, model_folder("untied"))
 
 
 def loaded_weights_are_freed(folder, settings):

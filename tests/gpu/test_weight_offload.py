@@ -39,7 +39,7 @@ def take_turns(folder, settings):
     for (name, region), values in zip(regions, expected, strict=True):
         assert torch.equal(trainer.weights.read(name, region).cpu(), values), name
 
-    trainer.weights.reload(spare=torch.empty(1 << 26, dtype=torch.uint8, device="cuda"))
+    trainer.weights.reload()
     assert all(torch.equal(parameter.cpu(), values) for parameter, values in zip(parameters, before, strict=True))
 
 

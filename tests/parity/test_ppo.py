@@ -243,7 +243,7 @@ def memory_of_a_critic_with_lora(config, settings):
             run.trainer.weights.reload()
         return *sizes, still_allocated
 
-    def upload_copies(weights, _spare=None):
+    def upload_copies(weights):
         """On a CPU, an upload would otherwise give the parameters the memory of their host copies."""
         for parameter, copy in weights.copies.items():
             parameter.data = copy.clone()

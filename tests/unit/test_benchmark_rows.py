@@ -7,7 +7,7 @@ import benchmark
 import pytest
 import torch
 import typer
-from benchmarks import models, small_card
+from benchmarks import drawn_weights, models, small_card
 from benchmarks.rows import ROWS
 from benchmarks.workload import Setting
 from support.models import shared
@@ -66,9 +66,9 @@ def test_another_peer_replaces_the_default_one_and_only_it_gets_its_environment(
 
 
 def test_weights_that_are_drawn_in_parts_are_whole_and_repeatable(tmp_path, monkeypatch):
-    monkeypatch.setattr(small_card, "DRAWN_AT_ONCE", 64 * 300)
+    monkeypatch.setattr(drawn_weights, "DRAWN_AT_ONCE", 64 * 300)
     models.write_config(tmp_path, "tiny")
-    tensors = small_card.HostTensors(tmp_path)
+    tensors = drawn_weights.HostTensors(tmp_path)
     name = next(name for name in tensors.specs if "embed_tokens" in name)
     region = (range(1000), range(64))
     values = tensors.read(name, region)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.configs import make_config, write_prompts
+from benchmarks.drawn_weights import drawing_weights
 from benchmarks.gpu_memory import MEMORY_LIMIT, limit_memory, reserved_gib, used_gib, watching_memory
 from benchmarks.runs import open_unsaved_run
 from benchmarks.trainers import LR, make_samples, timed_unshared_update
@@ -43,7 +44,8 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     start = time.perf_counter()
     data = write_prompts(setting.folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
     config = make_config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
-    run = await open_unsaved_run(config)
+    with drawing_weights(setting.folder, mtp=config.rollout.drafts > 0):
+        run = await open_unsaved_run(config)
     assert run.source.engines is not None
     router: Any = run.source.engines.router
     fix_lengths(router, workload, itertools.chain(workload.warm_up_lengths(steps=2), workload.lengths()))

@@ -27,9 +27,14 @@ class Row(NamedTuple):
     """By name, in the order in which they are timed. megatron-rl is `ours`, and the default peer is `peers`."""
 
     @property
+    def opens_run(self) -> bool:
+        """Return whether the row runs a whole command, which needs a tokenizer."""
+        return self.reads_weights or self.kind in ("steps", "fit")
+
+    @property
     def reads_weights(self) -> bool:
-        """Return whether the row runs a whole command, which reads the model's weights from files."""
-        return self.kind in ("steps", "dpo", "generate", "start")
+        """Return whether the row reads the model's weights from files. The other rows draw them."""
+        return self.kind in ("dpo", "generate", "start")
 
 
 def _passes(size: str, *, sequences: int, tokens: int, batch: int) -> Row:

@@ -1,54 +1,32 @@
 """The `fit` rows: steps of a `configs/one_gpu_*.yaml` recipe within the memory of its card, beside `plan`'s estimate.
 
 The benchmark's main process holds the rest of the GPU, so the limit covers the trainer, the engine and their CUDA
-contexts. The run finds that limit itself. The weights are drawn as they are read, so no model file is needed.
+contexts. The run finds that limit itself.
 """
 
 import asyncio
 import dataclasses
 import itertools
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, override
-from unittest import mock
+from typing import Any
 
 import psutil
 import torch
 
 from benchmarks import configs, gpu_memory, our_steps
+from benchmarks.drawn_weights import drawing_weights
 from benchmarks.runs import open_unsaved_run
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, Workload
 from megatron_rl.cli.plan import make_planner
 from megatron_rl.config import Config
 from megatron_rl.config.loading import load_config
 from megatron_rl.planning.layouts import layout_of
-from megatron_rl.run import starting
-from model_bridges import slices
-from model_bridges.hf.checkpoint import HFCheckpoint
-from model_bridges.hf.random_weights import RandomTensors
-from model_bridges.hf.tensor_files import DTYPES
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FULL_RESPONSES = 2
 """The responses of a step that have the full length."""
-DRAWN_AT_ONCE = 1 << 24
-"""About how many weights are drawn on the GPU at a time."""
-
-
-class HostTensors(RandomTensors):
-    """Random weights that arrive in host memory, as those of a file do, so that they add little to the GPU's peak."""
-
-    @override
-    def read(self, name: str, region: slices.TensorSlice) -> torch.Tensor:
-        shape = slices.shape_of(region)
-        values = torch.empty(shape, dtype=DTYPES[self.specs[name].dtype])
-        rows_at_once = max(1, DRAWN_AT_ONCE // math.prod(shape[1:]))
-        for first in range(0, shape[0], rows_at_once):
-            rows = region[0][first : first + rows_at_once]
-            values[first : first + rows_at_once] = super().read(name, (rows, *region[1:]))
-        return values
 
 
 def recipe_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
@@ -59,8 +37,7 @@ def recipe_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     if torch.cuda.is_available():
         total = torch.cuda.get_device_properties().total_memory
         held_gib = total / GIB - setting.workload.card_gib
-    model = HFCheckpoint(setting.folder, HostTensors(setting.folder, mtp=True))
-    with mock.patch.object(starting, "open_model", lambda _: model), gpu_memory.watching_memory() as used_gib:
+    with drawing_weights(setting.folder, mtp=True), gpu_memory.watching_memory() as used_gib:
         # `asyncio.run` would close the run, which then saves a checkpoint.
         figures = asyncio.new_event_loop().run_until_complete(_steps(setting))
     peak = max(used_gib) - held_gib
@@ -87,8 +64,8 @@ async def _steps(setting: Setting) -> Figures:
     planner, planned_config = make_planner(config, gpus=1, gpu_gib=workload.card_gib)
     plan = run.source.plan
     return measured[-1] | {
-        "planned_gib": plan.peak / GIB,
-        "plan_command_gib": planner.estimate(planned_config, layout_of(config.parallel)).peak / GIB,
+        "planned_gib": plan.expected_peak / GIB,
+        "plan_command_gib": planner.estimate(planned_config, layout_of(config.parallel)).expected_peak / GIB,
         "reserved_gib": gpu_memory.reserved_gib(),
         "host_gib": host_bytes / GIB,
         "planned_host_gib": plan.host_bytes / GIB,

@@ -30,7 +30,10 @@ def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     import trl
 
     from benchmarks import peers
+    from model_bridges.kernels import patches
 
+    # This only shortens the first step, in which Triton tries each kernel's settings.
+    patches.tune_in_parallel()
     workload = setting.workload
     model, processor = unsloth.FastVisionModel.from_pretrained(
         str(setting.folder / "whole"),

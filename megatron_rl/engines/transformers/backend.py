@@ -150,6 +150,9 @@ class TransformersBackend:
             parameter[slices.slices(entry.region)].copy_(entry.view(buffer))
         distributed.synchronize()
 
+    def detach(self) -> None:
+        del self._receive
+
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
         return check.mismatches(checksums, [check.holdings(self._parameters, self._sent)])
 

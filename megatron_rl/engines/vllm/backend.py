@@ -129,6 +129,9 @@ class VllmBackend:
     def load(self, entries: Sequence[Entry]) -> None:
         self._on_workers("load_bucket", entries)
 
+    def detach(self) -> None:
+        self._on_workers("detach_transport")
+
     def commit(self, checksums: Mapping[str, int], seed: int) -> list[str]:
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which the old weights computed")

@@ -64,6 +64,10 @@ class WeightLoader:
             self._fp8.quantize_complete()
         distributed.synchronize()
 
+    def detach(self) -> None:
+        """Close the transport."""
+        del self._receive
+
     def finish(self) -> check.Holdings:
         """End a sync, and return the checksums of all parameters."""
         # This quantizes the draft model's copy of the head again.

@@ -117,6 +117,9 @@ class RolloutWorker(WorkerBase):
     def load_bucket(self, entries: Sequence[Entry]) -> None:
         self._weight_loader.load(entries)
 
+    def detach_transport(self) -> None:
+        self._weight_loader.detach()
+
     def finish_sync(self, seed: int) -> check.Holdings:
         """Seed the samplers, and return the checksums of the loaded weights."""
         torch.manual_seed(seed)

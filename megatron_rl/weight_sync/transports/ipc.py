@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from megatron_rl.utils.variables import ALLOCATOR_VARIABLES
+from megatron_rl.utils import allocator
 from megatron_rl.weight_sync.transports.devices import gpu_uuid
 from megatron_rl.weight_sync.transports.interface import Engines, Handle, Receive, Sender
 from model_bridges.runtime import distributed
@@ -59,8 +59,8 @@ class SharedBuffer:
     exported: Tensor | None = None
     """On a GPU, the same memory as a storage of its own, which keeps the handle valid.
 
-    torch warns at the exit if a storage that it has exported is still alive. `tensor` may well be, since offloaded
-    weights return into it.
+    torch counts the processes that still map an exported storage, and frees it only once that count is 0. Several
+    engines may map this one, and each may be killed. So the count is set to 0, and only `tensor` owns the memory.
     """
 
 
@@ -80,7 +80,7 @@ class IpcSender(Sender):
     def share(self, size: int) -> tuple[Tensor, list[Handle]]:
         """Return this rank's buffer, and a handle for each of the engine's workers. Collective.
 
-        The first call allocates `size` bytes, and later calls return the same buffer.
+        The first call allocates `size` bytes, and later calls return the same buffer until it is withdrawn.
         """
         if self._buffer is None:
             self._buffer = shared_buffer(size)
@@ -97,6 +97,19 @@ class IpcSender(Sender):
             await engines.load(entries)
         finally:
             self._barrier()
+
+    @contextmanager
+    def withdrawing(self) -> Iterator[None]:
+        """Free this rank's buffer after the block, in which the engines must unmap it. Collective."""
+        assert self._buffer is not None
+        # An engine that unmaps the buffer lowers torch's count below 0, after which `exported` would never be freed.
+        self._buffer = replace(self._buffer, exported=None)
+        self._barrier()
+        try:
+            yield
+        finally:
+            self._barrier()
+            self._buffer = None
 
     def close(self) -> None:
         self._buffer = None
@@ -117,13 +130,13 @@ def shared_buffer(size: int) -> SharedBuffer:
 
 
 def _cuda_buffer(size: int) -> SharedBuffer:
-    with _without_expandable_segments():
+    # Sharing an expandable segment takes `pidfd_getfd`, which containers often forbid.
+    with allocator.without_expandable_segments():
         buffer = torch.empty(size, dtype=torch.uint8, device=distributed.device())
     exported = torch.from_dlpack(buffer)
     # These are the arguments of `rebuild_cuda_tensor`. The first seven are the layout and the device's index.
     _, arguments = reduce_tensor(exported)
     counter_handle, counter_offset = arguments[11:13]
-    # Engines are killed, so they never release the buffer, and torch would warn of that at the exit.
     torch.UntypedStorage._release_ipc_counter(counter_handle, counter_offset, device=buffer.device.index)
     handle = IpcHandle(size=size, arguments=arguments[7:], gpu=gpu_uuid())
     return SharedBuffer(tensor=buffer, handle=handle, exported=exported)
@@ -135,18 +148,3 @@ def _memory_file_buffer(size: int) -> SharedBuffer:
     buffer = handle.map()
     weakref.finalize(buffer, os.close, descriptor)
     return SharedBuffer(tensor=buffer, handle=handle)
-
-
-@contextmanager
-def _without_expandable_segments() -> Iterator[None]:
-    """Allocate without expandable segments. Sharing one takes `pidfd_getfd`, which containers often forbid."""
-    values = (os.environ.get(name) for name in ALLOCATOR_VARIABLES)
-    settings = next(filter(None, values), "")
-    may_expand = "expandable_segments" in settings
-    if may_expand:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    try:
-        yield
-    finally:
-        if may_expand:
-            torch._C._accelerator_setAllocatorSettings(settings)

@@ -2,8 +2,11 @@
 
 import asyncio
 import functools
+import gc
+import itertools
 import queue
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,7 +114,10 @@ class FakeProcess:
                 self._receive = transports.open_receiver(handles, worker=0)
             case messages.Load([entry]):
                 self.weight = entry.view(self._receive([entry], entry.end)).unique().item()
+            case messages.Detach():
+                del self._receive
             case messages.Commit():
+                self.sync_buffers_at_commit = sync_buffers()
                 return self.wrong_tensors
         return None
 
@@ -119,6 +125,11 @@ class FakeProcess:
         frame = Frame()
         messages.send(frame, message)
         self._replies.put(frame.content)
+
+
+def sync_buffers():
+    """Count this process's mappings of a colocated sync's buffer. It is both the trainer and the engines."""
+    return Path("/proc/self/maps").read_text().count("/memfd:weights")
 
 
 class Frame:
@@ -361,10 +372,29 @@ async def test_a_checksum_mismatch_stops_the_sync_and_names_the_tensor(make_rout
             await router.load_weights(OneTensor(1.0), version=0)
 
 
-@pytest.mark.parametrize("command", [messages.Begin, messages.Attach, messages.Load, messages.Commit])
+@pytest.mark.parametrize(("keeps_sync_buffer", "mappings"), [(True, 3), (False, 0)])
 @in_event_loop
-async def test_an_engine_that_is_lost_in_a_sync_is_left_out_until_the_next(make_router, command):
-    with make_router() as router:
+async def test_the_syncs_buffer_can_be_gone_before_engines_take_their_cache(make_router, keeps_sync_buffer, mappings):
+    gc.collect()
+    of_other_tests = sync_buffers()
+    with make_router(keeps_sync_buffer=keeps_sync_buffer) as router:
+        for version in range(2):
+            await router.load_weights(OneTensor(version + 1.0), version=version)
+            for engine in engines_of(router):
+                assert engine.weight == version + 1.0
+                assert engine.sync_buffers_at_commit - of_other_tests == mappings
+
+
+@pytest.mark.parametrize(
+    ("command", "keeps_sync_buffer"),
+    [
+        *itertools.product([messages.Begin, messages.Attach, messages.Load, messages.Commit], [True, False]),
+        (messages.Detach, False),
+    ],
+)
+@in_event_loop
+async def test_an_engine_that_is_lost_in_a_sync_is_left_out_until_the_next(make_router, command, keeps_sync_buffer):
+    with make_router(keeps_sync_buffer=keeps_sync_buffer) as router:
         lost, survivor = engines_of(router)
         lost.dies_at = command
         await router.load_weights(OneTensor(1.0), version=0)
