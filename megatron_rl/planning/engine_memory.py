@@ -14,10 +14,13 @@ from megatron_rl.planning.memory import COMMUNICATOR_BYTES, USABLE, Footprint
 from model_bridges.architecture import Architecture
 from model_bridges.runtime import distributed
 
-PROCESS_BYTES = 2.4 * GIB
-"""The CUDA context, CUDA graphs and workspaces of one vLLM process. They stay allocated while it sleeps."""
-DRAFT_GRAPH_BYTES = 0.6 * GIB
-"""The further CUDA graphs of a vLLM process with draft tokens."""
+PROCESS_BYTES = 1.25 * GIB
+"""The CUDA context and the workspaces of one vLLM process. They stay allocated while it sleeps, as its graphs do."""
+GRAPH_BYTES_PER_TOKEN = 2.75 * (1 << 20)
+"""The memory of all CUDA graphs, for each token in the largest one. It was the same for the 2B, the 4B and the 9B."""
+MAX_GRAPH_TOKENS = 512
+DRAFT_GRAPHS_FACTOR = 1.5
+"""How many times as much memory the graphs take if those of the draft model are among them."""
 ACTIVATION_BYTES = 0.8 * GIB
 """The activations of a vLLM process while it samples."""
 MAX_SEQUENCES = 256
@@ -97,9 +100,6 @@ def engine_memory(
     processes = processes_per_gpu(rollout)
     weight_count = _weight_count(rollout, model, demand)
     weights = _weight_bytes(rollout, model, weight_count)
-    overhead = PROCESS_BYTES + COMMUNICATOR_BYTES * _communicator_count(rollout, model)
-    if rollout.drafts:
-        overhead += DRAFT_GRAPH_BYTES
 
     # Every GPU of a tensor-parallel engine works on all of the engine's sequences.
     sequences_per_gpu = math.ceil(demand.sequences * rollout.tp / ranks)
@@ -107,6 +107,8 @@ def engine_memory(
     max_sequences = 2 * MAX_SEQUENCES if is_small else MAX_SEQUENCES
     sequences = min(max_sequences, math.ceil(sequences_per_gpu / processes))
 
+    communicators = COMMUNICATOR_BYTES * _communicator_count(rollout, model)
+    overhead = PROCESS_BYTES + _graph_bytes(rollout, sequences) + communicators
     prefix_cache = caches_prefixes(model, demand)
 
     def sequence_bytes(length: int) -> float:
@@ -166,6 +168,13 @@ def _weight_bytes(rollout: RolloutConfig, model: Architecture, weight_count: flo
         # Draft tokens come from a copy of the output head, at one byte per weight.
         size += model.vocab * model.hidden
     return size / rollout.tp
+
+
+def _graph_bytes(rollout: RolloutConfig, sequences: int) -> float:
+    """Return the bytes of a process's CUDA graphs. vLLM captures batches of up to twice a decode step's tokens."""
+    tokens = min(MAX_GRAPH_TOKENS, 2 * sequences * (1 + rollout.drafts))
+    size = GRAPH_BYTES_PER_TOKEN * tokens
+    return DRAFT_GRAPHS_FACTOR * size if rollout.drafts else size
 
 
 def _sleeps(rollout: RolloutConfig, *, both_fit: bool) -> bool:

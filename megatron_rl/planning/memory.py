@@ -20,7 +20,7 @@ from model_bridges.model.layout import Layout
 
 USABLE = 0.97
 """The fraction of a GPU's memory that a plan may use. The rest is a margin for errors in the estimate."""
-TRAINER_CONTEXT_BYTES = 1.25 * costs.GIB
+TRAINER_CONTEXT_BYTES = 1.5 * costs.GIB
 """The trainer's CUDA context, with the kernels that it loads."""
 COMMUNICATOR_BYTES = costs.GIB / 2
 """The memory that NCCL takes for each process group, according to its maintainers."""

@@ -19,7 +19,6 @@ from benchmarks.updating import train_on
 from benchmarks.workload import GIB, Figures, Setting, WaitForGpu, Workload, medians, peak_gib, profiled
 from megatron_rl.loops import rl
 from megatron_rl.monitor.metrics_file import read_steps
-from megatron_rl.planning.engine_memory import PROCESS_BYTES
 from megatron_rl.records import Request
 from megatron_rl.run.run import Run
 
@@ -33,7 +32,7 @@ def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 def lora_steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Time LoRA steps with a KL loss, with the trainer and the engine together within `MEMORY_LIMIT`."""
     # The allocator's limit does not count our CUDA context, or what the engine keeps while it sleeps.
-    limit_memory(MEMORY_LIMIT - PROCESS_BYTES - GIB)
+    limit_memory(MEMORY_LIMIT - 4 * GIB)
     overrides = ["model.lora_rank=16", "algorithm.kl_coef=0.04", *setting.overrides]
     return steps(dataclasses.replace(setting, overrides=overrides), wait_for_gpu)
 
