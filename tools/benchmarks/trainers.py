@@ -73,7 +73,9 @@ def timed_update(trainer: Trainer, workload: Workload, repeats: int) -> Figures:
         trainer.config, trainer.model.architecture, Layout(), ranks=1, tokens=max_tokens, images=has_images
     )
     activations = SLACK * trainer.activations.bytes(max_tokens, context=2, recomputation=trainer.recomputed)
-    figures["planned_gib"] = (planned.idle - planned.staging + planned.gradients + activations) / GIB
+    # This is compared with the allocator's peak, in a process that syncs nothing.
+    idle = planned.idle - planned.staging - planned.context
+    figures["planned_gib"] = (idle + planned.gradients + activations) / GIB
     return figures | {name: metrics[name] for name in ("tokens_computed", "mfu", "grad_norm")}
 
 

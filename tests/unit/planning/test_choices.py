@@ -115,11 +115,12 @@ def test_offloaded_weights_take_host_memory_and_time_in_place_of_gpu_memory(sett
     settings += " rollout.speculative_tokens=0"
     two, one = (planned("4B", f"{settings} train.offload_weights={each}") for each in (False, True))
     weights = 2 * 4.2e9
-    assert two.sampling - one.sampling == pytest.approx(weights, rel=0.02)
+    sync_buffer = 2 * 248320 * 2560
+    assert two.sampling - one.sampling == pytest.approx(weights + sync_buffer, rel=0.02)
     assert one.host_bytes - two.host_bytes == pytest.approx(weights, rel=0.02)
     assert seconds(one) - seconds(two) == pytest.approx(crossings * weights / 40e9, rel=0.02)
-    # With LoRA, the embedding spends the update in the sync's buffer.
-    assert two.training - one.training == pytest.approx(2 * 248320 * 2560 if "lora" in settings else 0)
+    assert two.training - one.training == pytest.approx(sync_buffer)
+    assert one.syncing > one.trainer.while_sampling + one.engine.weights + sync_buffer
 
 
 def test_one_copy_is_not_chosen_without_host_memory_or_an_engine_that_sleeps():

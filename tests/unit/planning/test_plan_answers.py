@@ -229,7 +229,7 @@ def test_sft_counts_only_what_sft_loads():
     _, plan = planned("2B", for_rl, sft=True)
     assert without_rl(plan.config) == plan.config
     # 1.88 billion weights take 18 bytes each.
-    assert plan.peak - plan.trainer.min_activations == pytest.approx(18 * 1.88e9, rel=0.01)
+    assert plan.peak - plan.trainer.min_activations - plan.trainer.context == pytest.approx(18 * 1.88e9, rel=0.01)
 
 
 @pytest.mark.parametrize("engine", ["transformers", "replay rollout.replay_path=recorded.jsonl"])

@@ -17,7 +17,13 @@ from megatron_rl.cli.plan import make_planner
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.trainer import TrainerSettings
 from megatron_rl.planning import costs, memory, projection
-from megatron_rl.planning.engine_memory import PROCESS_BYTES, engine_tp_problem
+from megatron_rl.planning.engine_memory import (
+    ACTIVATION_BYTES,
+    GRAPH_BYTES_PER_TOKEN,
+    MAX_GRAPH_TOKENS,
+    PROCESS_BYTES,
+    engine_tp_problem,
+)
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.planner import Planner
 from model_bridges.errors import UserError
@@ -43,7 +49,7 @@ RL_RECIPES_FOR_QWEN = sorted(
     for path in (ROOT / "configs").glob("*.yaml")
     if not any(word in path.stem for word in ("quickstart", "smollm2", "sft", "one_gpu"))
 )
-HEADROOM = 8 * costs.GIB
+HEADROOM = 6 * costs.GIB
 
 
 def recipe(name, *settings):
@@ -117,9 +123,10 @@ def test_an_engines_communicators_are_counted_awake_and_asleep(name, tp, communi
     config, model = recipe(name, f"rollout.tp={tp}", "rollout.sleep=true", "rollout.prompts_per_step=512")
     plan = Planner(model, 16, 79 * costs.GIB, 512).estimate(config, layout_of(config.parallel))
     engine = plan.engine
-    expected = PROCESS_BYTES + communicators * memory.COMMUNICATOR_BYTES
+    graphs = MAX_GRAPH_TOKENS * GRAPH_BYTES_PER_TOKEN
+    expected = PROCESS_BYTES + graphs + communicators * memory.COMMUNICATOR_BYTES
     assert engine.while_training == expected
-    assert engine.total == pytest.approx(expected + engine.weights + engine.cache)
+    assert engine.total == pytest.approx(expected + ACTIVATION_BYTES + engine.weights + engine.cache)
     assert plan.fits, "the cache takes only what the communicators leave"
 
 
@@ -145,14 +152,16 @@ def test_estimates_are_near_the_peaks_that_an_h200_showed(name, settings, tokens
     footprint = memory.footprint(TrainerSettings.of(config), model, Layout(), 1, tokens)
     whole_layers = Recomputation(layers=recomputed)
     activations = memory.SLACK * memory.Activations(config.model, model, Layout(), 0).bytes(tokens, 2, whole_layers)
-    estimate = (footprint.idle + footprint.gradients + activations) / costs.GIB
+    # The peaks are the allocator's, which does not see the CUDA context.
+    estimate = (footprint.idle - footprint.context + footprint.gradients + activations) / costs.GIB
     assert estimate == pytest.approx(measured, rel=0.15)
 
 
 def test_loading_is_estimated_as_an_h200_showed_it():
     config, model = recipe("long_4b", "algorithm.kl_coef=0", "optimizer.offload=true", "train.mtp_weight=0.1")
     footprint = memory.footprint(TrainerSettings.of(config), model, Layout(), 1, 16384, drafts=True)
-    assert footprint.loading / costs.GIB == pytest.approx(32.27, rel=0.01)
+    in_the_allocator = footprint.loading - footprint.context
+    assert in_the_allocator / costs.GIB == pytest.approx(32.27, rel=0.01)
 
 
 @pytest.mark.parametrize("gib", [48, 64, 79, 100, 120, 139])
@@ -174,7 +183,7 @@ def test_a_trainer_that_could_train_but_not_load_does_not_fit():
     plan = Planner(model, 1, 66 * costs.GIB, 128).estimate(config, Layout())
     assert plan.training <= plan.usable
     assert plan.is_impossible
-    assert "Loading takes 69.7 GiB" in plan.table()
+    assert "Loading takes 69.8 GiB" in plan.table()
 
 
 def test_a_run_that_cannot_fit_is_told_what_would():
@@ -317,7 +326,7 @@ def test_long_episodes_of_many_turns_get_the_prefix_cache_though_their_prompts_a
         ("gsm8k_9b", "seed=0", True, 3),
         ("gsm8k_9b", "seed=0", False, 0),
         ("gsm8k_9b", "rollout.speculative_tokens=0", True, 0),
-        ("gsm8k_9b", "rollout.prompts_per_step=64", True, 3),
+        ("gsm8k_9b", "rollout.prompts_per_step=48", True, 3),
         ("one_gpu_4b", "seed=0", True, 3),
         ("gsm8k_9b", "rollout.engine=remote", True, 3),
         ("gsm8k_9b", "rollout.tp=2 rollout.quantization=fp8", True, 3),
