@@ -147,14 +147,18 @@ def encoder_parameters(shape: VisionShape | None) -> float:
     return shape.weights if shape else 0
 
 
-def training_flops(model: Architecture, *, tokens: float, predictions: float, attended_pairs: float) -> float:
+def training_flops(
+    model: Architecture, *, tokens: float, predictions: float, attended_pairs: float, is_frozen: bool = False
+) -> float:
     """Count the FLOPs of the language model's forward and backward pass.
 
-    `attended_pairs` is the number of pairs of a query and an earlier key.
+    `attended_pairs` is the number of pairs of a query and an earlier key. `is_frozen` says that the weights get no
+    gradients, as with LoRA. Its adapters are few, and are left out.
     """
-    # A weight takes 2 operations per token in the forward pass, and 4 in the backward pass.
-    layers = 6 * tokens * active_weights(model)
-    head = 6 * model.vocab * model.hidden * predictions
+    # A weight takes 2 operations per token in the forward pass, 2 for the input's gradient, and 2 for its own.
+    per_weight = 4 if is_frozen else 6
+    layers = per_weight * tokens * active_weights(model)
+    head = per_weight * model.vocab * model.hidden * predictions
     # Attention has two products for each channel of each pair.
     attention = 12 * attended_pairs * model.attention.heads * model.attention.head_dim * model.mixers.count("*")
     return layers + head + attention

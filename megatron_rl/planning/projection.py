@@ -19,24 +19,28 @@ from model_bridges.architecture import Architecture
 PEAK_FLOPS_PER_SECOND = 989e12
 DENSE_MFU = 0.52
 MOE_MFU = 0.31
+FORWARD_PASSES_WITH_LORA = 2.3
+"""How many forward passes take as long as a forward and a backward pass with LoRA. Without LoRA it is three."""
 READ_BYTES_PER_SECOND = 3.9e12
 """The rate at which a decode step reads the weights, and its sequences' keys and values."""
 STATE_BYTES_PER_SECOND = 1.8e12
 """The rate at which a decode step works through its sequences' recurrent states."""
 DECODING_SECONDS_PER_BLOCK = 23e-6
 """The time that a decode step spends in one transformer block, however little it reads."""
+MOE_SECONDS_PER_BLOCK = 38e-6
+"""The time that a block with experts adds to that."""
 FP8_SECONDS_PER_BLOCK = 24e-6
-"""The time that an FP8 engine adds to that, to quantize the inputs of the block's matrix products."""
+"""The time that an FP8 engine adds, to quantize the inputs of the block's matrix products."""
 STATE_COST_WITHOUT_REPLAYSSM = 1.3
 """The factor by which a recurrent state costs more if every decode step writes it back."""
 SAMPLING_OVERHEAD_SECONDS = 0.45
 """The part of a step's sampling that is neither prefill nor decoding."""
 LOADING_BYTES_PER_SECOND = 33e9
 OFFLOADED_WEIGHTS_PER_SECOND = 3e9
-
-# These are assumed.
-UPLOAD_BYTES_PER_SECOND = 40e9
+UPLOAD_BYTES_PER_SECOND = 50e9
 """The rate at which an offloaded model comes up from page-locked host memory."""
+
+# This is assumed.
 MICRO_BATCH_OVERHEAD_TOKENS = 1024
 """What a further micro-batch costs on a GPU, which waits for Python in a small one."""
 
@@ -114,6 +118,8 @@ def decode_step(rollout: RolloutConfig, model: Architecture, *, sequences: int, 
     cache_seconds = sequences * seconds_per_sequence / rollout.tp
 
     seconds_per_block = DECODING_SECONDS_PER_BLOCK
+    if model.experts:
+        seconds_per_block += MOE_SECONDS_PER_BLOCK
     if rollout.quantization:
         seconds_per_block += FP8_SECONDS_PER_BLOCK
     return model.blocks * seconds_per_block + weight_seconds + cache_seconds
@@ -149,7 +155,7 @@ def critic_update(
         update={"algorithm": AlgorithmConfig(), "train": TrainerSettings.of_critic(config).train}
     )
     parts = update(its_config, critic, gpus, prompt, response, link, recomputed=recomputed)
-    forward_pass = parts["passes"] / (3 + recomputed)
+    forward_pass = parts["passes"] / (_forward_passes(its_config) + recomputed)
     return forward_pass + config.critic.epochs * sum(parts.values())
 
 
@@ -185,11 +191,11 @@ def _training(
     parallel = config.parallel
     step_tokens = trees * tree.tokens
 
-    # `flops` counts a forward and a backward pass, which cost three forward passes. The reference's is a fourth.
-    forward_passes = 3 + recomputed
+    further_passes = recomputed
     if config.needs_reference:
-        forward_passes += 1
-    step_flops = trees * tree.flops(model) * forward_passes / 3
+        further_passes += 1
+    # `flops` counts a forward and a backward pass with all gradients, which cost three forward passes.
+    step_flops = trees * tree.flops(model) / 3 * (_forward_passes(config) + further_passes)
     micro_batch_tokens = max(tree.tokens, config.train.micro_batch_tokens)
     micro_batches = math.ceil(step_tokens / micro_batch_tokens)
     # The measured rates include the overhead of micro-batches of the default size.
@@ -204,7 +210,7 @@ def _training(
         # A token's bf16 hidden state goes to its experts and back in every pass. The backward pass is one trip.
         moe_layers = costs.all_layers(model).count("E")
         one_way_bytes = step_tokens / gpus * moe_layers * model.experts.top_k * 2 * model.hidden
-        round_trips = forward_passes - 1
+        round_trips = 2 + further_passes
         fraction_on_other_nodes = 1 - NODE / parallel.ep
         seconds["routing"] = one_way_bytes * 2 * round_trips * fraction_on_other_nodes / link
 
@@ -220,6 +226,11 @@ def _training(
     if config.optimizer.is_offloaded:
         seconds["offload"] = updates * (dense_weights + trained.routed) / gpus / OFFLOADED_WEIGHTS_PER_SECOND
     return seconds
+
+
+def _forward_passes(config: Config) -> float:
+    """Return how many forward passes take as long as a forward and a backward pass."""
+    return FORWARD_PASSES_WITH_LORA if config.model.lora_rank else 3
 
 
 def _flops_per_second(model: Architecture) -> float:

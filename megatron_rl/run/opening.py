@@ -129,7 +129,7 @@ async def open_run(
             await engines.router.started()
             await engines.router.sleep()
         if source.plan and source.plan.recomputes:
-            allocator.use_expandable_segments()
+            stack.enter_context(allocator.expandable_segments())
         fitted = fitting.with_choices(config, source.plan)
         trainer = _load_trainer(fitted, layout, model, spec, frozen=frozen, adapter=adapter, checkpoint=checkpoint)
         critic = critic_source.load(fitted, trainer, adapter) if critic_source else None

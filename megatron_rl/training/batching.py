@@ -63,7 +63,11 @@ def pack_micro_batches(
     device_type = distributed.device().type
     shortest = shortest_prefix(config)
     cost = functools.partial(
-        flops, model.architecture, train_vision=model.spec.train_vision, has_lm_head=model.source.has_lm_head
+        flops,
+        model.architecture,
+        train_vision=model.spec.train_vision,
+        has_lm_head=model.source.has_lm_head,
+        is_frozen=model.spec.lora is not None,
     )
 
     blocks = layout.blocks_on(model.groups.pp.rank(), model.architecture.blocks)

@@ -8,14 +8,23 @@ import torch
 OPTION = "expandable_segments"
 
 
-def use_expandable_segments() -> None:
-    """Turn expandable segments on, unless the user has given the allocator settings of their own.
+@contextmanager
+def expandable_segments() -> Iterator[None]:
+    """Allocate expandable segments inside the block, unless the user has given the allocator settings of their own.
 
     Without them, a block that one micro-batch has freed cannot grow for a slightly longer one. The allocator then
     holds up to half as much again as the activations take.
     """
-    if torch.cuda.is_available() and not torch._C._accelerator_getAllocatorSettings():
-        torch._C._accelerator_setAllocatorSettings(f"{OPTION}:True")
+    if not torch.cuda.is_available() or torch._C._accelerator_getAllocatorSettings():
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(f"{OPTION}:True")
+    try:
+        yield
+    finally:
+        # Empty settings alone would leave the option as it is.
+        torch._C._accelerator_setAllocatorSettings(f"{OPTION}:False")
+        torch._C._accelerator_setAllocatorSettings("")
 
 
 @contextmanager

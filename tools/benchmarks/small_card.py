@@ -102,6 +102,10 @@ def _lengths(workload: Workload) -> Iterator[int]:
     """Return the responses' lengths. The first step only compiles, so its responses are short."""
     responses = workload.prompts * workload.group
     short = dataclasses.replace(workload, new_tokens=max(2, workload.new_tokens // 32))
-    full = [workload.new_tokens] * FULL_RESPONSES
-    others = itertools.islice(workload.lengths(), responses - FULL_RESPONSES)
-    return itertools.chain(itertools.islice(short.lengths(), responses), itertools.cycle([*full, *others]))
+    return itertools.chain(itertools.islice(short.lengths(), responses), itertools.cycle(long_step_lengths(workload)))
+
+
+def long_step_lengths(workload: Workload) -> list[int]:
+    """Return the responses' lengths in each step after the first."""
+    others = itertools.islice(workload.lengths(), workload.prompts * workload.group - FULL_RESPONSES)
+    return [*[workload.new_tokens] * FULL_RESPONSES, *others]

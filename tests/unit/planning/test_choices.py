@@ -118,7 +118,7 @@ def test_offloaded_weights_take_host_memory_and_time_in_place_of_gpu_memory(sett
     sync_buffer = 2 * 248320 * 2560
     assert two.sampling - one.sampling == pytest.approx(weights + sync_buffer, rel=0.02)
     assert one.host_bytes - two.host_bytes == pytest.approx(weights, rel=0.02)
-    assert seconds(one) - seconds(two) == pytest.approx(crossings * weights / 40e9, rel=0.02)
+    assert seconds(one) - seconds(two) == pytest.approx(crossings * weights / 50e9, rel=0.02)
     assert two.training - one.training == pytest.approx(sync_buffer)
     assert one.syncing > one.trainer.while_sampling + one.engine.weights + sync_buffer
 

@@ -44,6 +44,7 @@ def installed(card, *, index=0):
         mem_get_info=card.mem_get_info,
         empty_cache=card.empty_cache,
         memory_reserved=lambda: card.cached * GIB,
+        memory_allocated=lambda: 0,
         get_per_process_memory_fraction=lambda: card.fraction,
         get_device_properties=lambda device: card,
     )
@@ -141,3 +142,11 @@ def planned_by_each_rank(cards, indices):
 )
 def test_all_ranks_plan_for_the_least_that_any_has(on_ranks, cards, indices, expected):
     assert on_ranks(2, planned_by_each_rank, cards, indices) == [expected, expected]
+
+
+@pytest.mark.parametrize(("others", "available"), [(0, 0.97 * 140 - 0.5), (116, 0.97 * 24 - 0.5)])
+def test_a_pass_leaves_the_margin_that_its_plan_left(others, available):
+    with installed(Card(140, others=others)) as card:
+        planned_gib()
+        card.cached = 5
+        assert gpu_memory.available_bytes() / GIB == pytest.approx(available)

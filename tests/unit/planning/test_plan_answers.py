@@ -5,19 +5,21 @@ import re
 
 import model_sizes
 import pytest
+from benchmarks import small_card
 from benchmarks.rows import ROWS
 from support.models import shared
 from support.ranks import ROOT
 
 from megatron_rl.cli.plan import describe_plan, make_planner
 from megatron_rl.config import Config, RolloutConfig
-from megatron_rl.config.loading import validate
+from megatron_rl.config.loading import load_config, validate
 from megatron_rl.config.without_rl import without_rl
 from megatron_rl.planning import costs, projection
 from megatron_rl.planning.layouts import layout_of
 from megatron_rl.planning.step_time import engines_of, step_seconds
 from megatron_rl.run.starting import read_architecture
 from model_bridges.errors import UserError
+from model_bridges.model.layout import Layout
 
 GIB = 1 << 30
 
@@ -200,15 +202,50 @@ def test_a_decode_step_after_long_prompts_is_near_the_measured_ones():
         assert 1000 * seconds == pytest.approx(float(measured), rel=0.1)
 
 
-def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
-    model, rollout, workload = read_architecture(released("4B")), RolloutConfig(), ROWS["reasoning"].workload
-    lengths = list(itertools.islice(workload.lengths(), workload.prompts * workload.group))
+def seconds_of_decoding(workload, lengths):
+    model, rollout = read_architecture(released(workload.size)), RolloutConfig()
     seconds = 0
     for position in range(8, max(lengths), 16):
         running = sum(length > position for length in lengths)
         length = workload.prompt_tokens + position
         seconds += 16 * projection.decode_step(rollout, model, sequences=running, length=length)
-    assert seconds == pytest.approx(float(benchmark_cells("`reasoning`, without")[2]), rel=0.05)
+    return seconds
+
+
+def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
+    workload = ROWS["reasoning"].workload
+    lengths = list(itertools.islice(workload.lengths(), workload.prompts * workload.group))
+    measured = float(benchmark_cells("`reasoning`, without")[2])
+    assert seconds_of_decoding(workload, lengths) == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.parametrize("row", ["fit-4b-lora", "fit-9b-lora", "fit-35b-lora"])
+def test_a_recipe_for_one_gpu_takes_the_memory_and_the_sampling_time_that_were_planned(row):
+    workload = ROWS[row].workload
+    _, _, _, peak, estimate, _, sampling, *_ = benchmark_cells(f"`{row}`")
+    config = load_config(ROOT / "configs" / workload.recipe, [f"model.path={released(workload.size)}"])
+    planner, config = make_planner(config, gpus=1, gpu_gib=workload.card_gib)
+    planned_gib = planner.estimate(config, Layout()).expected_peak / GIB
+    assert planned_gib == pytest.approx(float(estimate), abs=0.05)
+    assert 0.97 <= planned_gib / float(peak) <= 1.1
+    assert seconds_of_decoding(workload, small_card.long_step_lengths(workload)) == pytest.approx(
+        float(sampling), rel=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "size", "settings"),
+    [
+        ("`lora-4b` |", "4B", ""),
+        ("`lora-9b` |", "9B", "algorithm.kl_coef=0.04 train.offload_weights=false"),
+        ("`lora-9b train", "9B", "algorithm.kl_coef=0.04 train.offload_weights=true"),
+    ],
+)
+def test_an_update_and_a_sync_with_lora_are_near_the_measured_ones(row, size, settings):
+    settings += " model.lora_rank=16 data.max_prompt_tokens=256 rollout.max_new_tokens=512 rollout.prompts_per_step=8"
+    step = step_seconds(planned(size, settings, gib=139)[1])
+    measured = [float(cell) for cell in benchmark_cells(row)[-2:]]
+    assert [step["update"], step["sync"]] == pytest.approx(measured, rel=0.15)
 
 
 def test_a_step_is_near_the_measured_one():
