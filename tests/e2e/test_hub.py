@@ -135,7 +135,7 @@ def test_sft_that_cannot_fit_is_refused_before_the_download(hub, tmp_path):
 
 def test_the_early_plan_uses_the_real_prompts_and_not_their_limit(hub, tmp_path):
     settings = "model.path=org/model", "data.max_prompt_tokens=100000000"
-    run(hub, tmp_path, "train", *settings, prepare=functools.partial(on_a_small_gpu, 2), ranks=2).succeeded()
+    run(hub, tmp_path, "train", *settings, prepare=functools.partial(on_a_small_gpu, 4), ranks=2).succeeded()
 
 
 def test_a_teacher_with_another_vocabulary_is_not_downloaded(hub, tmp_path):

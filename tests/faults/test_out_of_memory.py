@@ -9,6 +9,7 @@ import yaml
 from support import models, out_of_memory, runs
 from support.ranks import cli, write_lines
 
+from megatron_rl.planning.memory import USABLE
 from megatron_rl.planning.planner import Planner
 from megatron_rl.training.trainer import Trainer
 from model_bridges.runtime import distributed
@@ -104,7 +105,7 @@ def on_a_card_that_needs_every_saving():
 
     def on_the_smaller_card(planner, config, layout):
         object.__setattr__(planner, "memory", 1)
-        object.__setattr__(planner, "memory", planner.estimate(config, layout).peak / 0.9499)
+        object.__setattr__(planner, "memory", (planner.estimate(config, layout).peak + 1) / USABLE)
         return fitting(planner, config, layout)
 
     def reporting_build(trainer, settings, *arguments, **options):
