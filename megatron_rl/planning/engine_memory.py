@@ -19,6 +19,7 @@ PROCESS_BYTES = 1.25 * GIB
 GRAPH_BYTES_PER_TOKEN = 2.75 * (1 << 20)
 """The memory of all CUDA graphs, for each token in the largest one. It was the same for the 2B, the 4B and the 9B."""
 MAX_GRAPH_TOKENS = 512
+"""vLLM's default limit on `max_cudagraph_capture_size`."""
 DRAFT_GRAPHS_FACTOR = 1.5
 """How many times as much memory the graphs take if those of the draft model are among them."""
 ACTIVATION_BYTES = 0.8 * GIB

@@ -43,7 +43,7 @@ def reserved_gib() -> float:
     return torch.cuda.max_memory_reserved() / GIB if torch.cuda.is_available() else 0.0
 
 
-def limit_memory(limit: float = MEMORY_LIMIT) -> None:
+def limit_memory(limit: int = MEMORY_LIMIT) -> None:
     """Limit torch's allocator in this process to `limit` bytes of the GPU."""
     if torch.cuda.is_available():
         _, total = torch.cuda.mem_get_info()

@@ -90,13 +90,9 @@ class IpcSender(Sender):
         return self._buffer.tensor, self._handles
 
     async def send(self, bucket: Tensor, entries: Sequence[Entry], engines: Engines) -> None:
-        # The bucket is already in the shared buffer. No worker may read one that its rank is filling, so the engine's
-        # ranks wait for each other before and after.
-        self._barrier()
-        try:
+        # The bucket is already in the shared buffer. No worker may read one that its rank is filling.
+        with self._between_barriers():
             await engines.load(entries)
-        finally:
-            self._barrier()
 
     @contextmanager
     def withdrawing(self) -> Iterator[None]:
@@ -104,11 +100,10 @@ class IpcSender(Sender):
         assert self._buffer is not None
         # An engine that unmaps the buffer lowers torch's count below 0, after which `exported` would never be freed.
         self._buffer = replace(self._buffer, exported=None)
-        self._barrier()
         try:
-            yield
+            with self._between_barriers():
+                yield
         finally:
-            self._barrier()
             self._buffer = None
 
     def close(self) -> None:
@@ -116,6 +111,15 @@ class IpcSender(Sender):
         if self._group:
             distributed.close_channel(self._group)
             self._group = None
+
+    @contextmanager
+    def _between_barriers(self) -> Iterator[None]:
+        """Make the ranks on the engine's GPUs wait for each other before and after the block."""
+        self._barrier()
+        try:
+            yield
+        finally:
+            self._barrier()
 
     def _barrier(self) -> None:
         if self._group:

@@ -327,6 +327,8 @@ def test_long_episodes_of_many_turns_get_the_prefix_cache_though_their_prompts_a
         ("gsm8k_9b", "seed=0", False, 0),
         ("gsm8k_9b", "rollout.speculative_tokens=0", True, 0),
         ("gsm8k_9b", "rollout.prompts_per_step=48", True, 3),
+        # With draft tokens, this engine would have to sleep.
+        ("gsm8k_9b", "rollout.prompts_per_step=64", True, 0),
         ("one_gpu_4b", "seed=0", True, 3),
         ("gsm8k_9b", "rollout.engine=remote", True, 3),
         ("gsm8k_9b", "rollout.tp=2 rollout.quantization=fp8", True, 3),
