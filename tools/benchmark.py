@@ -57,7 +57,7 @@ def main(
     peer_set: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for verl or Unsloth. Repeatable.")] = None,
     ours: Annotated[bool, typer.Option(help="Time our side. Without it, only the peer is timed.")] = True,
     drafts: Annotated[
-        float | None, typer.Option(min=1, max=4, help="A step row drafts, and so many tokens per step are accepted.")
+        float | None, typer.Option(min=1, max=4, help="The run drafts, and so many tokens per step are accepted.")
     ] = None,
     profile: Annotated[bool, typer.Option(help="Add our kernels' times to the JSON.")] = False,
     batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a micro-batch, instead of the row's.")] = None,
@@ -76,8 +76,8 @@ def main(
         raise typer.BadParameter("--no-ours leaves nothing to time, since there is no peer")
     if definition.kind == "kernel" and not torch.cuda.is_available():
         raise typer.BadParameter(f"{row} compares GPU kernels, and there is no GPU here")
-    if drafts and definition.kind != "steps":
-        raise typer.BadParameter("--drafts is for the step rows")
+    if drafts and definition.kind not in ("steps", "fit"):
+        raise typer.BadParameter("--drafts is for the step rows and the fit rows")
     if drafts:
         overrides = [*draft_overrides(drafts), *(overrides or ())]
     workload = definition.workload
@@ -99,7 +99,8 @@ def main(
             profile=profile,
             peer_overrides=tuple(peer_set or ()),
         )
-        _write_model(setting, definition, with_whole_model=bool(verl or unsloth))
+        if not workload.has_real_weights:
+            _write_model(setting, definition, with_whole_model=bool(verl or unsloth))
         jobs = _jobs(definition, setting, other_peer)
         if not peer:
             jobs = {"ours": jobs["ours"]}

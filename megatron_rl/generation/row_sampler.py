@@ -1,6 +1,7 @@
 """`RowSampler` keeps a bounded number of rows in flight on all ranks, and hands the finished ones to rank 0."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
@@ -12,7 +13,12 @@ from model_bridges.errors import RunError, UserError
 from model_bridges.runtime import distributed
 
 POLL_SECONDS = 0.25
-"""How often the ranks meet. A finished row's place stays empty until they do."""
+"""The ranks meet at least this often. A finished row's place stays empty until they do."""
+REFILL_SHARE = 0.25
+"""They meet sooner once this share of each rank's rows has finished, so that short responses keep the engines full.
+
+Refilling each place at once would put a prefill into most of an engine's steps.
+"""
 MAX_CONSECUTIVE_FAILURES = 16
 """After this many rows have failed with no success between them, no further row is started."""
 logger = logging.getLogger(__name__)
@@ -78,8 +84,7 @@ class RowSampler[R: Row]:
 
     async def poll(self) -> list[R]:
         """Wait briefly, and start rows in place of the finished ones. Rank 0 gets those, and the others get none."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=POLL_SECONDS)
+        await self._wait_for_free_places()
         finished, failures = self._take_finished()
         tokens = self._router.sampled if self._router else 0
         has_no_engine = self._router is not None and self._router.starved
@@ -102,6 +107,15 @@ class RowSampler[R: Row]:
             # asyncio would print the error of a row that has failed since the last poll, unless it is read.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             task.cancel()
+
+    async def _wait_for_free_places(self) -> None:
+        """Wait until `REFILL_SHARE` of this rank's rows have finished, but no longer than `POLL_SECONDS`."""
+        unfinished = self._tasks
+        most_unfinished = (1 - REFILL_SHARE) * len(self._tasks)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                while len(unfinished) > most_unfinished:
+                    _, unfinished = await asyncio.wait(unfinished, return_when=asyncio.FIRST_COMPLETED)
 
     def _take_finished(self) -> tuple[list[R], list[UserError | RunError]]:
         """Return this rank's finished rows and failures. An error that is not one of ours is raised."""

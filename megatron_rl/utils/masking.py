@@ -1,5 +1,6 @@
 """Mask secrets in text that is about to be logged, stored or shown to the model."""
 
+import functools
 import os
 import re
 
@@ -36,6 +37,8 @@ _noted_values: set[str] = set()
 _noted_variables: set[str] = set()
 
 
+# Each text that is masked asks this about every environment variable.
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     """Return whether a variable, flag or key of this name holds a secret. `HF_TOKEN_PATH` and `max_tokens` do not."""
     name = name.replace("-", "_")

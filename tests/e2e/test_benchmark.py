@@ -23,6 +23,7 @@ shutil.disk_usage = lambda path: disk_usage(path)._replace(free=1)
         ("update-2b", {"tokens_computed": 2 * (1 + 8 * 8)}),
         ("sample-131k", {"tokens_computed": 2 * (1 + 1024)}),
         ("step", {"tokens": 2 * 8 * (2 + 4)}),
+        ("masks", {"tokens": 2 * 8 * (2 + 4)}),
         ("dpo", {"tokens": 2 * 2 * (32 + 2)}),
         ("generate", {"rows": 20, "lines": 40}),
     ],

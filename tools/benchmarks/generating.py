@@ -14,15 +14,14 @@ from megatron_rl.generation.row_sampler import RowSampler
 from megatron_rl.loops.generate import generate_data
 
 WARM_UP = 0.1
-"""The share of the rows that is not timed. The memory at its end is compared with the most that follows."""
+"""The share of the rows after which the memory is first read. It is compared with the most that follows."""
 SECONDS_PER_READING = 1.0
 
 
 class Reading(NamedTuple):
-    """The job's progress and memory at one time."""
+    """The job's memory at one time."""
 
     at: float
-    tokens: int
     rank_gib: float
     engines_gib: float
     gpu_gib: float
@@ -37,31 +36,34 @@ def generate(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     overrides = [f"data.train={data}", f"output_dir={setting.folder / 'generate'}", configs.with_template(setting)]
     config = configs.make_config(setting, *overrides)
     readings: list[Reading] = []
-    finished_rows = None
+    started_at = None
+    finished_rows = 0
     poll = RowSampler.poll
 
     async def poll_and_read(sampler: RowSampler[Any]) -> list[Any]:
         """Poll as the sampler does, and take a reading if one is due."""
-        nonlocal finished_rows
-        if finished_rows is None:  # The engine has its weights, and no row has been started.
-            finished_rows = 0
+        nonlocal started_at, finished_rows
+        if started_at is None:  # The engine has its weights, and no row has been started.
+            # vLLM tunes its kernels on its first prompt.
+            await vars(sampler)["_sample"](0)
             await asyncio.to_thread(wait_for_gpu)
+            started_at = time.perf_counter()
         rows = await poll(sampler)
         finished_rows += len(rows)
         is_due = not readings or time.perf_counter() - readings[-1].at > SECONDS_PER_READING
         if finished_rows >= math.ceil(WARM_UP * workload.rows) and (is_due or sampler.is_done):
-            readings.append(_read(sampler.tokens))
+            readings.append(_read())
         return rows
 
     out = setting.folder / "samples.jsonl"
     with mock.patch.object(RowSampler, "poll", poll_and_read):
         counts = asyncio.run(generate_data(config, out, samples=workload.group, keep="all", pass_rate=None))
-    first = readings[0]
-    last = readings[-1]
-    figures: Figures = {"rows": counts["rows"], "lines": counts["lines"], "timed_seconds": last.at - first.at}
-    figures["sampled_per_second"] = (last.tokens - first.tokens) / (last.at - first.at)
+    assert started_at is not None
+    seconds = readings[-1].at - started_at
+    figures: Figures = {"rows": counts["rows"], "lines": counts["lines"], "timed_seconds": seconds}
+    figures["sampled_per_second"] = counts["samples"] * workload.new_tokens / seconds
     for name in ("rank_gib", "engines_gib", "gpu_gib"):
-        figures[f"early_{name}"] = getattr(first, name)
+        figures[f"early_{name}"] = getattr(readings[0], name)
         figures[f"peak_{name}"] = max(getattr(reading, name) for reading in readings)
     return figures
 
@@ -73,10 +75,8 @@ def training(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     return {"sampled_per_second": workload.prompts * workload.group * workload.new_tokens / seconds}
 
 
-def _read(tokens: int) -> Reading:
+def _read() -> Reading:
     """Read the resident host memory of this process and of its engines, and the GPU's memory."""
     rank = psutil.Process()
     engines_bytes = sum(child.memory_info().rss for child in rank.children(recursive=True))
-    return Reading(
-        time.perf_counter(), tokens, rank.memory_info().rss / GIB, engines_bytes / GIB, gpu_memory.used_gib()
-    )
+    return Reading(time.perf_counter(), rank.memory_info().rss / GIB, engines_bytes / GIB, gpu_memory.used_gib())

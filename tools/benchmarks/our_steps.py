@@ -22,6 +22,8 @@ from megatron_rl.monitor.metrics_file import read_steps
 from megatron_rl.records import Request
 from megatron_rl.run.run import Run
 
+REAL_PROMPTS = "openai/gsm8k:main:train"
+
 
 def steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Time whole RL steps: the rollout, the update and the weight sync."""
@@ -41,10 +43,7 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     """Open a run, time its steps, and stop its engines."""
     workload = setting.workload
     start = time.perf_counter()
-    data = write_prompts(setting.folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
-    config = make_config(setting, f"data.train={data}", f"data.max_prompt_tokens={workload.prompt_tokens}")
-    with drawing_weights(setting.folder, mtp=config.rollout.drafts > 0):
-        run = await open_unsaved_run(config)
+    run = await _open_run(setting)
     assert run.source.engines is not None
     router: Any = run.source.engines.router
     fix_lengths(router, workload, itertools.chain(workload.warm_up_lengths(steps=2), workload.lengths()))
@@ -93,6 +92,19 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
             "plan": plan.table(),
         }
     return figures
+
+
+async def _open_run(setting: Setting) -> Run:
+    """Open a run with the workload's model and prompts."""
+    workload = setting.workload
+    prompt_limit = f"data.max_prompt_tokens={workload.prompt_tokens}"
+    if workload.has_real_weights:
+        config = make_config(setting, f"model.path={workload.size}", f"data.train={REAL_PROMPTS}", prompt_limit)
+        return await open_unsaved_run(config)
+    data = write_prompts(setting.folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
+    config = make_config(setting, f"data.train={data}", prompt_limit)
+    with drawing_weights(setting.folder, mtp=config.rollout.drafts > 0):
+        return await open_unsaved_run(config)
 
 
 def fix_lengths(router: Any, workload: Workload, lengths: Iterator[int]) -> None:

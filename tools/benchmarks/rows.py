@@ -112,6 +112,15 @@ ROWS = {
         Workload("2B", prompts=32, group=8, prompt_tokens=256, new_tokens=2048, median_tokens=256),
         {"ours": Side("our_steps:steps", ["rollout.max_staleness=2"])},
     ),
+    "masks": Row(
+        "steps",
+        Workload("HuggingFaceTB/SmolLM2-360M-Instruct", prompts=32, group=8, prompt_tokens=256, new_tokens=512),
+        {
+            "ours": Side("our_steps:steps", ["rollout.top_p=0.95"]),
+            "no masks": Side("our_steps:steps", ["rollout.top_p=0.95", "rollout.sampling_mask=false"]),
+            "no top-p": Side("our_steps:steps"),
+        },
+    ),
     "decode-2b": _decode(
         "2B",
         prompt_tokens=256,

@@ -28,7 +28,7 @@ class Workload:
     """The model and the amount of work in one step."""
 
     size: str
-    """A key of `models.SIZES`."""
+    """A key of `models.SIZES`, for random weights. Or a model on the hub, whose real weights get GSM8K's prompts."""
     prompts: int
     group: int
     """The number of responses per prompt."""
@@ -51,6 +51,10 @@ class Workload:
     """The file in `configs/` that a `fit` row runs."""
     card_gib: float = 0
     """The GPU memory that a `fit` row may use."""
+
+    @property
+    def has_real_weights(self) -> bool:
+        return "/" in self.size
 
     def prompt_ids(self, steps: int) -> list[list[int]]:
         """Return random prompts for `steps` steps. Every call gives the same ones."""

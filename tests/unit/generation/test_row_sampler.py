@@ -182,3 +182,27 @@ def test_a_failing_row_costs_no_other_and_few_are_in_flight(tmp_path):
 def test_sampling_stops_if_every_row_fails(tmp_path):
     job = Job(tmp_path, [{"prompt": "Q", "fault": "error"}] * 99, [f"A{END}"], env={"name": f"{__name__}:unreliable"})
     assert job.sampler.failed_rows == MAX_CONSECUTIVE_FAILURES
+
+
+def test_places_are_refilled_once_a_quarter_is_free_without_waiting_for_the_long_rows(monkeypatch):
+    monkeypatch.setattr("megatron_rl.generation.row_sampler.POLL_SECONDS", 3600)
+    started = []
+
+    async def sample(number):
+        started.append(number)
+        if number == 1:
+            await asyncio.sleep(0.05)
+        elif number > 1:
+            await asyncio.Event().wait()
+        return SimpleNamespace(number=number)
+
+    async def poll_twice():
+        sampler = RowSampler(sample, iter(range(20)), None, rows_in_flight=8)
+        await sampler.poll()
+        rows = await asyncio.wait_for(sampler.poll(), timeout=60)
+        await asyncio.sleep(0)
+        sampler.cancel()
+        return [row.number for row in rows]
+
+    assert asyncio.run(poll_twice()) == [0, 1]
+    assert started == list(range(10))
