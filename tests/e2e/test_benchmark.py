@@ -30,7 +30,9 @@ shutil.disk_usage = lambda path: disk_usage(path)._replace(free=1)
 )
 def test_a_row_does_its_work(row, expected, tmp_path):
     out = tmp_path / "figures.json"
-    arguments = [row, "--tiny", "--no-peer", "--repeats=1", f"--out={out}"]
+    arguments = [row, "--tiny", "--repeats=1", f"--out={out}"]
+    if "peers" in ROWS[row].sides:
+        arguments.append("--no-peer")
     if ROWS[row].opens_run:
         arguments.append("rollout.engine=transformers")
     (tmp_path / "sitecustomize.py").write_text(FULL_DISK)

@@ -4,8 +4,10 @@ import asyncio
 import dataclasses
 import itertools
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -97,12 +99,14 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
 async def _open_run(setting: Setting) -> Run:
     """Open a run with the workload's model and prompts."""
     workload = setting.workload
-    prompt_limit = f"data.max_prompt_tokens={workload.prompt_tokens}"
+    # Several sides of a row may open a run at once.
+    folder = Path(tempfile.mkdtemp(dir=setting.folder))
+    overrides = [f"output_dir={folder / 'run'}", f"data.max_prompt_tokens={workload.prompt_tokens}"]
     if workload.has_real_weights:
-        config = make_config(setting, f"model.path={workload.size}", f"data.train={REAL_PROMPTS}", prompt_limit)
+        config = make_config(setting, *overrides, f"model.path={workload.size}", f"data.train={REAL_PROMPTS}")
         return await open_unsaved_run(config)
-    data = write_prompts(setting.folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
-    config = make_config(setting, f"data.train={data}", prompt_limit)
+    data = write_prompts(folder / "prompts.ndjson", workload.prompt_texts(setting.repeats + 1))
+    config = make_config(setting, *overrides, f"data.train={data}")
     with drawing_weights(setting.folder, mtp=config.rollout.drafts > 0):
         return await open_unsaved_run(config)
 

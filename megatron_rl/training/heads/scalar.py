@@ -23,8 +23,6 @@ from model_bridges.spec import OUTPUT_HEAD
 
 WEIGHT = "score.weight"
 """The name of the head's only tensor in transformers' sequence classifiers."""
-INITIAL_DEVIATION = 0.02
-"""As in transformers. From zero, the layers below would get almost no gradient for many steps."""
 
 
 class ScalarHead(OptionalHead):
@@ -59,7 +57,10 @@ class ScalarHead(OptionalHead):
             pad_token = load_model_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
         classifier = source.as_classifier(pad_token)
         rule = Replicated.of("weight", Source(WEIGHT, shape))
-        values = np.random.default_rng(self._seed).normal(scale=INITIAL_DEVIATION, size=shape)
+        # With transformers' 0.02, a real model's first values would be noise that is larger than most rewards. With 0,
+        # the layers below would get almost no gradient for many steps.
+        deviation = 1 / source.architecture.hidden
+        values = np.random.default_rng(self._seed).normal(scale=deviation, size=shape)
         return classifier.with_head(self.name, [rule], initial={WEIGHT: torch.from_numpy(values).float()})
 
     @override
