@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-PEERS = ("verl", "TRL", "ms-swift", "transformers", "Megatron")
+PEERS = ("verl", "TRL", "ms-swift", "Unsloth", "transformers", "Megatron")
 """The headings of the columns that hold a peer's figure, in the unit of ours."""
 
 # The layout, in pixels.
 WIDTH = 680
-LEFT = 140
+LEFT = 190
 """Where the bars start."""
 RIGHT = 520
 """Where the longest bar ends."""

@@ -66,7 +66,8 @@ class Placement:
             traits.append(f"{state_dtype} recurrent state")
         cache_gib = spec.options["kv_cache_memory_bytes"] / GIB
         traits.append(f"{self.processes} per device with {cache_gib:.1f} GiB of cache each")
-        traits.append("asleep in training" if self.sleeps else "awake in training")
+        if self.sleeps:
+            traits.append("asleep in training")
         return f"vLLM ({', '.join(traits)})"
 
 

@@ -20,10 +20,10 @@ GRAPH_BYTES_PER_TOKEN = 2.75 * (1 << 20)
 """The memory of all CUDA graphs, for each token in the largest one. It was the same for the 2B, the 4B and the 9B."""
 MAX_GRAPH_TOKENS = 512
 """vLLM's default limit on `max_cudagraph_capture_size`."""
-DRAFT_GRAPHS_FACTOR = 1.5
+DRAFT_GRAPHS_FACTOR = 1.75
 """How many times as much memory the graphs take if those of the draft model are among them."""
 ACTIVATION_BYTES = 0.8 * GIB
-"""The activations of a vLLM process while it samples."""
+"""The activations of a vLLM process while it samples without draft tokens."""
 MAX_SEQUENCES = 256
 """The most sequences that one engine decodes at once."""
 SMALL_MODEL_BYTES = 5 * GIB
@@ -72,11 +72,13 @@ class EngineMemory:
     """Whether the processes free their weights and cache during training."""
     overhead: float = 0
     """The bytes of each process that stay allocated while it sleeps, such as its CUDA graphs and NCCL's buffers."""
+    activations: float = 0
+    """The bytes of each process's activations while it samples."""
 
     @property
     def total(self) -> float:
         """The bytes of all processes while they sample."""
-        return self.processes * (self.overhead + self.weights + self.cache + ACTIVATION_BYTES)
+        return self.processes * (self.overhead + self.weights + self.cache + self.activations)
 
     @property
     def while_syncing(self) -> float:
@@ -110,6 +112,7 @@ def engine_memory(
 
     communicators = COMMUNICATOR_BYTES * _communicator_count(rollout, model)
     overhead = PROCESS_BYTES + _graph_bytes(rollout, sequences) + communicators
+    activations = _activation_bytes(rollout, model, sequences)
     prefix_cache = caches_prefixes(model, demand)
 
     def sequence_bytes(length: int) -> float:
@@ -121,7 +124,7 @@ def engine_memory(
 
     # `free` is the memory that is left for the caches of all processes.
     if memory:
-        free = USABLE * memory - processes * (overhead + weights + ACTIVATION_BYTES)
+        free = USABLE * memory - processes * (overhead + weights + activations)
         beside_trainer = free - max(trainer.peak, trainer.loading)
         sleeps = _sleeps(rollout, both_fit=beside_trainer >= processes * wanted_cache)
         free -= trainer.while_sampling if sleeps else max(trainer.min_peak, trainer.loading)
@@ -141,6 +144,7 @@ def engine_memory(
         sequences_in_cache=int(cache // full_sequence_bytes),
         sleeps=sleeps,
         overhead=overhead,
+        activations=activations,
     )
 
 
@@ -176,6 +180,13 @@ def _graph_bytes(rollout: RolloutConfig, sequences: int) -> float:
     tokens = min(MAX_GRAPH_TOKENS, 2 * sequences * (1 + rollout.drafts))
     size = GRAPH_BYTES_PER_TOKEN * tokens
     return DRAFT_GRAPHS_FACTOR * size if rollout.drafts else size
+
+
+def _activation_bytes(rollout: RolloutConfig, model: Architecture, sequences: int) -> float:
+    """Return the bytes of a process's activations. Checking draft tokens takes float32 logits for each position."""
+    if not rollout.drafts:
+        return ACTIVATION_BYTES
+    return ACTIVATION_BYTES + 4 * model.vocab * sequences * (1 + rollout.drafts)
 
 
 def _sleeps(rollout: RolloutConfig, *, both_fit: bool) -> bool:

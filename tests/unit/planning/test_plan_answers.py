@@ -219,15 +219,30 @@ def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
     assert seconds_of_decoding(workload, lengths) == pytest.approx(measured, rel=0.05)
 
 
-@pytest.mark.parametrize("row", ["fit-4b-lora", "fit-9b-lora", "fit-35b-lora"])
-def test_a_recipe_for_one_gpu_takes_the_memory_and_the_sampling_time_that_were_planned(row):
-    workload = ROWS[row].workload
-    _, _, _, peak, estimate, _, sampling, *_ = benchmark_cells(f"`{row}`")
+@pytest.mark.parametrize(
+    "command", ["fit-4b-lora", "fit-9b-lora", "fit-4b --drafts 3", "fit-27b-lora --drafts 3", "fit-35b-lora"]
+)
+def test_a_recipe_for_one_gpu_takes_the_memory_that_was_planned(command):
+    workload = ROWS[command.split()[0]].workload
+    _, _, _, peak, estimate, *_ = benchmark_cells(f"`{command}`")
     config = load_config(ROOT / "configs" / workload.recipe, [f"model.path={released(workload.size)}"])
     planner, config = make_planner(config, gpus=1, gpu_gib=workload.card_gib)
     planned_gib = planner.estimate(config, Layout()).expected_peak / GIB
     assert planned_gib == pytest.approx(float(estimate), abs=0.05)
     assert 0.97 <= planned_gib / float(peak) <= 1.1
+
+
+def test_an_engine_that_drafts_for_many_sequences_has_room_for_their_logits():
+    """In `fit-4b`, the engine kept 3.9 GiB while it slept, and took 1.8 GiB more while it sampled than before."""
+    engine = planned("4B", gib=79)[1].engine
+    assert engine.sequences == 256
+    assert [engine.overhead / GIB, engine.activations / GIB] == pytest.approx([3.9, 1.8], rel=0.07)
+
+
+@pytest.mark.parametrize("row", ["fit-4b-lora", "fit-9b-lora", "fit-35b-lora"])
+def test_a_recipe_for_one_gpu_takes_the_sampling_time_that_was_planned(row):
+    workload = ROWS[row].workload
+    sampling = benchmark_cells(f"`{row}`")[6]
     assert seconds_of_decoding(workload, small_card.long_step_lengths(workload)) == pytest.approx(
         float(sampling), rel=0.05
     )
