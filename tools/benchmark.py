@@ -10,17 +10,13 @@ import fcntl
 import gc
 import json
 import pkgutil
-import shlex
-import subprocess
-import sys
 import tempfile
-from importlib import metadata
 from pathlib import Path
 from typing import IO, Annotated, NamedTuple
 
 import torch
 import typer
-from benchmarks import verl_job
+from benchmarks import results, verl_job
 from benchmarks.drafts import draft_overrides
 from benchmarks.processes import Job, holding_the_rest, run_jobs
 from benchmarks.rows import ROWS, Row, shrink
@@ -29,9 +25,6 @@ from rich.console import Console
 from rich.table import Table
 
 from model_bridges.runtime.optional import hide_unusable_packages
-
-RECORDED_PACKAGES = ("torch", "triton", "vllm", "megatron-core", "transformers")
-"""The packages whose versions go into the JSON file."""
 
 
 class OtherPeer(NamedTuple):
@@ -47,6 +40,7 @@ def main(
     row: Annotated[str, typer.Argument(help=f"One of {', '.join(ROWS)}.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="section.key=value, for our side.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+    append_to: Annotated[Path | None, typer.Option(help="Add the figures to this results file, as a line.")] = None,
     vllm: Annotated[Path | None, typer.Option(help="A JSON file of vLLM engine arguments for both sides.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed steps, after one that does not count.")] = 3,
     peer: Annotated[bool, typer.Option(help="Also time the peer. Step rows need `pip install trl`.")] = True,
@@ -106,23 +100,22 @@ def main(
             jobs = {"ours": jobs["ours"]}
         if not ours:
             del jobs["ours"]
-        results = _measure(definition, jobs, lock_file)
+        sides = _measure(definition, jobs, lock_file)
 
-    _add_ratios(results)
-    commit = commit or subprocess.getoutput("git describe --always --dirty")
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    header = {
-        "row": row,
-        "command": shlex.join(["python", "tools/benchmark.py", *sys.argv[1:]]),
-        "card": card,
-        "commit": commit,
-        "versions": {name: metadata.version(name) for name in RECORDED_PACKAGES},
+    _add_ratios(sides)
+    description = results.describe_command(row, commit) | {
         "workload": dataclasses.asdict(workload),
+        "overrides": overrides,
+        "peer_overrides": peer_set,
+        "vllm": vllm_options,
     }
-    _print_table(f"{row} on {card} at {commit}", results)
+    if "peers" in jobs:
+        description["peer_versions"] = results.peer_versions(jobs["peers"].setting)
+    _print_table(f"{row} on {description['card']} at {description['commit']}", sides)
     if out:
-        report = header | {"overrides": overrides, "peer_overrides": peer_set, "vllm": vllm_options} | results
-        out.write_text(json.dumps(report, indent=1) + "\n")
+        out.write_text(json.dumps(description | sides, indent=1) + "\n")
+    if append_to:
+        results.append(append_to, description, sides)
 
 
 def _other_peer(
@@ -202,26 +195,26 @@ def _measure(row: Row, jobs: dict[str, Job], lock_file: IO[str]) -> dict[str, Fi
         return run_jobs({"ours": Job(function, dataclasses.replace(setting, workload=on_its_card))}, lock_file)
 
 
-def _add_ratios(results: dict[str, Figures]) -> None:
+def _add_ratios(sides: dict[str, Figures]) -> None:
     """Add to our figures how much faster we are than the peer, a training run's sampling, or plain decoding."""
-    if "ours" not in results:
+    if "ours" not in sides:
         return
-    ours = results["ours"]
-    if "peers" in results:
-        ours["speed_over_peer"] = results["peers"]["seconds"] / ours["seconds"]
-    if "training" in results:
-        ours["speed_over_training"] = ours["sampled_per_second"] / results["training"]["sampled_per_second"]
-    for name, plain_value in results.get("plain", {}).items():
+    ours = sides["ours"]
+    if "peers" in sides:
+        ours["speed_over_peer"] = sides["peers"]["seconds"] / ours["seconds"]
+    if "training" in sides:
+        ours["speed_over_training"] = ours["sampled_per_second"] / sides["training"]["sampled_per_second"]
+    for name, plain_value in sides.get("plain", {}).items():
         if name.startswith("ms "):
             ours[name.replace("ms a token", "gain")] = plain_value / ours[name]
 
 
-def _print_table(title: str, results: dict[str, Figures]) -> None:
+def _print_table(title: str, sides: dict[str, Figures]) -> None:
     """Print a table with a column for each side, and a line for each figure that any side has."""
-    table = Table("", *results, title=title)
-    names = dict.fromkeys(name for figures in results.values() for name in without_profile(figures))
+    table = Table("", *sides, title=title)
+    names = dict.fromkeys(name for figures in sides.values() for name in without_profile(figures))
     for name in names:
-        values = [figures.get(name, "") for figures in results.values()]
+        values = [figures.get(name, "") for figures in sides.values()]
         cells = [f"{value:,.3f}" if isinstance(value, float) else str(value) for value in values]
         table.add_row(name, *cells)
     Console().print(table)

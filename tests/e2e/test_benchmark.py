@@ -4,8 +4,9 @@ import json
 import sys
 
 import pytest
+import transformers
 from benchmarks.rows import ROWS
-from support.ranks import program
+from support.ranks import program, read_lines
 
 FULL_DISK = """
 import shutil
@@ -38,3 +39,15 @@ def test_a_row_does_its_work(row, expected, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FULL_DISK)
     program(sys.executable, "tools/benchmark.py", *arguments, env={"PYTHONPATH": str(tmp_path)}).succeeded()
     assert json.loads(out.read_text())["ours"].items() >= expected.items()
+
+
+@pytest.mark.slow
+def test_each_command_adds_its_figures_and_versions_to_the_results_file(tmp_path):
+    results = tmp_path / "results.jsonl"
+    for option in ("--no-peer", "--no-ours"):
+        arguments = "pass-2b", "--tiny", "--repeats=1", option, f"--append-to={results}"
+        program(sys.executable, "tools/benchmark.py", *arguments).succeeded()
+    ours, peer = read_lines(results)
+    assert [list(ours["sides"]), list(peer["sides"])] == [["ours"], ["peers"]]
+    assert "pass-2b --tiny --repeats=1 --no-peer" in ours["command"]
+    assert ours["versions"]["transformers"] == peer["peer_versions"]["transformers"] == transformers.__version__

@@ -7,7 +7,7 @@ import benchmark
 import pytest
 import torch
 import typer
-from benchmarks import drawn_weights, models, small_card
+from benchmarks import drawn_weights, models, results, small_card
 from benchmarks.rows import ROWS
 from benchmarks.workload import Setting
 from support.models import shared
@@ -92,3 +92,14 @@ def test_the_stages_example_pairs_answers_to_the_same_problem(tmp_path):
     assert [[pair[key][0]["content"] for key in ("prompt", "chosen", "rejected")] for pair in pairs] == [
         ["a", "right", "wrong"]
     ]
+
+
+@pytest.mark.parametrize(("kind", "below"), [("packages", ""), ("environment", "lib/python3.12/site-packages")])
+def test_a_peers_own_versions_are_recorded_and_not_ours(tmp_path, kind, below):
+    info = tmp_path / below / "transformers-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Name: transformers\nVersion: 1.0\n")
+    setting = Setting(ROWS["step"].workload, tmp_path, 1, {}, [], profile=False, **{kind: tmp_path})
+    versions = results.peer_versions(setting)
+    assert versions["transformers"] == "1.0"
+    assert ("torch" in versions) == (kind == "packages"), "a folder of packages comes before ours, and a venv has none"
