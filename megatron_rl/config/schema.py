@@ -32,7 +32,8 @@ from megatron_rl.config.teacher import ReferenceConfig, TeacherConfig
 from megatron_rl.utils import plugins
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-type OutputHeadKind = Literal["lm", "scalar"]
+type OutputHeadKind = Literal["lm", "score", "value"]
+"""What a model predicts: the next token, a reward model's score, or a critic's value."""
 AUTO_MICRO_BATCH_TOKENS = 16384
 """The value of `train.max_tokens_per_microbatch=auto` where memory is no limit."""
 

@@ -60,5 +60,5 @@ class TrainerSettings:
         only_for_policy = {"mtp_weight": 0.0, "replay_routes": False, "offload_weights": False}
         train = config.train.model_copy(update={"updates_per_step": updates, **only_for_policy})
         return replace(
-            cls.of(config), train=train, max_logprob_gap=None, starts_as_reference=False, output_head="scalar"
+            cls.of(config), train=train, max_logprob_gap=None, starts_as_reference=False, output_head="value"
         )

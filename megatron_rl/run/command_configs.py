@@ -31,7 +31,7 @@ class _RewardModelConfig(Config):
     @property
     @override
     def output_head(self) -> OutputHeadKind:
-        return "scalar"
+        return "score"
 
 
 def for_command(config: Config, command: Command) -> Config:

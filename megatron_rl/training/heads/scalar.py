@@ -23,6 +23,8 @@ from model_bridges.spec import OUTPUT_HEAD
 
 WEIGHT = "score.weight"
 """The name of the head's only tensor in transformers' sequence classifiers."""
+REWARD_MODEL_DEVIATION = 0.02
+"""The standard deviation of a reward model's new head, as in transformers. A smaller one learns more slowly."""
 
 
 class ScalarHead(OptionalHead):
@@ -30,7 +32,8 @@ class ScalarHead(OptionalHead):
 
     name = OUTPUT_HEAD
 
-    def __init__(self, *, seed: int, trust_remote_code: bool) -> None:
+    def __init__(self, *, is_critic: bool, seed: int, trust_remote_code: bool) -> None:
+        self._is_critic = is_critic
         self._seed = seed
         self._trust_remote_code = trust_remote_code
 
@@ -38,9 +41,10 @@ class ScalarHead(OptionalHead):
     @override
     def for_run(cls, context: HeadContext) -> Self | None:
         settings = context.settings
-        if settings.output_head != "scalar":
+        if settings.output_head == "lm":
             return None
-        return cls(seed=settings.seed, trust_remote_code=settings.model.trust_remote_code)
+        is_critic = settings.output_head == "value"
+        return cls(is_critic=is_critic, seed=settings.seed, trust_remote_code=settings.model.trust_remote_code)
 
     @override
     def add_to(self, source: HFCheckpoint) -> HFCheckpoint:
@@ -57,9 +61,9 @@ class ScalarHead(OptionalHead):
             pad_token = load_model_tokenizer(source.folder, trust_remote_code=self._trust_remote_code).pad_token_id
         classifier = source.as_classifier(pad_token)
         rule = Replicated.of("weight", Source(WEIGHT, shape))
-        # With transformers' 0.02, a real model's first values would be noise that is larger than most rewards. With 0,
-        # the layers below would get almost no gradient for many steps.
-        deviation = 1 / source.architecture.hidden
+        # A critic's values are used while it learns. With a reward model's head, they would begin as noise that is
+        # larger than most rewards. With 0, the layers below would get almost no gradient for many steps.
+        deviation = 1 / source.architecture.hidden if self._is_critic else REWARD_MODEL_DEVIATION
         values = np.random.default_rng(self._seed).normal(scale=deviation, size=shape)
         return classifier.with_head(self.name, [rule], initial={WEIGHT: torch.from_numpy(values).float()})
 
