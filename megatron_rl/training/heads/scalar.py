@@ -48,6 +48,7 @@ class ScalarHead(OptionalHead):
 
     @override
     def add_to(self, source: HFCheckpoint) -> HFCheckpoint:
+        """Return `source` as a sequence classifier. The head gets random weights, unless `source` has it already."""
         shape = (1, source.architecture.hidden)
         stored = source.stored.specs.get(WEIGHT)
         if stored and stored.shape != shape:
