@@ -101,11 +101,12 @@ def seconds(plan):
 
 @pytest.mark.parametrize("gib", [40, 48, 64, 80, 139])
 def test_the_weights_are_offloaded_only_if_that_is_needed_or_clearly_faster(gib):
+    planner, config = make_planner(three_keys("9B", "model.lora_rank=16"), gpus=1, gpu_gib=gib)
     # A run makes this choice before it adds draft tokens.
-    settings = "model.lora_rank=16 rollout.speculative_tokens=0"
-    planner, config = make_planner(three_keys("9B", settings), gpus=1, gpu_gib=gib)
+    without_drafts = with_values(config, {"rollout.speculative_tokens": 0})
     two, one = (
-        planner.estimate(with_values(config, {"train.offload_weights": each}), Layout()) for each in (False, True)
+        planner.estimate(with_values(without_drafts, {"train.offload_weights": each}), Layout())
+        for each in (False, True)
     )
     is_called_for = not two.fits or seconds(two) >= 1.1 * seconds(one)
     assert planner.estimate(config, Layout()).config.train.offload_weights == is_called_for == (gib <= 64)
