@@ -49,13 +49,16 @@ class Candidates:
             return None
         if len(present) < len(parts):
             raise ValueError("only some parts of a sequence have the sampler's candidates")
+        if len(present) == 1:
+            return present[0]
         names = [field.name for field in fields(cls) if getattr(present[0], field.name) is not None]
         return cls(**{name: np.concatenate([getattr(part, name) for part in present]) for name in names})
 
     def at(self, is_chosen: NDArray[np.bool_]) -> Self:
         """Return the positions at which `is_chosen` is true."""
         mask_ids = self.mask_ids
-        if mask_ids is not None and self.mask_sizes is not None:
+        # Usually only positions without a mask are left out, and then all the ids stay.
+        if mask_ids is not None and self.mask_sizes is not None and self.mask_sizes[~is_chosen].any():
             mask_ids = mask_ids[np.repeat(is_chosen, self.mask_sizes)]
         return type(self)(
             mask_sizes=_rows(self.mask_sizes, is_chosen),

@@ -179,6 +179,20 @@ def test_our_sampler_draws_from_the_mask_that_it_reports(vllm_process):
     assert logprob_error < 1e-5 and share_error < 0.06
 
 
+def masks_of_a_step():
+    from megatron_rl.engines.vllm.candidates import StepCandidates
+
+    # In the last row, more tokens tie than there are columns, and the sampled one is not among those.
+    ids = np.array([[5, 5, 1, 2], [7, 3, 7, 4], [6, 1, 6, 2], [9, 1, 2, 3]])
+    logprobs = np.where(np.arange(4) <= np.array([[1], [2], [3], [3]]), -1.0, -np.inf)
+    step = StepCandidates(SimpleNamespace(logprob_token_ids=ids, logprobs=logprobs))
+    return [[array.tolist() for array in step.masks(rows)] for rows in (slice(0, 2), slice(2, 4))]
+
+
+def test_a_mask_has_the_kept_tokens_and_always_the_sampled_one(vllm_process):
+    assert vllm_process(masks_of_a_step) == [[[1, 2], [5, 3, 7]], [[3, 3], [1, 6, 2, 1, 2, 9]]]
+
+
 def in_fp8(folder):
     """transformers, with the same weights rounded in plain torch."""
 

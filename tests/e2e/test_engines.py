@@ -290,6 +290,14 @@ def test_a_first_start_is_tried_twice_and_then_reported_with_its_log(tmp_path, m
         asyncio.run(exercise(2))
 
 
+@pytest.mark.slow
+def test_a_start_ends_when_a_later_worker_fails(tmp_path):
+    settings = "rollout.engine=vllm", "rollout.tp=2", "rollout.vllm.worker_cls=support.failing_worker.Worker"
+    finished = runs.quickstart(tmp_path, *settings, ranks=2, prepare=on_path)
+    finished.refused("engine_0_0.log", status=1)
+    assert "this worker is out of memory" in read_logs(tmp_path)
+
+
 def test_an_engine_that_computes_nan_stops_the_run(tmp_path, model_folder):
     async def exercise():
         with engine_for(model_folder("qwen3"), tmp_path, "rollout.engine=vllm") as engine:

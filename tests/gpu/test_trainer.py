@@ -46,6 +46,9 @@ def test_kernels_equal_plain_torch():
     deviations, logprob_error = kernels.sampling_errors(rows=200_000, vocab=20_000, block=4096)
     assert deviations < 4
     assert logprob_error < 1e-4
+    deviations, logprob_error = kernels.truncated_sampling_errors(rows=200_000, width=264, top_k=256, top_p=0.95)
+    assert deviations < 4
+    assert logprob_error < 1e-4
 
 
 def test_the_delta_rule_equals_plain_torch_from_very_slow_to_very_fast_decays():

@@ -14,7 +14,7 @@ def test_triton_kernels_equal_plain_torch_under_the_interpreter():
     output = ranks.program(sys.executable, "-m", "support.kernels", env=INTERPRETED)
     errors = dict(line.split("=") for line in output.succeeded().output.splitlines() if line.count("=") == 1)
     assert float(errors.pop("deviations")) < 3
-    assert len(errors) == 35, output.output
+    assert len(errors) == 38, output.output
     assert all(float(error) < 1e-5 for error in errors.values()), errors
 
 
@@ -39,6 +39,7 @@ def test_triton_kernels_compile_for_an_a100_and_for_hopper(capability):
         "_swiglu",
         "_quantise",
         "_draw_kernel",
+        "_draw_truncated_kernel",
         "_chunk_gradients",
         "_route",
         "_sort",

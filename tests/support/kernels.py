@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_rl.engines.vllm import sampling_kernel
 from model_bridges import checksums, slices
@@ -175,6 +176,24 @@ def sampling_errors(rows, vocab, block):
     return abs(float(chi_square) - vocab) / (2 * vocab) ** 0.5, float((logprobs - expected[tokens.long()]).abs().max())
 
 
+def truncated_sampling_errors(rows, width, top_k, top_p):
+    """The same for top-k and top-p among `width` tokens, against transformers' filters."""
+    torch.manual_seed(0)
+    np.random.seed(0)
+    logits = torch.randn(1, 4 * width, device=distributed.device())
+    filtered = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits / 1.5))
+    expected = filtered.log_softmax(1)[0]
+    top_logits, top_ids = logits.expand(rows, -1).topk(width)
+    ids, logprobs = sampling_kernel.sample_truncated(top_logits, top_ids, 1.5, top_k=top_k, top_p=top_p)
+    assert torch.equal(ids[:, 1:], top_ids.int())
+    assert torch.equal(logprobs.isinf(), expected[ids.long()].isinf())
+    counts, wanted = ids[:, 0].bincount(minlength=4 * width), rows * expected.exp()
+    chi_square = ((counts - wanted).square() / wanted.clamp(min=1e-9)).sum()
+    kept = int(expected.isfinite().sum())
+    logprob_error = (logprobs - expected[ids.long()])[logprobs.isfinite()].abs().max()
+    return abs(float(chi_square) - kept) / (2 * kept) ** 0.5, float(logprob_error)
+
+
 def wrong_checksums(programs):
     """How many of the kernel's differ from the CPU's, on slices of every rank and stride, in bf16 and float32."""
     torch.manual_seed(0)
@@ -200,6 +219,8 @@ def compile_for(capability):
         ).backward()
     wrong_checksums(2)
     sampling_kernel.sample(torch.ones(2, 20_000, dtype=torch.bfloat16), 1.5)
+    top_logits, top_ids = torch.ones(2, 300, dtype=torch.bfloat16).topk(264)
+    sampling_kernel.sample_truncated(top_logits, top_ids, 1.5, top_k=256, top_p=0.95)
     if capability >= 89:
         fused.quantise_rows(torch.ones(2, 12288, dtype=torch.bfloat16))
     if capability == 80:
@@ -229,6 +250,10 @@ elif __name__ == "__main__":
         print(f"{name}={error(*case, torch.float32)}")
     deviations, logprob_error = sampling_errors(rows=500, vocab=20, block=8)
     print(f"deviations={deviations}\nsampled log-prob={logprob_error}")
+    for top_k, top_p in ((9, 0.8), (1, 0.8), (12, 1.0)):
+        deviations, logprob_error = truncated_sampling_errors(rows=200, width=12, top_k=top_k, top_p=top_p)
+        assert deviations < 3
+        print(f"log-prob with a top-k of {top_k}={logprob_error}")
     print(f"attention's gradients={max(attention_gradient_error(slots) for slots in (1, 9, 1000))}")
     print(f"verifying drafts={decoding_kernels.verify_error('cpu', torch.float32, steps=14, dim=64)}")
     for rows, inputs, swiglu in ((32, 1024, False), (4160, 256, False), (128, 128, True)):

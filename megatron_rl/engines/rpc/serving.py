@@ -6,6 +6,7 @@ Each client has a thread that reads its messages into one inbox. The main thread
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import pkgutil
 import queue
@@ -44,6 +45,8 @@ UNUSED_PACKAGES = ("scipy", "sklearn")
 """Packages that the libraries import if they find them, and that an engine never needs."""
 HEARTBEAT_SECONDS = 1.0
 """The time between the counts of its sampled tokens, by which a client also tells a busy engine from a stuck one."""
+REPLIES_PER_MESSAGE = 16
+"""Sampling masks and routes make replies large. Several small messages then arrive sooner than a single one."""
 
 type Inbox = queue.SimpleQueue[tuple[Client, Add | Call]]
 
@@ -135,7 +138,8 @@ def _serve(scheduler: RequestScheduler, clients: list[Client], inbox: Inbox) -> 
     while True:
         if scheduler.busy and inbox.empty():
             for client, generations in scheduler.step().items():
-                _send(client, messages.Finished(generations))
+                for replies in itertools.batched(generations.items(), REPLIES_PER_MESSAGE):
+                    _send(client, messages.Finished(dict(replies)))
         else:
             _handle_next_message(scheduler, inbox)
         if time.monotonic() > last_heartbeat + HEARTBEAT_SECONDS:

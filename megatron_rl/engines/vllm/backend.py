@@ -17,7 +17,7 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from megatron_rl.engines.protocol import EngineSpec
 from megatron_rl.engines.stop_texts import StopTexts
 from megatron_rl.engines.vllm import patches
-from megatron_rl.engines.vllm.candidates import CandidateLog
+from megatron_rl.engines.vllm.candidates import CandidateLog, StepCandidates
 from megatron_rl.engines.vllm.images import ImagePrompts
 from megatron_rl.engines.vllm.options import create_vllm_config
 from megatron_rl.engines.vllm.scheduler import RolloutScheduler
@@ -90,11 +90,12 @@ class VllmBackend:
     def step(self) -> dict[int, Generation]:
         finished = {}
         step = self._client.get_output()
+        step_candidates = None if step.packed_logprobs is None else StepCandidates(step.packed_logprobs)
         for output, logprobs, first_row in _with_logprobs(step):
             reply = self._running[output.request_id]
             count = reply.extend(output, logprobs)
-            if reply.candidates and count:
-                reply.candidates.add(step.packed_logprobs, slice(first_row, first_row + count))
+            if reply.candidates and step_candidates and count:
+                reply.candidates.add(step_candidates, slice(first_row, first_row + count))
             if reply.has_stop_text and output.finish_reason is None:
                 self._client.abort_requests([output.request_id])
             if reply.has_stop_text or output.finish_reason is not None:

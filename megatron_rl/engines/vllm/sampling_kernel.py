@@ -4,6 +4,8 @@ vLLM's sampler makes several passes in float32. With 248,320 tokens, those are a
 
 The vocabulary is cut into blocks. The first kernel takes each block's logsumexp. The second draws a block by its share
 of the probability, and then a token in that block. Both draws use the Gumbel-max trick.
+
+With top-p or top-k, a third kernel samples among a row's likeliest tokens alone.
 """
 
 import numpy as np
@@ -85,14 +87,52 @@ def _draw_kernel(
     tl.store(logprobs + row, token_logit - _logsumexp(sums))
 
 
+@triton.jit(do_not_specialize=["top_k", "seed"])
+def _draw_truncated_kernel(
+    top_logits: tl.tensor,
+    top_ids: tl.tensor,
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    inverse_temperature: float,
+    top_k: int,
+    top_p: float,
+    seed: tl.int64,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:
+    """Draw one row's token from `top_logits [rows, WIDTH]`, and write that row of `ids` and `logprobs`."""
+    row = tl.program_id(0)
+    top_logits += row * WIDTH
+    top_ids += row * WIDTH
+    ids += row * (1 + WIDTH)
+    logprobs += row * (1 + WIDTH)
+    ranks = tl.arange(0, PADDED_WIDTH)
+    exists = ranks < WIDTH
+
+    values = tl.load(top_logits + ranks, mask=exists & (ranks < top_k), other=float("-inf"))
+    scaled = values.to(tl.float32) * inverse_temperature
+    probabilities = tl.exp(scaled - _logsumexp(scaled))
+    mass_before = tl.cumsum(probabilities, 0) - probabilities
+    # With a top-p of 1, rounding must not drop the last tokens.
+    is_dropped = (mass_before >= top_p) & (top_p < 1.0)
+    scaled = tl.where(is_dropped, float("-inf"), scaled)
+    top_logprobs = scaled - _logsumexp(scaled)
+
+    noise = _gumbel_noise(seed, row * PADDED_WIDTH + ranks)
+    # This bound matters only where the logits are NaN, which the log-prob then reports.
+    drawn = tl.minimum(tl.argmax(scaled + noise, 0), WIDTH - 1)
+    tl.store(ids, tl.load(top_ids + drawn))
+    tl.store(logprobs, tl.sum(tl.where(ranks == drawn, top_logprobs, 0.0)))
+    tl.store(ids + 1 + ranks, tl.load(top_ids + ranks, mask=exists), mask=exists)
+    tl.store(logprobs + 1 + ranks, top_logprobs, mask=exists)
+
+
 def sample(
     logits: Tensor, temperature: float, block_size: int = BLOCK_SIZE, *, forced: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Sample from `logits [rows, vocab]`. Return the tokens and their log-probs, both `[rows, 1]`.
 
     Where `forced [rows]` is not negative, that token is returned with its log-prob, in place of a sampled one.
-
-    The seed comes from NumPy's global generator, which each weight sync seeds alike on all of an engine's workers.
     """
     block_sums = _block_logsumexp(logits, temperature, block_size)
     rows, blocks = block_sums.shape
@@ -106,7 +146,7 @@ def sample(
         forced,
         row_stride=logits.stride(0),
         inverse_temperature=1 / temperature,
-        seed=int(np.random.randint(1 << 32, 1 << 62)),
+        seed=_next_seed(),
         VOCAB=logits.shape[1],
         BLOCK_SIZE=block_size,
         BLOCKS=blocks,
@@ -114,6 +154,37 @@ def sample(
         num_warps=16,
     )
     return tokens, logprobs
+
+
+def sample_truncated(
+    top_logits: Tensor, top_ids: Tensor, temperature: float, *, top_k: int, top_p: float
+) -> tuple[Tensor, Tensor]:
+    """Sample with top-k and then top-p, from each row's n likeliest tokens. Those are `[rows, n]`, likeliest first.
+
+    Return token ids and log-probs, both `[rows, 1 + n]`: the sampled token, and then the given ones. The log-probs are
+    normalised over the kept tokens, and are -inf for the others.
+    """
+    rows, width = top_logits.shape
+    ids = top_logits.new_empty(rows, 1 + width, dtype=torch.int32)
+    logprobs = top_logits.new_empty(rows, 1 + width, dtype=torch.float32)
+    _draw_truncated_kernel[(rows,)](
+        top_logits.contiguous(),
+        top_ids.contiguous(),
+        ids,
+        logprobs,
+        inverse_temperature=1 / temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=_next_seed(),
+        WIDTH=width,
+        PADDED_WIDTH=triton.next_power_of_2(width),
+    )
+    return ids, logprobs
+
+
+def _next_seed() -> int:
+    """Draw from NumPy's global generator, which each weight sync seeds alike on all of an engine's workers."""
+    return int(np.random.randint(1 << 32, 1 << 62))
 
 
 def _block_logsumexp(logits: Tensor, temperature: float, block_size: int) -> Tensor:

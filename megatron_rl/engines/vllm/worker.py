@@ -1,6 +1,9 @@
 """Our subclass of vLLM's worker. It receives weights, and on CUDA it runs our model runner."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, override
 
@@ -21,6 +24,9 @@ from model_bridges.hf.model_config import HFModelConfig
 from model_bridges.kernels import patches as kernel_patches
 from model_bridges.runtime.optional import hide_unusable_packages
 from model_bridges.weights import Entry
+
+SECONDS_TO_REPORT_FAILURE = 10
+"""A worker that has failed while the engine starts waits this long for vLLM to report its error, and then exits."""
 
 
 def create_worker(*, vllm_config: Any, **kwargs: Any) -> WorkerBase:
@@ -63,6 +69,16 @@ class RolloutWorker(WorkerBase):
             multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
             for model in filter(None, (self.model_runner.get_model(), self.model_runner.get_draft_model())):
                 skinny_layers.install(model, multiprocessors)
+
+    @override
+    def determine_available_memory(self) -> int:
+        with self._exiting_after_failure():
+            return super().determine_available_memory()
+
+    @override
+    def compile_or_warm_up_model(self) -> Any:
+        with self._exiting_after_failure():
+            return super().compile_or_warm_up_model()
 
     @override
     def sleep(self, level: int = 1) -> None:
@@ -125,6 +141,20 @@ class RolloutWorker(WorkerBase):
         torch.manual_seed(seed)
         np.random.seed(seed)
         return self._weight_loader.finish()
+
+    @contextlib.contextmanager
+    def _exiting_after_failure(self) -> Iterator[None]:
+        """End this worker's process soon after an error, unless it is the engine's first worker.
+
+        vLLM reads its workers' results in order. So it never sees this error while the first worker waits for this one
+        in a collective. It does notice a process that has ended.
+        """
+        try:
+            yield
+        except Exception:
+            if self.rank > 0:
+                threading.Timer(SECONDS_TO_REPORT_FAILURE, os._exit, [1]).start()
+            raise
 
 
 patches.check_overrides(RolloutWorker, gpu_worker.Worker)
