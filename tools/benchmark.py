@@ -30,6 +30,8 @@ from model_bridges.runtime.optional import hide_unusable_packages
 class OtherPeer(NamedTuple):
     """A peer that takes the place of a row's default one."""
 
+    name: str
+    """Its key in `results.PEERS`."""
     function: str
     """`module:name` within `benchmarks`."""
     packages: Path | None = None
@@ -72,6 +74,7 @@ def main(
         raise typer.BadParameter(f"{row} compares GPU kernels, and there is no GPU here")
     if drafts and definition.kind not in ("steps", "fit"):
         raise typer.BadParameter("--drafts is for the step rows and the fit rows")
+    name = results.name_of(row, overrides or (), drafts=drafts, batch=batch)
     if drafts:
         overrides = [*draft_overrides(drafts), *(overrides or ())]
     workload = definition.workload
@@ -104,12 +107,15 @@ def main(
 
     _add_ratios(sides)
     description = results.describe_command(row, commit) | {
+        "name": name,
+        "repeats": repeats,
         "workload": dataclasses.asdict(workload),
         "overrides": overrides,
         "peer_overrides": peer_set,
         "vllm": vllm_options,
     }
     if "peers" in jobs:
+        description["peer"] = other_peer.name if other_peer else definition.sides["peers"].peer
         description["peer_versions"] = results.peer_versions(jobs["peers"].setting)
     _print_table(f"{row} on {description['card']} at {description['commit']}", sides)
     if out:
@@ -131,17 +137,17 @@ def _other_peer(
     if megatron:
         if row.kind != "passes" or name == "pass-moe":
             raise typer.BadParameter("--megatron is for the dense pass rows")
-        return OtherPeer("megatron_peer:forward_backward")
+        return OtherPeer("Megatron", "megatron_peer:forward_backward")
     if swift:
-        return OtherPeer("swift_peer:steps", packages=swift)
+        return OtherPeer("ms-swift", "swift_peer:steps", packages=swift)
     if verl:
         if not verl_job.python_of(verl).exists():
             raise typer.BadParameter(f"--verl {verl} is not a virtual environment: it has no bin/python")
-        return OtherPeer("verl_peer:steps", environment=verl)
+        return OtherPeer("verl", "verl_peer:steps", environment=verl)
     if unsloth:
         if not (row.workload.lora_rank and (unsloth / "unsloth").is_dir()):
             raise typer.BadParameter("--unsloth is for lora-4b, and names a folder that Unsloth was installed into")
-        return OtherPeer("unsloth_peer:steps", packages=unsloth.absolute())
+        return OtherPeer("Unsloth", "unsloth_peer:steps", packages=unsloth.absolute())
     return None
 
 

@@ -3,30 +3,13 @@
 
 import itertools
 from collections.abc import Iterator
-from html import escape
 from pathlib import Path
-from typing import NamedTuple
+
+from benchmarks.chart import Bar, draw
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 PEERS = ("verl", "TRL", "ms-swift", "Unsloth", "transformers", "Megatron")
 """The headings of the columns that hold a peer's figure, in the unit of ours."""
-
-# The layout, in pixels.
-WIDTH = 680
-LEFT = 190
-"""Where the bars start."""
-RIGHT = 520
-"""Where the longest bar ends."""
-TOP = 44
-ROW_HEIGHT = 28
-
-
-class Bar(NamedTuple):
-    """One benchmark row's speed, as a multiple of its fastest peer's."""
-
-    row: str
-    peer: str
-    speedup: float
 
 
 def bars(page: str) -> Iterator[Bar]:
@@ -68,31 +51,8 @@ def _number(cell: str) -> float:
 
 
 def chart(page: str) -> str:
-    """Return the SVG of the bars of `page`, with a dashed line at the peer's speed."""
-    all_bars = list(bars(page))
-    largest_speedup = max(1, *(bar.speedup for bar in all_bars))
-    peer_length = (RIGHT - LEFT) / largest_speedup
-    bottom = TOP + ROW_HEIGHT * len(all_bars)
-    height = bottom + ROW_HEIGHT
-    parts = [
-        f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>',
-        f'<text x="{LEFT}" y="24" font-weight="bold">Our speed over that of the fastest timed peer, on one H200</text>',
-    ]
-    for index, bar in enumerate(all_bars):
-        top = TOP + ROW_HEIGHT * index
-        length = round(peer_length * bar.speedup)
-        parts += [
-            f'<text x="{LEFT - 8}" y="{top + 15}" text-anchor="end">{escape(bar.row)}</text>',
-            f'<rect x="{LEFT}" y="{top}" width="{length}" height="20" fill="#4c84c4"/>',
-            f'<text x="{LEFT + length + 8}" y="{top + 15}">{bar.speedup:.2f} x {bar.peer}</text>',
-        ]
-    peer_x = round(LEFT + peer_length)
-    parts += [
-        f'<path d="M{peer_x} {TOP - 6}V{bottom}" stroke="#000" stroke-dasharray="4 3"/>',
-        f'<text x="{peer_x}" y="{bottom + 16}" text-anchor="middle">the peer</text>',
-    ]
-    attributes = f'width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="13"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {attributes}>', *parts, "</svg>\n"])
+    """Return the SVG of the bars of `page`."""
+    return draw(list(bars(page)), "H200")
 
 
 if __name__ == "__main__":

@@ -84,12 +84,14 @@ async def _steps(setting: Setting, wait_for_gpu: WaitForGpu) -> Figures:
     if torch.cuda.is_available():
         # The driver takes a moment to free a process's memory.
         time.sleep(2)
-        engine_gib = gib_with_engine - used_gib()
+        gib_without_engine = used_gib()
+        # Other sides and rows may be waiting on this GPU. Our CUDA context cannot be told from their memory.
+        gib_of_others = gib_without_engine - torch.cuda.memory_reserved() / GIB
         plan = vars(run.source)["plan"]
         figures |= {
-            "whole_gpu_gib": max(readings),
+            "peak_with_engine_gib": max(readings) - gib_of_others,
             "reserved_gib": reserved_gib(),
-            "engine_gib": engine_gib,
+            "engine_gib": gib_with_engine - gib_without_engine,
             "planned_engine_gib": plan.engine.total / GIB,
             "plan": plan.table(),
         }

@@ -16,6 +16,8 @@ class Side(NamedTuple):
     """The function that measures it, as `module:name` within `benchmarks`."""
     overrides: Sequence[str] = ()
     """Config overrides. Those of the command line win over them."""
+    peer: str = ""
+    """For a peer, its key in `results.PEERS`."""
 
 
 class Row(NamedTuple):
@@ -40,8 +42,8 @@ class Row(NamedTuple):
 def _passes(size: str, *, sequences: int, tokens: int, batch: int) -> Row:
     """Return a row that times forward and backward passes, with `batch` sequences in a micro-batch."""
     workload = Workload(size, prompts=sequences, group=1, prompt_tokens=1, new_tokens=tokens - 1, batch=batch)
-    sides = {"ours": Side("our_updates:forward_backward"), "peers": Side("peers:forward_backward")}
-    return Row("passes", workload, sides)
+    peer = Side("peers:forward_backward", peer="transformers")
+    return Row("passes", workload, {"ours": Side("our_updates:forward_backward"), "peers": peer})
 
 
 def _update(function: str, workload: Workload) -> Row:
@@ -51,7 +53,7 @@ def _update(function: str, workload: Workload) -> Row:
 
 def _steps(workload: Workload) -> Row:
     """Return a row that times whole RL steps, ours and TRL's."""
-    return Row("steps", workload, {"ours": Side("our_steps:steps"), "peers": Side("peers:steps")})
+    return Row("steps", workload, {"ours": Side("our_steps:steps"), "peers": Side("peers:steps", peer="TRL")})
 
 
 def _decode(size: str, *, prompt_tokens: int, batches: tuple[int, ...], variants: Mapping[str, list[str]]) -> Row:
@@ -145,7 +147,7 @@ ROWS = {
     "dpo": Row(
         "dpo",
         Workload("2B", prompts=16, group=2, prompt_tokens=4096, new_tokens=256, batch=2),
-        {"ours": Side("preferences:our_steps"), "peers": Side("preferences:trl_steps")},
+        {"ours": Side("preferences:our_steps"), "peers": Side("preferences:trl_steps", peer="TRL")},
     ),
     "generate": _generate(Workload("2B", prompts=250, group=2, prompt_tokens=32, new_tokens=32, rows=100_000)),
     "generate-step": _generate(Workload("2B", prompts=32, group=8, prompt_tokens=256, new_tokens=512, rows=320)),

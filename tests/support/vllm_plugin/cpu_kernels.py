@@ -45,7 +45,8 @@ def _advance(states, q, k, v, log_decay, beta):
 def decode(A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, **_):
     rows = initial_state_indices.long()
     inputs = (x[0] for x in (q, k, v, *gates(A_log, a, b, dt_bias)))
-    initial_state_source[rows], output = _advance(initial_state_source[rows], *inputs)
+    states, output = _advance(initial_state_source[rows], *inputs)
+    initial_state_source[rows] = states.to(initial_state_source.dtype)
     return output.unsqueeze(1)
 
 
@@ -74,7 +75,8 @@ def prefill(query, key, value, g, beta, initial_state, cu_seqlens, **_):
 
 def prefill_in_place(initial_state, initial_state_indices, **inputs):
     rows = initial_state_indices.long()
-    output, initial_state[rows] = prefill(initial_state=initial_state[rows], **inputs)
+    output, states = prefill(initial_state=initial_state[rows], **inputs)
+    initial_state[rows] = states.to(initial_state.dtype)
     return output, None
 
 
