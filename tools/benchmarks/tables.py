@@ -88,6 +88,7 @@ def steps(records: Sequence[Record]) -> Iterator[Line]:
 
 
 def fits(records: Sequence[Record]) -> Iterator[Line]:
+    """Yield each one-GPU recipe's memory, beside the estimate of `plan`, and the times of its last step."""
     for record in _of_kind(records, "fit"):
         memory = {
             "Card, GiB": f"{record.workload.card_gib:g}",
@@ -99,6 +100,7 @@ def fits(records: Sequence[Record]) -> Iterator[Line]:
 
 
 def generating(records: Sequence[Record]) -> Iterator[Line]:
+    """Yield the speed of `generate` beside that of a training run's sampling, and its memory."""
     for record in _of_kind(records, "generate"):
         ours = record.ours
         host_gib = [ours[f"{moment}_rank_gib"] + ours[f"{moment}_engines_gib"] for moment in ("early", "peak")]
@@ -111,6 +113,7 @@ def generating(records: Sequence[Record]) -> Iterator[Line]:
 
 
 def decoding(records: Sequence[Record]) -> Iterator[Line]:
+    """Yield each side's milliseconds per token, at each number of sequences."""
     for record in _of_kind(records, "decode"):
         batches = record.workload.batches
         for name, figures in _our_sides(record):
@@ -123,6 +126,7 @@ def decoding(records: Sequence[Record]) -> Iterator[Line]:
 
 
 def passes(records: Sequence[Record]) -> Iterator[Line]:
+    """Yield the speed and the memory of each row of forward and backward passes."""
     for record in _of_kind(records, "passes"):
         yield _row_and_work(record) | {
             "Sequences per micro-batch": str(record.workload.batch),
@@ -149,6 +153,7 @@ def updates(records: Sequence[Record]) -> Iterator[Line]:
 
 
 def start(records: Sequence[Record]) -> Iterator[Line]:
+    """Yield the seconds of each phase of a start, with empty caches and with filled ones."""
     for record in _of_kind(records, "start"):
         for state, words in (("cold", "Empty"), ("warm", "Filled by an earlier run")):
             line = {"Compile caches": words}
@@ -159,6 +164,7 @@ def start(records: Sequence[Record]) -> Iterator[Line]:
 
 
 def checkpoints(records: Sequence[Record]) -> Iterator[Line]:
+    """Yield the seconds of saving, resuming and exporting."""
     for record in records:
         if record.row == "checkpoint":
             times = {heading: f"{record.ours[f'{name}_seconds']:.1f}" for heading, name in CHECKPOINT_PHASES.items()}
