@@ -228,6 +228,15 @@ class Evidence:
         steps = self.held_out_accuracy
         return len(steps) > 1 and self.held_out_is_above(max(steps), min(steps))
 
+    def held_out_kept_its_gain(self, *, after_step: int) -> bool:
+        """Return whether held-out accuracy rose, and an evaluation since that step finds it about at its best."""
+        if not self.held_out_rose:
+            return False
+        accuracy = self.held_out_accuracy
+        last_step = max(accuracy)
+        best_step = max(accuracy, key=lambda step: accuracy[step])
+        return last_step >= after_step and not self.held_out_is_above(best_step, last_step)
+
     def held_out_is_above(self, step: int, other_step: int) -> bool:
         """Return whether the first accuracy is the higher one, and each lies outside the other's 95% interval."""
         accuracy = self.held_out_accuracy

@@ -447,9 +447,10 @@ def _gradient_spikes(run: Evidence) -> Iterator[Finding]:
     position = list(norms).index(worst_step)
     usual_norm = median(list(norms.values())[max(0, position - MIN_STEPS // 2) : position + MIN_STEPS // 2 + 1])
     if norms[worst_step] > 20 * usual_norm:
-        # On fixed data, one hard batch makes a spike once the others are learned.
+        # Once a task is learned, one hard batch or one rare mistake makes a spike.
         loss = run.trend("loss")
-        is_harmless = "reward_mean" not in run.curves and loss is not None and loss.fell
+        has_learned_fixed_data = "reward_mean" not in run.curves and loss is not None and loss.fell
+        is_harmless = has_learned_fixed_data or run.held_out_kept_its_gain(after_step=worst_step)
         yield Finding(
             "gradient_spikes",
             "note" if is_harmless else "problem",

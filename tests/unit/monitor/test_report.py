@@ -47,6 +47,15 @@ def test_held_out_scores_are_judged_by_their_interval(tmp_path):
     assert problems(write_run(tmp_path, losses[1:], {}, losses)) == ["The held-out loss is rising"]
 
 
+@pytest.mark.parametrize(
+    ("last_step", "accuracy", "is_problem"), [(100, 0.9, False), (45, 0.9, True), (100, 0.6, True)]
+)
+def test_a_spike_is_no_problem_if_a_later_evaluation_shows_no_harm(tmp_path, last_step, accuracy, is_problem):
+    spiking = metrics(100, grad_norm=lambda done: 50 if done == 0.5 else 0.3)
+    evaluations = [evaluation(0, 0.2), evaluation(40, 0.9), evaluation(last_step, accuracy)]
+    assert ("The gradient norm has spikes" in problems(write_run(tmp_path, spiking, {}, evaluations))) == is_problem
+
+
 def test_the_samples_tell_why_groups_teach_nothing(tmp_path):
     for reward, cause in ((0, "wrong"), (1, "right")):
         write_run(tmp_path, metrics(2, zero_advantage_frac=lambda done: 1), {2: [line(reward=reward)] * 2})
