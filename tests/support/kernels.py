@@ -163,6 +163,13 @@ def attention_gradient_error(slots, heads=2, dim=64):
     return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
 
 
+def chi_square_deviations(tokens, logprobs, kinds):
+    """How many deviations the counts' chi-square is from its mean, if `kinds` tokens can be drawn."""
+    counts, wanted = tokens.bincount(minlength=len(logprobs)), len(tokens) * logprobs.exp()
+    chi_square = ((counts - wanted).square() / wanted.clamp(min=1e-9)).sum()
+    return abs(float(chi_square) - kinds) / (2 * kinds) ** 0.5
+
+
 def sampling_errors(rows, vocab, block):
     """How many deviations the counts' chi-square is from its mean, and the largest log-prob error."""
     torch.manual_seed(0)
@@ -171,9 +178,8 @@ def sampling_errors(rows, vocab, block):
     logits[3] = -torch.inf
     expected = (logits.float() / 1.5).log_softmax(0)
     tokens, logprobs = sampling_kernel.sample(logits.expand(rows, -1), 1.5, block)
-    counts, wanted = tokens.flatten().bincount(minlength=vocab), rows * expected.exp()
-    chi_square = ((counts - wanted).square() / wanted.clamp(min=1e-9)).sum()
-    return abs(float(chi_square) - vocab) / (2 * vocab) ** 0.5, float((logprobs - expected[tokens.long()]).abs().max())
+    logprob_error = (logprobs - expected[tokens.long()]).abs().max()
+    return chi_square_deviations(tokens.flatten(), expected, vocab), float(logprob_error)
 
 
 def truncated_sampling_errors(rows, width, top_k, top_p):
@@ -187,11 +193,9 @@ def truncated_sampling_errors(rows, width, top_k, top_p):
     ids, logprobs = sampling_kernel.sample_truncated(top_logits, top_ids, 1.5, top_k=top_k, top_p=top_p)
     assert torch.equal(ids[:, 1:], top_ids.int())
     assert torch.equal(logprobs.isinf(), expected[ids.long()].isinf())
-    counts, wanted = ids[:, 0].bincount(minlength=4 * width), rows * expected.exp()
-    chi_square = ((counts - wanted).square() / wanted.clamp(min=1e-9)).sum()
     kept = int(expected.isfinite().sum())
     logprob_error = (logprobs - expected[ids.long()])[logprobs.isfinite()].abs().max()
-    return abs(float(chi_square) - kept) / (2 * kept) ** 0.5, float(logprob_error)
+    return chi_square_deviations(ids[:, 0], expected, kept), float(logprob_error)
 
 
 def wrong_checksums(programs):

@@ -228,14 +228,21 @@ class Evidence:
         steps = self.held_out_accuracy
         return len(steps) > 1 and self.held_out_is_above(max(steps), min(steps))
 
+    @property
+    def held_out_best_step(self) -> int:
+        """The step of the highest held-out accuracy. There must be an evaluation."""
+        accuracy = self.held_out_accuracy
+        return max(accuracy, key=lambda step: accuracy[step])
+
+    @property
+    def held_out_fell(self) -> bool:
+        """Whether the last held-out accuracy is clearly below the highest one."""
+        steps = self.held_out_accuracy
+        return len(steps) > 1 and self.held_out_is_above(self.held_out_best_step, max(steps))
+
     def held_out_kept_its_gain(self, *, after_step: int) -> bool:
         """Return whether held-out accuracy rose, and an evaluation since that step finds it about at its best."""
-        if not self.held_out_rose:
-            return False
-        accuracy = self.held_out_accuracy
-        last_step = max(accuracy)
-        best_step = max(accuracy, key=lambda step: accuracy[step])
-        return last_step >= after_step and not self.held_out_is_above(best_step, last_step)
+        return self.held_out_rose and not self.held_out_fell and max(self.held_out_accuracy) >= after_step
 
     def held_out_is_above(self, step: int, other_step: int) -> bool:
         """Return whether the first accuracy is the higher one, and each lies outside the other's 95% interval."""

@@ -358,13 +358,12 @@ def _held_out_accuracy(run: Evidence) -> Iterator[Finding]:
         return
     first_step = min(accuracy)
     last_step = max(accuracy)
-    best_step = max(accuracy, key=lambda step: accuracy[step])
 
     def change_since(step: int) -> str:
         return f"It went from {accuracy[step]:.1%} at step {step} to {accuracy[last_step]:.1%} at step {last_step}"
 
-    if run.held_out_is_above(best_step, last_step):
-        observation = f"{change_since(best_step)}."
+    if run.held_out_fell:
+        observation = f"{change_since(run.held_out_best_step)}."
         if run.reward_rose:
             observation += " The reward rose, so the model has learned the training set or a flaw of the reward."
         advice = (_READ_BEST_SAMPLES, Advice("Train for fewer steps, or set checkpoint.keep_best.", lowers="steps"))
