@@ -3,12 +3,13 @@
 import dataclasses
 
 import pytest
-from benchmark_pages import chart_of, filled
+from benchmark_pages import CHART, PAGES, RESULTS, chart_of, filled
 from benchmarks import results
 from benchmarks.rows import ROWS
 from support.ranks import write_lines
 
 STEP = {"time_rollout": 2, "time_train": 1.5, "time_sync": 0.25, "mfu": 0.5, "logprob_gap": 0.04}
+STEP |= {"peak_gib": 60, "peak_with_engine_gib": 80}
 
 
 def record(seconds, peer=None, peer_seconds=None, row="step", **changes):
@@ -16,7 +17,7 @@ def record(seconds, peer=None, peer_seconds=None, row="step", **changes):
     line |= {"workload": dataclasses.asdict(ROWS[row].workload), "sides": {"ours": STEP | {"seconds": seconds}}}
     if peer:
         line |= {"peer": peer, "peer_versions": {"trl": "1.21", "verl": "0.9"}}
-        line["sides"]["peers"] = {"seconds": peer_seconds}
+        line["sides"]["peers"] = {"seconds": peer_seconds, "peak_gib": 15}
     return line | changes
 
 
@@ -34,14 +35,24 @@ def table(name, records):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in body]
 
 
+def test_the_manual_shows_the_results_file():
+    """If this fails, run `python tools/benchmark_pages.py`."""
+    records = results.read(RESULTS)
+    for page in PAGES:
+        text = page.read_text()
+        assert "<!-- generated: " in text
+        assert filled(text, records) == text
+    assert CHART.read_text() == chart_of(records)
+
+
 def test_a_row_stands_beside_its_fastest_peer_also_where_we_lose(read):
     records = read(record(4, "TRL", 12), record(5, "verl", 4), record(4.5))
-    work = "A step of the 2B, on 32 x 8 responses of 256 + 512 tokens"
+    work = "An RL step of the 2B, on 32 x 8 responses of 256 + 512 tokens"
     assert table("headlines", records) == [[work, "5.00", "verl 0.9", "4.00", "0.80"]]
     assert table("steps", records) == [["`step`", work, "5.00", "2.00", "1.50", "0.25", "50%", "0.040"]]
-    assert [line[2:] for line in table("peers", records)] == [
-        ["TRL 1.21", "12.0", "3.00"],
-        ["verl 0.9", "4.00", "0.80"],
+    assert [line[3:] for line in table("peers", records)] == [
+        ["TRL 1.21", "12.0", "3.00", "80.0", "15.0"],
+        ["verl 0.9", "4.00", "0.80", "80.0", "15.0"],
     ]
     assert "0.80 x verl" in chart_of(records)
     assert "TRL" not in chart_of(records)

@@ -12,6 +12,8 @@ type Table = Callable[[Sequence[Record]], Iterable[Line]]
 
 BATCH_FIGURE = "ms a token at batch "
 """The start of the names of a decode row's figures."""
+FOUR_LAYERS = ", four layers"
+"""The end of the name of a size that is cut to four layers."""
 START_PHASES = {
     "Imports": "Importing the libraries",
     "Data": "Reading the data",
@@ -44,6 +46,8 @@ def describe_work(record: Record) -> str:
     """Return the model and the amount of work, for a reader who does not know the row."""
     work = record.workload
     model = work.size.partition("/")[2] if work.has_real_weights else f"the {work.size}"
+    if model.endswith(FOUR_LAYERS):
+        model = f"four layers of {model.removesuffix(FOUR_LAYERS)}"
     if work.lora_rank or "lora" in record.row:
         model += " with LoRA"
     length = f"up to {work.new_tokens:,}" if work.median_tokens else f"{work.new_tokens:,}"
@@ -51,6 +55,8 @@ def describe_work(record: Record) -> str:
     match ROWS[record.row].kind:
         case "passes":
             return f"Forward and backward of {model}, on {work.prompts} x {work.new_tokens + 1:,} tokens"
+        case "update" if work.prompts * work.group == 1:
+            return f"An update of {model}, on one sample of {work.prompt_tokens + work.new_tokens:,} tokens"
         case "update":
             return f"An update of {model}, on {work.prompts} x {work.group} samples of {tokens}"
         case "dpo":
@@ -58,21 +64,21 @@ def describe_work(record: Record) -> str:
         case "generate":
             return f"{work.rows:,} x {work.group} responses of {tokens}, {work.prompts * work.group} at a time"
         case _:
-            return f"A step of {model}, on {work.prompts} x {work.group} responses of {tokens}"
+            return f"An RL step of {model}, on {work.prompts} x {work.group} responses of {tokens}"
 
 
 def peers(records: Sequence[Record]) -> Iterator[Line]:
-    """Yield a line for every peer that was timed."""
-    for record in _in_order_of_rows(records):
-        if record.peer:
-            yield {"Row": f"`{record.name}`"} | _beside_peer(record)
+    """Yield a line for every peer that was timed, with each side's time and memory."""
+    for record in _with_peer(records):
+        our_gib = record.ours.get("peak_with_engine_gib", record.ours["peak_gib"])
+        memory = {"Our GiB": f"{our_gib:.1f}", "Its GiB": f"{record.sides['peers']['peak_gib']:.1f}"}
+        yield _row_and_work(record) | _beside_peer(record) | memory
 
 
 def headlines(records: Sequence[Record]) -> Iterator[Line]:
     """Yield a line for each row that has a peer, with only the fastest one."""
-    for record in _in_order_of_rows(with_fastest_peers(records)):
-        if record.peer:
-            yield {"Work": describe_work(record)} | _beside_peer(record)
+    for record in _with_peer(with_fastest_peers(records)):
+        yield {"Work": describe_work(record)} | _beside_peer(record)
 
 
 def steps(records: Sequence[Record]) -> Iterator[Line]:
@@ -183,6 +189,12 @@ def _in_order_of_rows(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=lambda record: (row_names.index(record.row), record.name))
 
 
+def _with_peer(records: Sequence[Record]) -> list[Record]:
+    """Return the records that have a peer. Whole steps come before forward and backward passes."""
+    with_peer = [record for record in _in_order_of_rows(records) if record.peer]
+    return sorted(with_peer, key=lambda record: ROWS[record.row].kind == "passes")
+
+
 def _of_kind(records: Sequence[Record], kind: str) -> list[Record]:
     """Return the records of one `Row.kind`. Of those with one name, only the one beside the fastest peer is kept."""
     return [record for record in _in_order_of_rows(with_fastest_peers(records)) if ROWS[record.row].kind == kind]
@@ -204,7 +216,7 @@ def _beside_peer(record: Record) -> Line:
         "Our seconds": _seconds(record.ours["seconds"]),
         "Peer": record.peer_with_version,
         "Its seconds": _seconds(record.sides["peers"]["seconds"]),
-        "Our speed over its": f"{record.speedup:.2f}",
+        "Our speedup": f"{record.speedup:.2f}",
     }
 
 

@@ -5,7 +5,8 @@ import re
 
 import model_sizes
 import pytest
-from benchmarks import small_card
+from benchmark_pages import RESULTS
+from benchmarks import results, small_card
 from benchmarks.rows import ROWS
 from support.models import shared
 from support.ranks import ROOT
@@ -178,21 +179,34 @@ def benchmark_cells(first_cell):
     return [cell.strip() for cell in row.split("|")[1:-1]]
 
 
+def measured_figures(name):
+    """Return our figures from the results file's record of this name."""
+    return next(record.ours for record in results.read(RESULTS) if record.name == name)
+
+
+def projected_decode_ms(size, sequences, **settings):
+    model = read_architecture(released(size))
+    return 1000 * projection.decode_step(RolloutConfig(**settings), model, sequences=sequences, length=480)
+
+
+@pytest.mark.parametrize("sequences", ROWS["decode-2b"].workload.batches)
+def test_a_decode_step_is_near_the_measured_one(sequences):
+    measured = measured_figures("decode-2b")[f"ms a token at batch {sequences}"]
+    assert projected_decode_ms("2B", sequences) == pytest.approx(measured, rel=0.1)
+
+
 @pytest.mark.parametrize(
-    ("row", "size", "settings"),
+    ("size", "settings", "milliseconds"),
     [
-        ("`decode-2b`", "2B", {}),
-        ("The same without [ReplaySSM]", "2B", {"vllm": {"use_replayssm": False}}),
-        ("The 9B | 0.26", "9B", {}),
-        ("`fp8-9b`", "9B", {"quantization": "fp8"}),
+        ("2B", {"vllm": {"use_replayssm": False}}, {64: 2.54, 256: 5.49}),
+        ("9B", {}, {1: 4.99, 8: 5.36, 32: 5.87}),
+        ("9B", {"quantization": "fp8"}, {1: 3.97, 8: 4.28, 32: 4.71}),
     ],
 )
-def test_a_decode_step_is_near_the_measured_ones(row, size, settings):
-    model = read_architecture(released(size))
-    for sequences, measured in zip((1, 8, 32, 64, 256), benchmark_cells(row)[2:], strict=True):
-        if measured:
-            seconds = projection.decode_step(RolloutConfig(**settings), model, sequences=sequences, length=480)
-            assert 1000 * seconds == pytest.approx(float(measured), rel=0.1)
+def test_other_decode_steps_are_near_those_that_the_rates_come_from(size, settings, milliseconds):
+    """The times are by the number of sequences. They are from the rows `decode-2b` and `fp8-9b`, on an H200."""
+    projected = {sequences: projected_decode_ms(size, sequences, **settings) for sequences in milliseconds}
+    assert projected == pytest.approx(milliseconds, rel=0.1)
 
 
 def test_a_decode_step_after_long_prompts_is_near_the_measured_ones():
@@ -249,29 +263,38 @@ def test_a_recipe_for_one_gpu_takes_the_sampling_time_that_was_planned(row):
 
 
 @pytest.mark.parametrize(
-    ("row", "size", "settings"),
+    ("size", "settings", "seconds"),
     [
-        ("`lora-4b` |", "4B", ""),
-        ("`lora-9b` |", "9B", "algorithm.kl_coef=0.04 train.offload_weights=false"),
-        ("`lora-9b train", "9B", "algorithm.kl_coef=0.04 train.offload_weights=true"),
+        ("4B", "", [1.37, 0.24]),
+        ("9B", "algorithm.kl_coef=0.04 train.offload_weights=false", [3.34, 0.50]),
+        ("9B", "algorithm.kl_coef=0.04 train.offload_weights=true", [3.68, 0.88]),
     ],
 )
-def test_an_update_and_a_sync_with_lora_are_near_the_measured_ones(row, size, settings):
+def test_an_update_and_a_sync_with_lora_are_near_those_that_the_rates_come_from(size, settings, seconds):
+    """The times are from the rows `lora-4b` and `lora-9b`, on an H200. A faster host has a shorter sync."""
+    assert lora_update_and_sync(size, settings) == pytest.approx(seconds, rel=0.15)
+
+
+def test_an_update_with_lora_is_near_the_measured_one():
+    update, _sync = lora_update_and_sync("4B", "")
+    assert update == pytest.approx(measured_figures("lora-4b")["time_train"], rel=0.15)
+
+
+def lora_update_and_sync(size, settings):
     settings += " model.lora_rank=16 data.max_prompt_tokens=256 rollout.max_new_tokens=512 rollout.prompts_per_step=8"
     step = step_seconds(planned(size, settings, gib=139)[1])
-    measured = [float(cell) for cell in benchmark_cells(row)[-2:]]
-    assert [step["update"], step["sync"]] == pytest.approx(measured, rel=0.15)
+    return [step["update"], step["sync"]]
 
 
 def test_a_step_is_near_the_measured_one():
     step = step_seconds(planned("2B", "data.max_prompt_tokens=256 rollout.max_new_tokens=512", gib=139)[1])
-    measured = [float(cell) for cell in benchmark_cells("`step`")[5:8]]
+    measured = [float(cell) for cell in benchmark_cells("`step` |")[2:5]]
     assert [step["sampling"], step["update"], step["sync"]] == pytest.approx(measured, rel=0.05)
 
 
 def test_an_sft_step_is_near_the_measured_forward_and_backward_passes():
     step = step_seconds(planned("9B", "sft.max_tokens=4096", gib=400, sft=True)[1])
-    tokens_per_second = float(benchmark_cells("`pass-9b`")[2].replace(",", ""))
+    tokens_per_second = measured_figures("pass-9b --batch 2")["tokens_per_second"]
     assert step == {"update": pytest.approx(32 * 4096 / tokens_per_second, rel=0.2)}
 
 
