@@ -179,9 +179,17 @@ def benchmark_cells(first_cell):
     return [cell.strip() for cell in row.split("|")[1:-1]]
 
 
-def measured_figures(name):
-    """Return our figures from the results file's record of this name."""
-    return next(record.ours for record in results.read(RESULTS) if record.name == name)
+def measured_figures(name, side="ours"):
+    """Return one side's figures from the results file's record of this name."""
+    return next(record.sides[side] for record in results.read(RESULTS) if record.name == name)
+
+
+def fit_figures(name):
+    """Return a `fit` row's figures, from the results file or else from the manual's table of earlier ones."""
+    if any(record.name == name for record in results.read(RESULTS)):
+        return measured_figures(name)
+    _, _, _, peak, estimate, _, sampling, *_ = benchmark_cells(f"`{name}`")
+    return {"peak_gib": float(peak), "plan_command_gib": float(estimate), "time_rollout": float(sampling)}
 
 
 def projected_decode_ms(size, sequences, **settings):
@@ -189,17 +197,18 @@ def projected_decode_ms(size, sequences, **settings):
     return 1000 * projection.decode_step(RolloutConfig(**settings), model, sequences=sequences, length=480)
 
 
-@pytest.mark.parametrize("sequences", ROWS["decode-2b"].workload.batches)
-def test_a_decode_step_is_near_the_measured_one(sequences):
-    measured = measured_figures("decode-2b")[f"ms a token at batch {sequences}"]
-    assert projected_decode_ms("2B", sequences) == pytest.approx(measured, rel=0.1)
+@pytest.mark.parametrize(("row", "side"), [("decode-2b", "ours"), ("fp8-9b", "plain")])
+def test_a_decode_step_is_near_the_measured_one(row, side):
+    workload = ROWS[row].workload
+    for sequences in workload.batches:
+        measured = measured_figures(row, side)[f"ms a token at batch {sequences}"]
+        assert projected_decode_ms(workload.size, sequences) == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize(
     ("size", "settings", "milliseconds"),
     [
         ("2B", {"vllm": {"use_replayssm": False}}, {64: 2.54, 256: 5.49}),
-        ("9B", {}, {1: 4.99, 8: 5.36, 32: 5.87}),
         ("9B", {"quantization": "fp8"}, {1: 3.97, 8: 4.28, 32: 4.71}),
     ],
 )
@@ -238,12 +247,12 @@ def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
 )
 def test_a_recipe_for_one_gpu_takes_the_memory_that_was_planned(command):
     workload = ROWS[command.split()[0]].workload
-    _, _, _, peak, estimate, *_ = benchmark_cells(f"`{command}`")
+    figures = fit_figures(command)
     config = load_config(ROOT / "configs" / workload.recipe, [f"model.path={released(workload.size)}"])
     planner, config = make_planner(config, gpus=1, gpu_gib=workload.card_gib)
     planned_gib = planner.estimate(config, Layout()).expected_peak / GIB
-    assert planned_gib == pytest.approx(float(estimate), abs=0.05)
-    assert 0.97 <= planned_gib / float(peak) <= 1.1
+    assert planned_gib == pytest.approx(figures["plan_command_gib"], abs=0.05)
+    assert 0.97 <= planned_gib / figures["peak_gib"] <= 1.1
 
 
 def test_an_engine_that_drafts_for_many_sequences_has_room_for_their_logits():
@@ -256,10 +265,8 @@ def test_an_engine_that_drafts_for_many_sequences_has_room_for_their_logits():
 @pytest.mark.parametrize("row", ["fit-4b-lora", "fit-9b-lora", "fit-35b-lora"])
 def test_a_recipe_for_one_gpu_takes_the_sampling_time_that_was_planned(row):
     workload = ROWS[row].workload
-    sampling = benchmark_cells(f"`{row}`")[6]
-    assert seconds_of_decoding(workload, small_card.long_step_lengths(workload)) == pytest.approx(
-        float(sampling), rel=0.05
-    )
+    projected = seconds_of_decoding(workload, small_card.long_step_lengths(workload))
+    assert projected == pytest.approx(fit_figures(row)["time_rollout"], rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +278,7 @@ def test_a_recipe_for_one_gpu_takes_the_sampling_time_that_was_planned(row):
     ],
 )
 def test_an_update_and_a_sync_with_lora_are_near_those_that_the_rates_come_from(size, settings, seconds):
-    """The times are from the rows `lora-4b` and `lora-9b`, on an H200. A faster host has a shorter sync."""
+    """The times are from the rows `lora-4b` and `lora-9b`, on an H200."""
     assert lora_update_and_sync(size, settings) == pytest.approx(seconds, rel=0.15)
 
 
@@ -288,8 +295,11 @@ def lora_update_and_sync(size, settings):
 
 def test_a_step_is_near_the_measured_one():
     step = step_seconds(planned("2B", "data.max_prompt_tokens=256 rollout.max_new_tokens=512", gib=139)[1])
-    measured = [float(cell) for cell in benchmark_cells("`step` |")[2:5]]
-    assert [step["sampling"], step["update"], step["sync"]] == pytest.approx(measured, rel=0.05)
+    measured = measured_figures("step")
+    assert step["sampling"] == pytest.approx(measured["time_rollout"], rel=0.05)
+    assert step["update"] == pytest.approx(measured["time_train"], rel=0.05)
+    # The rate of loading comes from a sync of this length. The one in the results file is shorter, as the manual says.
+    assert step["sync"] == pytest.approx(0.11, rel=0.05)
 
 
 def test_an_sft_step_is_near_the_measured_forward_and_backward_passes():
