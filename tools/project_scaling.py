@@ -29,8 +29,8 @@ def main(
     update_parts = update(config, model, gpus, prompt, response, link_bytes_per_second)
     update_seconds = sum(update_parts.values())
     sampling_seconds = sampling(config, model, gpus, prompt, response)
-    colocated_sync = sync(model, config.rollout.tp, link_bytes_per_second)
-    remote_sync = sync(model, config.rollout.tp, link_bytes_per_second, is_remote=True)
+    colocated_sync = sync(config, model, link_bytes_per_second)
+    remote_sync = sync(config, model, link_bytes_per_second, is_remote=True)
     times = {
         "sampling": sampling_seconds,
         "update": update_seconds,

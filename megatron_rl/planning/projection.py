@@ -29,13 +29,16 @@ DECODING_SECONDS_PER_BLOCK = 23e-6
 """The time that a decode step spends in one transformer block, however little it reads."""
 MOE_SECONDS_PER_BLOCK = 38e-6
 """The time that a block with experts adds to that."""
-FP8_SECONDS_PER_BLOCK = 24e-6
+FP8_SECONDS_PER_BLOCK = 15e-6
 """The time that an FP8 engine adds, to quantize the inputs of the block's matrix products."""
 STATE_COST_WITHOUT_REPLAYSSM = 1.3
 """The factor by which a recurrent state costs more if every decode step writes it back."""
 SAMPLING_OVERHEAD_SECONDS = 0.45
 """The part of a step's sampling that is neither prefill nor decoding."""
-LOADING_BYTES_PER_SECOND = 33e9
+LOADING_BYTES_PER_SECOND = 46e9
+"""The rate at which a sync loads weights into an engine on the same GPU."""
+LOADING_BYTES_PER_SECOND_WITH_LORA = 40e9
+"""The same with LoRA, whose adapters are merged into the weights on the way."""
 OFFLOADED_WEIGHTS_PER_SECOND = 3e9
 UPLOAD_BYTES_PER_SECOND = 50e9
 """The rate at which an offloaded model comes up from page-locked host memory."""
@@ -238,12 +241,13 @@ def _flops_per_second(model: Architecture) -> float:
     return PEAK_FLOPS_PER_SECOND * (MOE_MFU if model.experts else DENSE_MFU)
 
 
-def sync(model: Architecture, workers: int, link: float, is_remote: bool = False) -> float:
-    """Return the seconds that a weight sync takes, to engines of `workers` GPUs each.
+def sync(config: Config, model: Architecture, link: float, *, is_remote: bool = False) -> float:
+    """Return the seconds that a weight sync takes.
 
     A worker's shard crosses its link at most once, and is then loaded. For a server it crosses a second link, because
     a trainer rank gathers it first.
     """
-    shard_bytes = 2 * costs.parameters(model) / workers
+    shard_bytes = 2 * costs.parameters(model) / config.rollout.tp
     links = 2 if is_remote else 1
-    return links * shard_bytes / link + shard_bytes / LOADING_BYTES_PER_SECOND
+    loading_rate = LOADING_BYTES_PER_SECOND_WITH_LORA if config.model.lora_rank else LOADING_BYTES_PER_SECOND
+    return links * shard_bytes / link + shard_bytes / loading_rate

@@ -90,8 +90,7 @@ def step_seconds(plan: Plan) -> dict[str, float]:
         return {"update": update}
     at_once = engines.full_sequences
     sampling = projection.sampling(config, model, engines.gpus, prompt=prompt, response=length, at_once=at_once)
-    rollout = config.rollout
-    sync = projection.sync(model, workers=rollout.tp, link=link, is_remote=rollout.engine == "remote")
+    sync = projection.sync(config, model, link=link, is_remote=config.rollout.engine == "remote")
     # Offloaded weights come up once for the sync, and once more for the update.
     sync += (trainer.downloaded + trainer.offloaded_weights) / projection.UPLOAD_BYTES_PER_SECOND
     return {"sampling": sampling, "update": update, "sync": sync}

@@ -61,8 +61,6 @@ def describe_work(record: Record) -> str:
             return f"An update of {model}, on {work.prompts} x {work.group} samples of {tokens}"
         case "dpo":
             return f"A DPO step of {model}, on {work.prompts} pairs of {tokens}"
-        case "generate":
-            return f"{work.rows:,} x {work.group} responses of {tokens}, {work.prompts * work.group} at a time"
         case _:
             return f"An RL step of {model}, on {work.prompts} x {work.group} responses of {tokens}"
 
@@ -103,19 +101,6 @@ def fits(records: Sequence[Record]) -> Iterator[Line]:
             "Host GiB": f"{record.ours['host_gib']:.0f}",
         }
         yield _row_and_work(record) | memory | _step_times(record.ours)
-
-
-def generating(records: Sequence[Record]) -> Iterator[Line]:
-    """Yield the speed of `generate` beside that of a training run's sampling, and its memory."""
-    for record in _of_kind(records, "generate"):
-        ours = record.ours
-        host_gib = [ours[f"{moment}_rank_gib"] + ours[f"{moment}_engines_gib"] for moment in ("early", "peak")]
-        yield _row_and_work(record) | {
-            "Sampled tokens a second": f"{ours['sampled_per_second']:,.0f}",
-            "The same in training": f"{record.sides['training']['sampled_per_second']:,.0f}",
-            "Host GiB, early and at the peak": f"{host_gib[0]:.2f} and {host_gib[1]:.2f}",
-            "GPU GiB, the same": f"{ours['early_gpu_gib']:.1f} and {ours['peak_gpu_gib']:.1f}",
-        }
 
 
 def decoding(records: Sequence[Record]) -> Iterator[Line]:
@@ -178,8 +163,7 @@ def checkpoints(records: Sequence[Record]) -> Iterator[Line]:
 
 
 TABLES: dict[str, Table] = {
-    table.__name__: table
-    for table in (headlines, peers, steps, fits, generating, decoding, passes, updates, start, checkpoints)
+    table.__name__: table for table in (headlines, peers, steps, fits, decoding, passes, updates, start, checkpoints)
 }
 """The tables by the names with which a page asks for them."""
 

@@ -172,57 +172,38 @@ def test_recomputation_adds_up_to_a_third_to_the_update():
     assert spacious < tight < always == pytest.approx(spacious * 4 / 3)
 
 
-def benchmark_cells(first_cell):
-    """Return the cells of the first row in docs/benchmarks.md that starts with these words."""
-    lines = (ROOT / "docs" / "benchmarks.md").read_text().splitlines()
-    row = next(line for line in lines if line.startswith(f"| {first_cell}"))
-    return [cell.strip() for cell in row.split("|")[1:-1]]
-
-
 def measured_figures(name, side="ours"):
-    """Return one side's figures from the results file's record of this name."""
+    """Return one side's figures from the results file's first record of this name."""
     return next(record.sides[side] for record in results.read(RESULTS) if record.name == name)
 
 
-def fit_figures(name):
-    """Return a `fit` row's figures, from the results file or else from the manual's table of earlier ones."""
-    if any(record.name == name for record in results.read(RESULTS)):
-        return measured_figures(name)
-    _, _, _, peak, estimate, _, sampling, *_ = benchmark_cells(f"`{name}`")
-    return {"peak_gib": float(peak), "plan_command_gib": float(estimate), "time_rollout": float(sampling)}
-
-
-def projected_decode_ms(size, sequences, **settings):
+def projected_decode_ms(size, sequences, length=480, **settings):
     model = read_architecture(released(size))
-    return 1000 * projection.decode_step(RolloutConfig(**settings), model, sequences=sequences, length=480)
+    return 1000 * projection.decode_step(RolloutConfig(**settings), model, sequences=sequences, length=length)
 
 
-@pytest.mark.parametrize(("row", "side"), [("decode-2b", "ours"), ("fp8-9b", "plain")])
-def test_a_decode_step_is_near_the_measured_one(row, side):
+@pytest.mark.parametrize(
+    ("row", "side", "settings"),
+    [("decode-2b", "ours", {}), ("fp8-9b", "plain", {}), ("fp8-9b", "ours", {"quantization": "fp8"})],
+)
+def test_a_decode_step_is_near_the_measured_one(row, side, settings):
     workload = ROWS[row].workload
     for sequences in workload.batches:
         measured = measured_figures(row, side)[f"ms a token at batch {sequences}"]
-        assert projected_decode_ms(workload.size, sequences) == pytest.approx(measured, rel=0.1)
+        assert projected_decode_ms(workload.size, sequences, **settings) == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize(
     ("size", "settings", "milliseconds"),
     [
         ("2B", {"vllm": {"use_replayssm": False}}, {64: 2.54, 256: 5.49}),
-        ("9B", {"quantization": "fp8"}, {1: 3.97, 8: 4.28, 32: 4.71}),
+        ("4B", {"length": 1248}, {2: 3.02, 24: 3.82, 55: 4.93, 120: 7.33}),
     ],
 )
 def test_other_decode_steps_are_near_those_that_the_rates_come_from(size, settings, milliseconds):
-    """The times are by the number of sequences. They are from the rows `decode-2b` and `fp8-9b`, on an H200."""
+    """The times are by the number of sequences. They are from the rows `decode-2b` and `draft-4b`, on an H200."""
     projected = {sequences: projected_decode_ms(size, sequences, **settings) for sequences in milliseconds}
     assert projected == pytest.approx(milliseconds, rel=0.1)
-
-
-def test_a_decode_step_after_long_prompts_is_near_the_measured_ones():
-    model = read_architecture(released("4B"))
-    for sequences, measured in zip((2, 24, 55, 120), benchmark_cells("None |")[1:], strict=True):
-        seconds = projection.decode_step(RolloutConfig(), model, sequences=sequences, length=1248)
-        assert 1000 * seconds == pytest.approx(float(measured), rel=0.1)
 
 
 def seconds_of_decoding(workload, lengths):
@@ -238,7 +219,8 @@ def seconds_of_decoding(workload, lengths):
 def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
     workload = ROWS["reasoning"].workload
     lengths = list(itertools.islice(workload.lengths(), workload.prompts * workload.group))
-    measured = float(benchmark_cells("`reasoning`, without")[2])
+    # This command times on-policy steps before its asynchronous ones.
+    measured = measured_figures("reasoning rollout.max_staleness=1")["time_rollout"]
     assert seconds_of_decoding(workload, lengths) == pytest.approx(measured, rel=0.05)
 
 
@@ -247,7 +229,7 @@ def test_the_decode_steps_of_long_reasoning_add_up_to_its_measured_sampling():
 )
 def test_a_recipe_for_one_gpu_takes_the_memory_that_was_planned(command):
     workload = ROWS[command.split()[0]].workload
-    figures = fit_figures(command)
+    figures = measured_figures(command)
     config = load_config(ROOT / "configs" / workload.recipe, [f"model.path={released(workload.size)}"])
     planner, config = make_planner(config, gpus=1, gpu_gib=workload.card_gib)
     planned_gib = planner.estimate(config, Layout()).expected_peak / GIB
@@ -266,25 +248,26 @@ def test_an_engine_that_drafts_for_many_sequences_has_room_for_their_logits():
 def test_a_recipe_for_one_gpu_takes_the_sampling_time_that_was_planned(row):
     workload = ROWS[row].workload
     projected = seconds_of_decoding(workload, small_card.long_step_lengths(workload))
-    assert projected == pytest.approx(fit_figures(row)["time_rollout"], rel=0.05)
+    assert projected == pytest.approx(measured_figures(row)["time_rollout"], rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("size", "settings", "seconds"),
     [
-        ("4B", "", [1.37, 0.24]),
         ("9B", "algorithm.kl_coef=0.04 train.offload_weights=false", [3.34, 0.50]),
         ("9B", "algorithm.kl_coef=0.04 train.offload_weights=true", [3.68, 0.88]),
     ],
 )
 def test_an_update_and_a_sync_with_lora_are_near_those_that_the_rates_come_from(size, settings, seconds):
-    """The times are from the rows `lora-4b` and `lora-9b`, on an H200."""
+    """The times are from the row `lora-9b`, on an H200."""
     assert lora_update_and_sync(size, settings) == pytest.approx(seconds, rel=0.15)
 
 
-def test_an_update_with_lora_is_near_the_measured_one():
-    update, _sync = lora_update_and_sync("4B", "")
-    assert update == pytest.approx(measured_figures("lora-4b")["time_train"], rel=0.15)
+def test_an_update_and_a_sync_with_lora_are_near_the_measured_ones():
+    measured = measured_figures("lora-4b")
+    # A projected sync leaves out waking the engine.
+    assert "asleep" not in measured["engine"]
+    assert lora_update_and_sync("4B", "") == pytest.approx([measured["time_train"], measured["time_sync"]], rel=0.15)
 
 
 def lora_update_and_sync(size, settings):
@@ -298,8 +281,7 @@ def test_a_step_is_near_the_measured_one():
     measured = measured_figures("step")
     assert step["sampling"] == pytest.approx(measured["time_rollout"], rel=0.05)
     assert step["update"] == pytest.approx(measured["time_train"], rel=0.05)
-    # The rate of loading comes from a sync of this length. The one in the results file is shorter, as the manual says.
-    assert step["sync"] == pytest.approx(0.11, rel=0.05)
+    assert step["sync"] == pytest.approx(measured["time_sync"], rel=0.05)
 
 
 def test_an_sft_step_is_near_the_measured_forward_and_backward_passes():
