@@ -194,15 +194,15 @@ def test_a_decode_step_is_near_the_measured_one(row, side, settings):
 
 
 @pytest.mark.parametrize(
-    ("size", "settings", "milliseconds"),
+    ("size", "length", "settings", "milliseconds"),
     [
-        ("2B", {"vllm": {"use_replayssm": False}}, {64: 2.54, 256: 5.49}),
-        ("4B", {"length": 1248}, {2: 3.02, 24: 3.82, 55: 4.93, 120: 7.33}),
+        ("2B", 480, {"vllm": {"use_replayssm": False}}, {64: 2.54, 256: 5.49}),
+        ("4B", 1248, {}, {2: 3.02, 24: 3.82, 55: 4.93, 120: 7.33}),
     ],
 )
-def test_other_decode_steps_are_near_those_that_the_rates_come_from(size, settings, milliseconds):
+def test_other_decode_steps_are_near_those_that_the_rates_come_from(size, length, settings, milliseconds):
     """The times are by the number of sequences. They are from the rows `decode-2b` and `draft-4b`, on an H200."""
-    projected = {sequences: projected_decode_ms(size, sequences, **settings) for sequences in milliseconds}
+    projected = {sequences: projected_decode_ms(size, sequences, length, **settings) for sequences in milliseconds}
     assert projected == pytest.approx(milliseconds, rel=0.1)
 
 
